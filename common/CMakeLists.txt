@@ -1,0 +1,15 @@
+dtrain_library(dtrain_common
+  dtrain/config/document.cpp
+  dtrain/config/field.cpp
+  dtrain/config/launch_options.cpp
+  dtrain/config/load.cpp
+  dtrain/config/scalar.cpp
+  dtrain/config/schema.cpp
+  dtrain/files.cpp
+  dtrain/json.cpp
+  dtrain/run_directory.cpp
+  dtrain/signals.cpp
+  dtrain/terminal.cpp
+  dtrain/text.cpp)
+target_include_directories(dtrain_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(dtrain_common PUBLIC nlohmann_json::nlohmann_json PRIVATE yaml-cpp::yaml-cpp)

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dtrain/config/document.h"
+#include "dtrain/files.h"
+
+namespace dtrain::config {
+
+/// How one setting is read and written. Files, overrides, flags and variables all go through it.
+struct Binding {
+  enum class Shape { kScalar, kSwitch, kList, kMap };
+
+  std::string type;  ///< What it takes, to complete "must be ...".
+  Shape shape = Shape::kScalar;
+  /// Stores a value, or throws InputError with a message that follows the setting's name.
+  /// A relative path is relative to `base`.
+  std::function<void(const Node& value, const fs::path& base)> assign;
+  std::function<Node()> current;
+  std::string placeholder = "VALUE";  ///< Stands for the value in --help.
+};
+
+/// One setting, bound to its place in a Config.
+struct Field {
+  std::string key;  ///< Dotted, as in `train.epochs`.
+  Binding binding;
+  std::string help;
+};
+
+struct IntegerRange {
+  std::int64_t min = 0;
+  std::int64_t max = std::numeric_limits<std::int32_t>::max();
+};
+
+struct NumberRange {
+  double min = 0;
+  double below = std::numeric_limits<double>::infinity();
+};
+
+/// Throws InputError, as Binding::assign does, if it does not accept the text.
+using Check = std::function<void(const std::string&)>;
+
+/// Throws the InputError "must be <type>, not <value>".
+[[noreturn]] void reject(const std::string& type, std::string_view value);
+
+Binding boolean(bool& target);
+Binding integer(std::int64_t& target, IntegerRange range);
+Binding integer(std::optional<std::int64_t>& target, IntegerRange range);
+Binding integers(std::vector<std::int64_t>& target, IntegerRange range);
+Binding number(double& target, NumberRange range);
+Binding number(std::optional<double>& target, NumberRange range);
+Binding text(std::string& target, const std::string& type = "text", const Check& check = {});
+Binding texts(std::vector<std::string>& target, const Check& check = {});
+Binding path(fs::path& target);
+Binding variables(std::map<std::string, std::string>& target);
+
+/// One of `names`, in any letter case. `set` gets its index; `get` returns that of the current one.
+Binding choice(const std::vector<std::string>& names, const std::function<void(std::size_t)>& set,
+               const std::function<std::size_t()>& get);
+
+/// `names` lists the enumerators in order.
+template <class Enum>
+Binding choice(Enum& target, const std::vector<std::string>& names) {
+  return choice(
+      names, [&target](std::size_t index) { target = static_cast<Enum>(index); },
+      [&target] { return static_cast<std::size_t>(target); });
+}
+
+}  // namespace dtrain::config

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "dtrain/config/config.h"
+#include "dtrain/config/document.h"
+
+namespace dtrain {
+namespace config {
+
+/// One value from outside the file: an override, a flag or a variable.
+struct Setting {
+  std::string key;
+  Node value;
+  std::string origin;  ///< Stands in messages where `file:line` would.
+};
+
+/// Reads `key=value`, where the value is YAML. Throws InputError.
+Setting parse_override(const std::string& argument);
+
+}  // namespace config
+
+/// Reads a config and applies `settings` over it in order. Throws one InputError that lists every
+/// problem, each with its place.
+Config load_config(const fs::path& file, const std::vector<config::Setting>& settings = {});
+
+/// As load_config, for a job without a config file.
+LaunchOptions load_launch_options(const std::vector<config::Setting>& settings);
+
+/// The config with every default filled in. Launching it repeats the run in a new directory.
+std::string to_yaml(Config config);
+
+}  // namespace dtrain

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace dtrain {
+
+/// Exit status for a bad command line, config or data file.
+inline constexpr int kExitBadInput = 2;
+
+/// Something the user gave us is wrong, so trying again cannot help. The message says what, where
+/// and how to mend it, and is shown as it is.
+class InputError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace dtrain

@@ -1,0 +1,107 @@
+#include "dtrain/files.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+
+#include "dtrain/text.h"
+
+namespace dtrain {
+namespace {
+
+std::error_code last_error() { return {errno, std::generic_category()}; }
+
+std::error_code read_up_to(const fs::path& path, std::size_t limit, std::string& content) {
+  const UniqueFd file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) return last_error();
+  std::array<char, 16384> block;
+  while (content.size() < limit) {
+    const ssize_t count =
+        ::read(file.get(), block.data(), std::min(block.size(), limit - content.size()));
+    if (count == 0) break;
+    if (count > 0) {
+      content.append(block.data(), static_cast<std::size_t>(count));
+    } else if (errno != EINTR) {
+      return last_error();
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+void UniqueFd::reset(int fd) {
+  if (fd_ >= 0) ::close(fd_);
+  fd_ = fd;
+}
+
+void throw_errno(const std::string& what) { throw std::system_error(last_error(), what); }
+
+UniqueFd open_file(const fs::path& path, int flags) {
+  UniqueFd file(::open(path.c_str(), flags | O_CLOEXEC, 0666));
+  if (!file) throw_errno("cannot open " + printable(path.native()));
+  return file;
+}
+
+UniqueFd duplicate(int fd) {
+  UniqueFd copy(::fcntl(fd, F_DUPFD_CLOEXEC, 0));
+  if (!copy) throw_errno("cannot duplicate a descriptor");
+  return copy;
+}
+
+void raise_descriptor_limit() {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+std::error_code write_all(int fd, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(fd, bytes.data(), bytes.size());
+    if (count >= 0) {
+      bytes.remove_prefix(static_cast<std::size_t>(count));
+    } else if (errno == EAGAIN) {
+      pollfd room{.fd = fd, .events = POLLOUT};
+      ::poll(&room, 1, -1);
+    } else if (errno != EINTR) {
+      return last_error();
+    }
+  }
+  return {};
+}
+
+std::string read_file(const fs::path& path, std::size_t limit) {
+  std::string content;
+  if (const auto error = read_up_to(path, limit, content)) {
+    throw std::system_error(error, "cannot read " + printable(path.native()));
+  }
+  return content;
+}
+
+std::optional<std::string> try_read_file(const fs::path& path, std::size_t limit) {
+  std::string content;
+  if (read_up_to(path, limit, content)) return std::nullopt;
+  return content;
+}
+
+void replace_file(const fs::path& path, std::string_view bytes, Durability durability) {
+  const fs::path partial = path.native() + ".partial";
+  const UniqueFd file = open_file(partial, O_WRONLY | O_CREAT | O_TRUNC);
+  std::error_code error = write_all(file.get(), bytes);
+  if (!error && durability == Durability::kPowerLoss && ::fsync(file.get()) != 0) {
+    error = last_error();
+  }
+  if (!error) fs::rename(partial, path, error);
+  if (error) {
+    ::unlink(partial.c_str());
+    throw std::system_error(error, "cannot write " + printable(path.native()));
+  }
+}
+
+}  // namespace dtrain

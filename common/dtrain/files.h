@@ -1,0 +1,67 @@
+#pragma once
+
+#include <filesystem>
+#include <limits>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <utility>
+
+namespace dtrain {
+
+namespace fs = std::filesystem;
+
+/// Owns a file descriptor.
+class UniqueFd {
+ public:
+  UniqueFd() = default;
+  explicit UniqueFd(int fd) : fd_(fd) {}
+  UniqueFd(UniqueFd&& other) noexcept : fd_(other.release()) {}
+  UniqueFd& operator=(UniqueFd&& other) noexcept {
+    reset(other.release());
+    return *this;
+  }
+  ~UniqueFd() { reset(); }
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+  int release() { return std::exchange(fd_, -1); }
+  void reset(int fd = -1);
+
+ private:
+  int fd_ = -1;
+};
+
+/// Throws std::system_error for the current errno, as "<what>: <reason>".
+[[noreturn]] void throw_errno(const std::string& what);
+
+/// open(2) with O_CLOEXEC added. Throws std::system_error.
+UniqueFd open_file(const fs::path& path, int flags);
+
+/// Another descriptor for the same file, closed on exec. Throws std::system_error.
+UniqueFd duplicate(int fd);
+
+/// Lets this process open as many files as its hard limit allows.
+void raise_descriptor_limit();
+
+/// Writes all of `bytes`, waiting for room even if `fd` is non-blocking.
+std::error_code write_all(int fd, std::string_view bytes);
+
+/// The first `limit` bytes of a file. Throws std::system_error.
+std::string read_file(const fs::path& path,
+                      std::size_t limit = std::numeric_limits<std::size_t>::max());
+
+/// As read_file, for files that may well be missing, such as those under /proc.
+std::optional<std::string> try_read_file(
+    const fs::path& path, std::size_t limit = std::numeric_limits<std::size_t>::max());
+
+enum class Durability {
+  kProcessCrash,  ///< Complete or absent however this process ends.
+  kPowerLoss,     ///< Also synced to the disk before it takes the name.
+};
+
+/// Replaces `path` in one step, so a reader sees the old content or the new, never a part.
+void replace_file(const fs::path& path, std::string_view bytes, Durability durability);
+
+}  // namespace dtrain

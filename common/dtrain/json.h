@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "dtrain/files.h"
+
+namespace dtrain {
+
+/// Keeps keys in the order written, which makes the files easier to read.
+using Json = nlohmann::ordered_json;
+
+/// Serialises `value`. Bytes that are not UTF-8 become U+FFFD, where the library would throw.
+std::string to_text(const Json& value, int indent = -1);
+
+/// Appends a JSON object per line. Each line reaches the file in one write, at once.
+class JsonLines {
+ public:
+  explicit JsonLines(fs::path path);
+
+  /// Writes `fields` after a `time` in epoch seconds. Throws std::system_error, leaving no
+  /// partial line behind.
+  void append(const Json& fields);
+
+ private:
+  fs::path path_;
+  UniqueFd file_;
+};
+
+}  // namespace dtrain

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+
+#include "dtrain/files.h"
+
+namespace dtrain {
+
+/// Where a run keeps its files. docs/run-directory.md describes the format.
+class RunDirectory {
+ public:
+  static constexpr int kFormatVersion = 1;
+
+  /// Names a directory without touching it.
+  explicit RunDirectory(const fs::path& root) : root_(fs::absolute(root)) {}
+
+  /// `runs/<name>-<local time>`.
+  static fs::path default_path(const std::string& name);
+
+  /// Creates `root` if need be and claims it. Throws InputError if it holds a run, or any file
+  /// that a run would replace. Of two jobs that race for it, one wins.
+  static RunDirectory claim(const fs::path& root);
+
+  /// Creates and claims `default_path(name)`, with a numeric suffix if that is taken.
+  static RunDirectory claim_default(const std::string& name);
+
+  const fs::path& root() const { return root_; }
+  fs::path config() const { return root_ / "config.yaml"; }
+  fs::path events() const { return root_ / "events.jsonl"; }
+  fs::path metrics() const { return root_ / "metrics.jsonl"; }
+  fs::path summary() const { return root_ / "summary.json"; }
+  fs::path model() const { return root_ / "model.safetensors"; }
+  fs::path logs() const { return root_ / "logs"; }
+
+ private:
+  fs::path root_;
+};
+
+}  // namespace dtrain

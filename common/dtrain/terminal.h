@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace dtrain {
+
+/// Moves to the start of the line and clears it.
+inline constexpr std::string_view kEraseLine = "\r\x1b[K";
+
+struct TerminalSize {
+  int columns = 80;
+  int rows = 24;
+};
+
+/// Whether `fd` is a terminal that understands kEraseLine.
+bool can_redraw(int fd);
+
+/// The default size where `fd` does not tell its own.
+TerminalSize terminal_size(int fd);
+
+/// `text` without the escape sequences that set colours and move the cursor.
+std::string without_escapes(std::string_view text);
+
+}  // namespace dtrain

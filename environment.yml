@@ -1,0 +1,37 @@
+# Everything that builds, tests and lints dtrain. scripts/build installs it into .deps/.
+name: dtrain
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  # Toolchain
+  - cxx-compiler
+  - cmake >=3.25
+  - ninja
+  # Launcher and rendezvous. All are linked statically, so that `dtrain` needs only glibc.
+  - libboost-devel >=1.88
+  - yaml-cpp-static >=0.8
+  - cli11
+  - nlohmann_json
+  # Worker
+  - python =3.13
+  - pytorch-cpu =2.14.1
+  - zlib
+  # Tests and benchmarks
+  - gtest
+  - gmock
+  - pytest
+  - pytest-timeout
+  - pytest-xdist
+  - numpy
+  - psutil
+  - pyyaml
+  - safetensors
+  - pytorch-ignite
+  # Lint and libFuzzer
+  - clang-tools =22
+  - clangxx =22
+  - compiler-rt =22
+  - shellcheck
+  - ruff
+  - mypy

@@ -1,0 +1,50 @@
+# shellcheck shell=bash
+# Shared by the scripts: where things are, and how .deps/ is made.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+deps=$root/.deps
+# shellcheck disable=SC2034  # read by the scripts that source this file
+build=$root/build
+
+say() { printf '%s: %s\n' "scripts/${0##*/}" "$*" >&2; }
+die() {
+  say "$*"
+  exit 1
+}
+
+find_conda() {
+  local candidate
+  for candidate in micromamba mamba conda "${MAMBA_EXE:-}" "${CONDA_EXE:-}"; do
+    if [[ -n $candidate ]] && command -v "$candidate"; then return 0; fi
+  done
+  return 1
+}
+
+# Makes .deps/ match environment.yml. The stamp is written last, so an interrupted install is
+# redone. It includes the prefix, because a conda environment does not survive being moved.
+install_deps() {
+  local stamp=$deps/.dtrain-stamp wanted conda
+  wanted=$(cat "$root/environment.yml" && echo "# prefix: $deps")
+  if [[ -f $stamp && $(<"$stamp") == "$wanted" ]]; then return 0; fi
+
+  conda=$(find_conda) ||
+    die "found no micromamba, mamba or conda; install one (https://mamba.readthedocs.io) and run this again"
+  say "installing dependencies into .deps/ with ${conda##*/} (about 800 MB to download, once)"
+  rm -rf "$deps" "$build/CMakeCache.txt" "$build/build.ninja"
+  if [[ ${conda##*/} == micromamba ]]; then
+    "$conda" create --yes --quiet --prefix "$deps" --file "$root/environment.yml" >&2
+  else
+    CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
+      "$conda" env create --quiet --prefix "$deps" --file "$root/environment.yml" >&2
+  fi || die "${conda##*/} could not create .deps/; its reason is above"
+  printf '%s\n' "$wanted" >"$stamp"
+}
+
+# A compiler that has LibTorch's headers open takes about 2 GiB.
+build_jobs() {
+  local cores by_memory
+  cores=$(OMP_NUM_THREADS='' nproc)
+  by_memory=$(awk '/^MemAvailable/ { print int($2 / 2097152) }' /proc/meminfo)
+  ((by_memory >= 1)) || by_memory=1
+  echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$((cores < by_memory ? cores : by_memory))}"
+}
