@@ -1,0 +1,262 @@
+#include "rendezvous/store_server.h"
+
+#include <fcntl.h>
+
+#include <array>
+#include <optional>
+#include <unordered_map>
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <boost/asio/write.hpp>
+
+#include "dtrain/error.h"
+#include "dtrain/text.h"
+#include "rendezvous/store_state.h"
+
+namespace dtrain::store {
+namespace {
+
+namespace asio = boost::asio;
+using asio::ip::tcp;
+using boost::system::error_code;
+
+// With this much of its replies unsent, a client's further requests wait in the kernel.
+constexpr std::size_t kMaxUnsentBytes = 1 << 20;
+
+std::string describe(const tcp::endpoint& endpoint) {
+  const std::string address = endpoint.address().to_string();
+  return strf("{}:{}", endpoint.address().is_v6() ? "[" + address + "]" : address, endpoint.port());
+}
+
+tcp::endpoint resolve(asio::io_context& io, const std::string& host, std::uint16_t port) {
+  error_code error;
+  const auto address = asio::ip::make_address(host, error);
+  if (!error) return {address, port};
+  const auto found = tcp::resolver(io).resolve(host, "0", tcp::resolver::flags(), error);
+  if (error || host.empty()) {
+    throw InputError(
+        strf("the store cannot listen on {}: no such host; give one of this "
+             "machine's addresses",
+             in_quotes(host)));
+  }
+  // Every client can reach IPv4, and those that try IPv6 first fall back to it.
+  for (const auto& entry : found) {
+    if (entry.endpoint().address().is_v4()) return {entry.endpoint().address(), port};
+  }
+  return {found.begin()->endpoint().address(), port};
+}
+
+tcp::acceptor listen(asio::io_context& io, const tcp::endpoint& endpoint) {
+  try {
+    tcp::acceptor acceptor(io, endpoint);
+    ::fcntl(acceptor.native_handle(), F_SETFD, FD_CLOEXEC);
+    return acceptor;
+  } catch (const boost::system::system_error& error) {
+    const bool in_use = error.code() == asio::error::address_in_use;
+    throw InputError(strf("the store cannot listen on {}: {}; {}", describe(endpoint),
+                          error.code().message(),
+                          in_use ? "choose another port, or give none to get a free one"
+                                 : "give an address and a port that this machine may use"));
+  }
+}
+
+struct Connection {
+  Connection(ClientId client, tcp::socket connected, tcp::endpoint from)
+      : id(client),
+        socket(std::move(connected)),
+        peer(std::move(from)),
+        timer(socket.get_executor()) {}
+
+  ClientId id;
+  tcp::socket socket;
+  tcp::endpoint peer;
+  asio::steady_timer timer;
+  Decoder decoder;
+  std::array<char, 16384> buffer;
+  std::string_view undecoded;  // the part of `buffer` not yet handled
+  std::string queued;
+  std::string writing;
+  bool throttled = false;
+  bool input_ended = false;
+};
+
+using ConnectionPtr = std::shared_ptr<Connection>;
+
+}  // namespace
+
+class Server::Impl : public std::enable_shared_from_this<Impl> {
+ public:
+  Impl(asio::io_context& io, ServerOptions options)
+      : options_(std::move(options)),
+        acceptor_(listen(io, resolve(io, options_.host, options_.port))),
+        endpoint_(acceptor_.local_endpoint()),
+        accept_retry_(io),
+        state_(empty_state()) {}
+
+  const tcp::endpoint& endpoint() const { return endpoint_; }
+
+  void accept() {
+    acceptor_.async_accept(next_peer_, [self = shared_from_this()](error_code error, auto socket) {
+      if (!self->acceptor_.is_open()) return;
+      if (error) return self->accept_later(error);
+      self->admit(std::move(socket));
+      self->accept();
+    });
+  }
+
+  void reset() {
+    while (!connections_.empty()) close(connections_.begin()->second);
+    state_ = empty_state();
+  }
+
+  void shut_down() {
+    acceptor_.close();
+    accept_retry_.cancel();
+    reset();
+  }
+
+ private:
+  State empty_state() {
+    return State([this](ClientId client, std::string_view reply) {
+      const ConnectionPtr& connection = connections_.at(client);
+      connection->queued += reply;
+      write(connection);
+    });
+  }
+
+  // Out of descriptors, most likely. Accepting again at once would spin.
+  void accept_later(const error_code& error) {
+    log("store: cannot accept a connection: " + error.message());
+    accept_retry_.expires_after(std::chrono::milliseconds(250));
+    accept_retry_.async_wait([self = shared_from_this()](error_code cancelled) {
+      if (!cancelled) self->accept();
+    });
+  }
+
+  void admit(tcp::socket socket) {
+    error_code ignored;
+    socket.set_option(tcp::no_delay(true), ignored);
+    const auto connection = std::make_shared<Connection>(++last_id_, std::move(socket), next_peer_);
+    connections_.emplace(connection->id, connection);
+    read(connection);
+  }
+
+  void read(const ConnectionPtr& connection) {
+    if (connection->decoder.inside_request()) {
+      expect_bytes(connection, options_.stall_timeout, "a request stayed half-sent");
+    } else if (!connection->decoder.validated()) {
+      expect_bytes(connection, options_.greeting_timeout, "it sent nothing");
+    }
+    connection->socket.async_read_some(
+        asio::buffer(connection->buffer),
+        [self = shared_from_this(), connection](error_code error, std::size_t count) {
+          if (!connection->socket.is_open()) return;
+          connection->timer.expires_at(asio::steady_timer::time_point::max());
+          if (error) return self->end_input(connection);
+          connection->undecoded = {connection->buffer.data(), count};
+          self->serve(connection);
+        });
+  }
+
+  void expect_bytes(const ConnectionPtr& connection, std::chrono::milliseconds within,
+                    const char* complaint) {
+    connection->timer.expires_after(within);
+    connection->timer.async_wait([self = shared_from_this(), connection, complaint](error_code) {
+      const bool expired = connection->timer.expiry() <= std::chrono::steady_clock::now();
+      if (expired && connection->socket.is_open()) self->drop(connection, complaint);
+    });
+  }
+
+  void serve(const ConnectionPtr& connection) {
+    try {
+      while (!connection->undecoded.empty()) {
+        connection->throttled = connection->queued.size() > kMaxUnsentBytes;
+        if (connection->throttled) return;
+        if (auto request = connection->decoder.next(connection->undecoded)) {
+          state_.handle(connection->id, std::move(*request));
+        }
+      }
+    } catch (const ProtocolError& error) {
+      return drop(connection, error.what());
+    }
+    read(connection);
+  }
+
+  void write(const ConnectionPtr& connection) {
+    if (!connection->writing.empty() || connection->queued.empty()) return;
+    connection->writing = std::exchange(connection->queued, {});
+    asio::async_write(connection->socket, asio::buffer(connection->writing),
+                      [self = shared_from_this(), connection](error_code error, std::size_t) {
+                        if (connection->socket.is_open()) self->written(connection, error);
+                      });
+  }
+
+  void written(const ConnectionPtr& connection, const error_code& error) {
+    std::string().swap(connection->writing);
+    if (error || (connection->input_ended && connection->queued.empty())) return close(connection);
+    write(connection);
+    if (connection->throttled) serve(connection);
+  }
+
+  void end_input(const ConnectionPtr& connection) {
+    if (connection->decoder.inside_request()) return drop(connection, "it ended inside a request");
+    if (!connection->decoder.validated()) return drop(connection, "it ended without a request");
+    state_.disconnect(connection->id);
+    connection->input_ended = true;
+    if (connection->writing.empty()) close(connection);
+  }
+
+  void drop(const ConnectionPtr& connection, std::string_view reason) {
+    log(strf("store: closed the connection from {}: {}", describe(connection->peer), reason));
+    close(connection);
+  }
+
+  void close(const ConnectionPtr& connection) {
+    const ClientId id = connection->id;
+    error_code ignored;
+    connection->socket.close(ignored);
+    connection->timer.cancel();
+    state_.disconnect(id);
+    connections_.erase(id);
+  }
+
+  // A port scanner must not bury the job's own output.
+  void log(const std::string& message) {
+    constexpr int kMostPerMinute = 100;
+    const auto now = std::chrono::steady_clock::now();
+    if (now >= log_window_end_) {
+      log_window_end_ = now + std::chrono::minutes(1);
+      logged_ = 0;
+    }
+    if (!options_.log || logged_ == kMostPerMinute) return;
+    options_.log(message);
+    if (++logged_ == kMostPerMinute)
+      options_.log("store: leaving out further such lines for a minute");
+  }
+
+  ServerOptions options_;
+  tcp::acceptor acceptor_;
+  tcp::endpoint endpoint_;
+  tcp::endpoint next_peer_;
+  asio::steady_timer accept_retry_;
+  State state_;
+  std::unordered_map<ClientId, ConnectionPtr> connections_;
+  ClientId last_id_ = 0;
+  std::chrono::steady_clock::time_point log_window_end_;
+  int logged_ = 0;
+};
+
+Server::Server(asio::io_context& io, ServerOptions options)
+    : impl_(std::make_shared<Impl>(io, std::move(options))) {
+  impl_->accept();
+}
+
+Server::~Server() { impl_->shut_down(); }
+
+std::uint16_t Server::port() const { return impl_->endpoint().port(); }
+std::string Server::address() const { return describe(impl_->endpoint()); }
+void Server::reset() { impl_->reset(); }
+
+}  // namespace dtrain::store

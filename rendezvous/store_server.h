@@ -1,0 +1,49 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+namespace boost::asio {
+class io_context;
+}
+
+namespace dtrain::store {
+
+struct ServerOptions {
+  std::string host = "127.0.0.1";  ///< An address or a name. Nothing else is bound.
+  std::uint16_t port = 0;          ///< 0 takes a free one.
+  /// How long a request may stay half-sent without a further byte.
+  std::chrono::milliseconds stall_timeout = std::chrono::seconds(10);
+  /// How long a new connection may stay silent. PyTorch's client looks up host names between
+  /// connecting and its first byte, so this is generous.
+  std::chrono::milliseconds greeting_timeout = std::chrono::seconds(60);
+  /// Told why a connection was dropped.
+  std::function<void(const std::string&)> log;
+};
+
+/// Serves a State to c10d TCPStore clients from the thread that runs `io`.
+class Server {
+ public:
+  /// Listens at once. Throws InputError if the address cannot be bound.
+  Server(boost::asio::io_context& io, ServerOptions options);
+  ~Server();
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+
+  std::uint16_t port() const;
+
+  /// "127.0.0.1:29500" or "[::1]:29500".
+  std::string address() const;
+
+  /// Drops every key and every connection, and goes on listening.
+  void reset();
+
+ private:
+  class Impl;
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace dtrain::store
