@@ -1,0 +1,100 @@
+#pragma once
+
+#include <memory>
+#include <ranges>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include <torch/nn/module.h>
+
+#include "dtrain/distributed/group.h"
+
+namespace c10d {
+class Reducer;
+}
+
+namespace dtrain {
+
+struct DdpOptions {
+  BufferSync broadcast_buffers = BufferSync::kForwardPass;
+  bool find_unused_parameters = false;
+  double bucket_cap_mb = 25;
+};
+
+/// The part of DistributedDataParallel that does not depend on the module's type.
+class DdpBase {
+ public:
+  DdpBase(const DdpBase&) = delete;
+  DdpBase& operator=(const DdpBase&) = delete;
+
+  const Group& group() const { return group_; }
+
+  void train() { module_->train(); }
+
+  /// Switches the module to evaluation and, unless that is disabled, gives every rank the buffers
+  /// of rank 0. A collective; forward passes after it are not, so shards may differ in length.
+  void eval();
+
+ protected:
+  DdpBase(std::shared_ptr<torch::nn::Module> module, Group group, const DdpOptions& options);
+  ~DdpBase();
+
+  void before_forward();
+  void after_forward(const std::vector<at::Tensor>& outputs);
+
+  /// Finds the tensors in a forward's result, through any nesting of tuples and ranges.
+  template <class Value>
+  static void collect_tensors(const Value& value, std::vector<at::Tensor>& tensors) {
+    if constexpr (std::is_convertible_v<Value, at::Tensor>) {
+      tensors.push_back(value);
+    } else if constexpr (std::ranges::range<Value>) {
+      for (const auto& item : value) collect_tensors(item, tensors);
+    } else if constexpr (requires { std::tuple_size<Value>::value; }) {
+      std::apply([&](const auto&... items) { (collect_tensors(items, tensors), ...); }, value);
+    }
+  }
+
+ private:
+  void broadcast_buffers();
+
+  std::shared_ptr<torch::nn::Module> module_;
+  Group group_;
+  DdpOptions options_;
+  std::unique_ptr<c10d::Reducer> reducer_;
+};
+
+/// PyTorch's DistributedDataParallel for a C++ module. After `backward`, each parameter's gradient
+/// is the mean over the ranks; buckets of gradients are reduced while the rest are still computed.
+///
+/// Construction is a collective: it checks that all ranks have the same shapes, and gives them
+/// the parameters and buffers of rank 0. The module must already be on `group.device()`.
+template <class Module>
+class DistributedDataParallel : public DdpBase {
+ public:
+  DistributedDataParallel(std::shared_ptr<Module> module, Group group,
+                          const DdpOptions& options = {})
+      : DdpBase(module, std::move(group), options), typed_(std::move(module)) {}
+
+  DistributedDataParallel(const torch::nn::ModuleHolder<Module>& holder, Group group,
+                          const DdpOptions& options = {})
+      : DistributedDataParallel(holder.ptr(), std::move(group), options) {}
+
+  /// With gradients enabled, every rank must follow this with one `backward`.
+  template <class... Arguments>
+  auto forward(Arguments&&... arguments) {
+    before_forward();
+    auto output = typed_->forward(std::forward<Arguments>(arguments)...);
+    std::vector<at::Tensor> tensors;
+    collect_tensors(output, tensors);
+    after_forward(tensors);
+    return output;
+  }
+
+  Module& module() const { return *typed_; }
+
+ private:
+  std::shared_ptr<Module> typed_;
+};
+
+}  // namespace dtrain
