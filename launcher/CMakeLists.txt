@@ -1,0 +1,41 @@
+# What decides without I/O: plans, the supervisor, blame, and the merging of output lines.
+dtrain_library(dtrain_policy
+  cli/arguments.cpp
+  output/line_merger.cpp
+  plan/rank_plan.cpp
+  supervisor/attempt.cpp
+  supervisor/blame.cpp
+  supervisor/diagnosis.cpp
+  supervisor/supervisor.cpp
+  supervisor/verdict.cpp)
+target_link_libraries(dtrain_policy PUBLIC dtrain_contract)
+
+# The drivers around it, which own sockets, timers, signals and processes.
+dtrain_library(dtrain_supervisor
+  agent/agent.cpp
+  agent/local_rank.cpp
+  job/run_job.cpp
+  job/run_record.cpp
+  job/signal_watcher.cpp
+  output/console.cpp
+  output/log_file.cpp
+  output/rank_stream.cpp
+  output/sink.cpp
+  plan/machine.cpp
+  plan/resolve.cpp
+  process/boost_process_support.cpp
+  process/channel.cpp
+  process/keeper.cpp
+  process/keeper_process.cpp
+  process/process_tree.cpp
+  process/spawn.cpp)
+target_link_libraries(dtrain_supervisor PUBLIC dtrain_policy dtrain_store)
+target_compile_definitions(dtrain_supervisor PRIVATE
+  BOOST_PROCESS_USE_STD_FS BOOST_PROCESS_V2_DISABLE_NOTIFY_FORK)
+target_precompile_headers(dtrain_supervisor PRIVATE precompiled.h)
+
+dtrain_executable(dtrain cli/launch_command.cpp cli/main.cpp cli/parser.cpp cli/store_command.cpp)
+target_link_libraries(dtrain PRIVATE dtrain_supervisor CLI11::CLI11)
+target_compile_definitions(dtrain PRIVATE DTRAIN_VERSION="${PROJECT_VERSION}")
+# Loading shared libraries would be most of the launcher's start-up time and memory.
+target_link_options(dtrain PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)

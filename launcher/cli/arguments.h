@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace dtrain::launch {
+
+struct Flag {
+  std::string name;  ///< With hyphens, without the leading two.
+  bool takes_value = true;
+  char letter = '\0';
+};
+
+/// The arguments of `dtrain launch`, sorted into ours and the target's.
+struct SplitArguments {
+  std::vector<std::string> options;  ///< `--name` and then its value if it takes one.
+  std::vector<std::string> target;  ///< A config and its overrides, or a program and its arguments.
+};
+
+bool names_a_config(const std::string& target);
+
+/// Finds the target, and spells each flag before it in full. As in torchrun, a flag may have
+/// underscores or be cut to a unique prefix. Everything after a program belongs to that program;
+/// after a config, flags are still ours. Throws InputError.
+SplitArguments split_arguments(const std::vector<std::string>& arguments,
+                               const std::vector<Flag>& flags);
+
+}  // namespace dtrain::launch

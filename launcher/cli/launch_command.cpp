@@ -1,0 +1,136 @@
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <span>
+
+#include "dtrain/config/load.h"
+#include "dtrain/error.h"
+#include "dtrain/text.h"
+#include "launcher/cli/arguments.h"
+#include "launcher/cli/commands.h"
+#include "launcher/cli/parser.h"
+#include "launcher/job/run_job.h"
+#include "launcher/plan/resolve.h"
+
+namespace dtrain::launch {
+namespace {
+
+using config::Node;
+using config::Setting;
+using Shape = config::Binding::Shape;
+
+constexpr std::string_view kSection = "launch.";
+
+Usage usage() {
+  return {
+      .description = "Start a rank per device and supervise them until the job ends.",
+      .synopsis =
+          "Usage: dtrain launch [options] CONFIG.yaml [key=value ...]\n"
+          "       dtrain launch [options] SCRIPT.py | -m MODULE | --no-python PROGRAM [arguments]",
+      .examples = R"(
+Each option is also a variable (PET_NPROC_PER_NODE) and a config key (launch.nproc_per_node).
+A flag beats a variable, which beats the config.
+
+Examples:
+  dtrain launch --nproc-per-node 2 configs/fashion_mnist.yaml train.epochs=1
+  dtrain launch --nproc-per-node auto --max-restarts 3 train.py --lr 0.1
+  dtrain launch --nproc-per-node 2 --dry-run --no-python ./my_program
+)"};
+}
+
+/// The flags come from the config's schema, so the two cannot drift apart.
+std::vector<Option> launch_options() {
+  LaunchOptions defaults;
+  std::vector<Option> options;
+  for (const auto& [key, binding, help] : config::launch_fields(defaults)) {
+    const std::string name = replace_all(key.substr(kSection.size()), "_", "-");
+    if (name == "command") continue;
+    const std::string initial = binding.shape == Shape::kScalar ? binding.current().text : "";
+    options.push_back({.name = name,
+                       .letter = name == "module" ? 'm' : '\0',
+                       .value_name = binding.shape == Shape::kSwitch ? "" : binding.placeholder,
+                       .help = initial.empty() ? help : strf("{} Default: {}", help, initial),
+                       .group = "Options"});
+  }
+  return options;
+}
+
+Setting to_setting(const Option& option, const std::string& value, std::string origin,
+                   const Environment& environment) {
+  Setting setting{std::string(kSection) + replace_all(option.name, "-", "_"), Node::scalar(value),
+                  std::move(origin)};
+  if (option.name == "env") {
+    // NAME=VALUE, or NAME alone for the value that it has here.
+    const std::size_t equals = value.find('=');
+    setting.value = {
+        .kind = Node::Kind::kMap,
+        .items = {Node::scalar(equals == std::string::npos ? value_of(environment, value)
+                                                           : value.substr(equals + 1))}};
+    setting.value.items[0].key = value.substr(0, equals);
+  }
+  return setting;
+}
+
+/// From the weakest to the strongest.
+std::vector<Setting> collect_settings(const std::vector<Option>& options,
+                                      const Environment& environment) {
+  std::vector<Setting> settings;
+  for (const Option& option : options) {
+    const std::string variable = "PET_" + to_upper(replace_all(option.name, "-", "_"));
+    std::string value = value_of(environment, variable);
+    // For a switch, torchrun takes any integer but 0 as yes.
+    if (option.value_name.empty() && to_integer(value).value_or(0) != 0) value = "true";
+    if (!value.empty() && option.values.empty())
+      settings.push_back(to_setting(option, value, variable, environment));
+    for (const std::string& given : option.values) {
+      settings.push_back(to_setting(option, given, "--" + option.name, environment));
+    }
+  }
+  return settings;
+}
+
+JobRequest request_from_config(const std::vector<std::string>& target,
+                               const std::vector<Setting>& stronger) {
+  std::vector<Setting> settings;
+  for (const std::string& word : std::span(target).subspan(1))
+    settings.push_back(config::parse_override(word));
+  settings.insert(settings.end(), stronger.begin(), stronger.end());
+  const Config config = load_config(target[0], settings);
+  if (config.launch.command.empty() && (config.launch.module || config.launch.no_python)) {
+    throw InputError(
+        strf("--module and --no-python are for programs, but {} is a config; leave them out",
+             in_quotes(target[0])));
+  }
+  return {.options = config.launch,
+          .target = config.launch.command,
+          .name = config.name,
+          .config_yaml = to_yaml(config)};
+}
+
+}  // namespace
+
+int launch_command(const std::vector<std::string>& arguments) {
+  std::vector<Option> options = launch_options();
+  std::vector<Flag> flags{{"help", false, 'h'}};
+  for (const Option& option : options)
+    flags.push_back({option.name, !option.value_name.empty(), option.letter});
+  const auto [ours, target] = split_arguments(arguments, flags);
+  if (!parse_options("launch", usage(), ours, options)) return EXIT_SUCCESS;
+  if (target.empty())
+    throw InputError("nothing to launch; name a config, a script or a program\n" +
+                     usage().synopsis);
+
+  Machine machine = Machine::detect();
+  const std::vector<Setting> settings = collect_settings(options, machine.environment);
+  JobRequest request = names_a_config(target[0])
+                           ? request_from_config(target, settings)
+                           : JobRequest{.options = load_launch_options(settings), .target = target};
+  Job job = resolve(std::move(request), std::move(machine));
+  if (job.options().dry_run)
+    return write_all(STDOUT_FILENO, describe_job(std::move(job))) ? EXIT_FAILURE : EXIT_SUCCESS;
+
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);  // to clean up even if the keeper is killed
+  return run_job(std::move(job)).exit_code;
+}
+
+}  // namespace dtrain::launch

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "dtrain/json.h"
+#include "dtrain/run_directory.h"
+#include "launcher/plan/job.h"
+#include "launcher/supervisor/actions.h"
+
+namespace dtrain::launch {
+
+/// Where the job's files would go. Touches nothing.
+JobPaths preview_paths(const Job& job);
+
+/// The launcher's files in the run directory. Once the job runs, failing to write them is
+/// reported and does not stop it.
+class RunRecord {
+ public:
+  /// Claims the directory and writes config.yaml. Throws InputError.
+  RunRecord(const Job& job, std::function<void(const std::string&)> warn);
+
+  const JobPaths& paths() const { return paths_; }
+
+  void append(const Record& record);
+  void write_summary(const Verdict& verdict);
+  void remove_if_temporary() const;
+
+ private:
+  RunDirectory directory_;
+  JobPaths paths_;
+  std::function<void(const std::string&)> warn_;
+  JsonLines events_;
+  bool events_have_failed_ = false;
+};
+
+}  // namespace dtrain::launch

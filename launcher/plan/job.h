@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "dtrain/config/launch_options.h"
+#include "launcher/plan/machine.h"
+
+namespace dtrain::launch {
+
+/// What the user asked for, before any machine is looked at.
+struct JobRequest {
+  LaunchOptions options;
+  /// A script, module or program and its arguments. Empty for the built-in worker.
+  std::vector<std::string> target;
+  std::string name;
+  std::string config_yaml;  ///< With every default filled in. Empty for a job without a config.
+};
+
+/// Where a job's files go on one node.
+struct JobPaths {
+  fs::path run_dir;
+  fs::path logs;
+  bool is_temporary = false;  ///< Removed unless the job fails.
+};
+
+/// A request as it applies to one node.
+struct Job {
+  enum class Kind { kWorker, kPython, kProgram };
+
+  JobRequest request;
+  Machine machine;
+  JobPaths paths;
+  std::string run_id;
+  int ranks = 1;
+  Kind kind = Kind::kProgram;
+  /// The worker or the Python that runs the target; empty for a program.
+  fs::path runner;
+
+  const LaunchOptions& options() const { return request.options; }
+};
+
+}  // namespace dtrain::launch

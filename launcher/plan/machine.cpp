@@ -1,0 +1,106 @@
+#include "launcher/plan/machine.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include <climits>
+
+#include "dtrain/text.h"
+
+namespace dtrain::launch {
+namespace {
+
+std::optional<std::int64_t> cores_by_quota() {
+  // v2 has "quota period" in one file. Without a limit the quota is "max", or -1 in v1.
+  auto words = split(trim(read_cgroup_file("cpu", "cpu.cfs_quota_us", "cpu.max")), ' ');
+  const auto quota = words.empty() ? std::nullopt : to_integer(words[0]);
+  if (!quota || *quota <= 0) return std::nullopt;
+  const auto period = to_integer(
+      trim(words.size() > 1 ? words[1] : read_cgroup_file("cpu", "cpu.cfs_period_us", "")));
+  if (!period || *period <= 0) return std::nullopt;
+  return (*quota + *period - 1) / *period;
+}
+
+int count_cores() {
+  cpu_set_t allowed;
+  const std::int64_t cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                                 ? CPU_COUNT(&allowed)
+                                 : ::sysconf(_SC_NPROCESSORS_ONLN);
+  return static_cast<int>(std::min(cores, cores_by_quota().value_or(cores)));
+}
+
+int count_gpus(const Environment& environment) {
+  if (::access("/dev/nvidiactl", F_OK) != 0 && ::access("/dev/dxg", F_OK) != 0) return 0;
+  int present = 0;
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator("/dev", ignored)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("nvidia") && to_integer(name.substr(6))) ++present;
+  }
+  present = std::max(present, 1);  // WSL has no device file per GPU
+  const auto visible = environment.find("CUDA_VISIBLE_DEVICES");
+  if (visible == environment.end()) return present;
+  // As in CUDA, the list ends at its first invalid entry.
+  int count = 0;
+  for (const std::string& entry : split(visible->second, ',')) {
+    const std::string_view device = trim(entry);
+    const auto index = to_integer(device);
+    if (index ? *index < 0 || *index >= present
+              : !device.starts_with("GPU-") && !device.starts_with("MIG-"))
+      break;
+    ++count;
+  }
+  return count;
+}
+
+}  // namespace
+
+Machine Machine::detect() {
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  ::gethostname(host.data(), host.size() - 1);
+  Environment environment = current_environment();
+  std::error_code ignored;
+  return {.host = host.data(),
+          .cores = count_cores(),
+          .gpus = count_gpus(environment),
+          .launcher = fs::read_symlink("/proc/self/exe", ignored),
+          .environment = std::move(environment)};
+}
+
+fs::path find_program(const std::string& name, const Environment& environment) {
+  if (contains(name, "/")) return name;
+  const std::string search =
+      environment.contains("PATH") ? environment.at("PATH") : "/bin:/usr/bin";
+  fs::path not_executable;
+  for (const std::string& directory : split(search, ':')) {
+    fs::path candidate = fs::path(directory.empty() ? "." : directory) / name;
+    std::error_code ignored;
+    if (!fs::is_regular_file(candidate, ignored)) continue;
+    if (::access(candidate.c_str(), X_OK) == 0) return candidate;
+    if (not_executable.empty()) not_executable = candidate;
+  }
+  return not_executable;
+}
+
+std::string read_cgroup_file(const std::string& controller, const std::string& v1_file,
+                             const std::string& v2_file) {
+  // Lines are "id:controllers:path". That of v2 comes last and names no controller.
+  for (const std::string& line : split(try_read_file("/proc/self/cgroup").value_or(""), '\n')) {
+    const auto fields = split(line, ':');
+    if (fields.size() < 3) continue;
+    const bool is_v2 = fields[1].empty();
+    if (!is_v2 && !contains("," + fields[1] + ",", "," + controller + ",")) continue;
+    const fs::path mount = is_v2 ? "/sys/fs/cgroup" : "/sys/fs/cgroup/" + controller;
+    // A group may leave the controller to one above it, and a container may mount only its own.
+    for (fs::path group = fs::path(fields[2]).relative_path();; group = group.parent_path()) {
+      if (auto text = try_read_file(mount / group / (is_v2 ? v2_file : v1_file))) return *text;
+      if (group.empty()) return "";
+    }
+  }
+  return "";
+}
+
+}  // namespace dtrain::launch

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace dtrain::launch {
+
+/// A node's place in one attempt.
+struct Placement {
+  int attempt = 0;
+  int node_rank = 0;
+  int node_count = 1;
+  int first_rank = 0;
+  int world_size = 1;
+};
+
+/// How a node reaches the store.
+struct StoreRoute {
+  std::string address;
+  std::uint16_t port = 0;
+  std::string interface;  ///< That collectives should use; empty to let them choose.
+};
+
+}  // namespace dtrain::launch

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "launcher/plan/job.h"
+
+namespace dtrain::launch {
+
+inline constexpr int kExitCannotExecute = 126;
+inline constexpr int kExitNotFound = 127;
+
+/// Something that the job needs in order to start is not installed.
+class NotFoundError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// Works out how many ranks this machine runs, and with which program. Leaves `paths` empty.
+/// Throws InputError or NotFoundError.
+Job resolve(JobRequest request, Machine machine);
+
+}  // namespace dtrain::launch

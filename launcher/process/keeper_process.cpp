@@ -1,0 +1,97 @@
+#include "launcher/process/keeper_process.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <thread>
+
+#include <boost/process/v2/posix/detail/close_handles.hpp>
+
+#include "launcher/clock.h"
+#include "launcher/process/keeper.h"
+#include "launcher/process/process_tree.h"
+#include "rendezvous/descriptor_passing.h"
+
+namespace dtrain::launch {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Signals that are meant for the launcher, by process group or by name, must leave the keeper be.
+void detach_from_launcher(int lifeline) {
+  ::setsid();
+  ::prctl(PR_SET_NAME, "dtrain-keeper");
+  for (int signal = 1; signal < NSIG; ++signal)
+    std::signal(signal, signal == SIGCHLD ? SIG_DFL : SIG_IGN);
+  sigset_t none;
+  ::sigemptyset(&none);
+  ::sigprocmask(SIG_SETMASK, &none, nullptr);
+
+  boost::system::error_code ignored;
+  boost::process::v2::posix::detail::close_all({lifeline}, ignored);
+  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) ::open("/dev/null", O_RDWR);
+}
+
+bool wait_for_hang_up(int socket, Duration limit) {
+  const Time deadline = Clock::now() + limit;
+  pollfd end{.fd = socket, .events = POLLRDHUP};
+  while (Clock::now() < deadline) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+    if (::poll(&end, 1, static_cast<int>(left.count())) > 0) return true;
+  }
+  return false;
+}
+
+// The keeper was killed. Its ranks died with it, and if this process is a subreaper too, what they
+// had started is now ours. Children in our own session were here before the job.
+void kill_inherited_orphans() {
+  int is_subreaper = 0;
+  ::prctl(PR_GET_CHILD_SUBREAPER, &is_subreaper);
+  const Time deadline = Clock::now() + 5s;
+  for (bool found = is_subreaper != 0; found && Clock::now() < deadline;) {
+    found = false;
+    for (const pid_t child : children_of(::getpid())) {
+      if (::getsid(child) == ::getsid(0)) continue;
+      found = true;
+      kill_child(child);
+      ::waitpid(child, nullptr, WNOHANG);
+    }
+    std::this_thread::yield();
+  }
+}
+
+}  // namespace
+
+KeeperProcess::KeeperProcess() {
+  auto [ours, theirs] = make_socket_pair();
+  pid_ = ::fork();
+  if (pid_ < 0) throw_errno("cannot start the keeper process");
+  if (pid_ == 0) {
+    try {
+      detach_from_launcher(theirs.get());
+      run_keeper(std::move(theirs));
+    } catch (...) {
+      ::_exit(EXIT_FAILURE);
+    }
+    ::_exit(EXIT_SUCCESS);
+  }
+  lifeline_ = std::move(ours);
+}
+
+KeeperProcess::~KeeperProcess() {
+  ::shutdown(lifeline_.get(), SHUT_WR);
+  if (!wait_for_hang_up(lifeline_.get(), 15s)) return;
+  int status = 0;
+  while (::waitpid(pid_, &status, 0) < 0 && errno == EINTR) {
+  }
+  if (status != 0) kill_inherited_orphans();
+}
+
+UniqueFd KeeperProcess::connect() const { return duplicate(lifeline_.get()); }
+
+}  // namespace dtrain::launch

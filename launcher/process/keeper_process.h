@@ -1,0 +1,28 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include "dtrain/files.h"
+
+namespace dtrain::launch {
+
+/// Owns a node's keeper. It is forked without exec, so create it before any thread or event loop.
+class KeeperProcess {
+ public:
+  KeeperProcess();
+
+  /// Cuts the lifeline and waits, for a bounded time, until the keeper has killed what was left.
+  ~KeeperProcess();
+
+  KeeperProcess(const KeeperProcess&) = delete;
+  KeeperProcess& operator=(const KeeperProcess&) = delete;
+
+  /// A descriptor for talking to the keeper.
+  UniqueFd connect() const;
+
+ private:
+  pid_t pid_ = 0;
+  UniqueFd lifeline_;
+};
+
+}  // namespace dtrain::launch

@@ -1,0 +1,78 @@
+#include "launcher/process/process_tree.h"
+
+#include <unistd.h>
+
+#include <csignal>
+
+#include "dtrain/files.h"
+#include "dtrain/text.h"
+
+namespace dtrain::launch {
+namespace {
+
+pid_t to_pid(std::string_view text) { return static_cast<pid_t>(to_integer(text).value_or(0)); }
+
+// The iterator's ++ would throw when a process vanishes under it.
+std::vector<fs::path> list(const fs::path& directory) {
+  std::vector<fs::path> entries;
+  std::error_code error;
+  for (fs::directory_iterator entry(directory, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    entries.push_back(entry->path());
+  }
+  return entries;
+}
+
+std::vector<pid_t> scan_for_children(pid_t parent) {
+  std::vector<pid_t> children;
+  for (const fs::path& entry : list("/proc")) {
+    const pid_t pid = to_pid(entry.filename().native());
+    const auto status = pid > 0 ? status_of(pid) : std::nullopt;
+    if (status && status->parent == parent) children.push_back(pid);
+  }
+  return children;
+}
+
+}  // namespace
+
+std::optional<ProcessStatus> status_of(pid_t pid) {
+  // "pid (name) state parent group session ...", where the name may hold anything.
+  const std::string text = try_read_file(strf("/proc/{}/stat", pid)).value_or("");
+  const std::size_t open = text.find('(');
+  const std::size_t close = text.rfind(')');
+  if (close == std::string::npos) return std::nullopt;
+  const auto fields = split(trim(std::string_view(text).substr(close + 1)), ' ');
+  if (fields.size() < 4) return std::nullopt;
+  return ProcessStatus{.name = text.substr(open + 1, close - open - 1),
+                       .state = fields[0][0],
+                       .parent = to_pid(fields[1]),
+                       .group = to_pid(fields[2]),
+                       .session = to_pid(fields[3])};
+}
+
+std::vector<pid_t> children_of(pid_t pid) {
+  static const bool kKernelListsChildren = ::access("/proc/thread-self/children", R_OK) == 0;
+  if (!kKernelListsChildren) return scan_for_children(pid);
+  std::vector<pid_t> children;
+  for (const fs::path& thread : list(strf("/proc/{}/task", pid))) {
+    for (const auto& word : split(try_read_file(thread / "children").value_or(""), ' ')) {
+      if (to_pid(word) > 0) children.push_back(to_pid(word));
+    }
+  }
+  return children;
+}
+
+std::vector<pid_t> with_descendants(std::vector<pid_t> roots) {
+  for (std::size_t next = 0; next < roots.size(); ++next) {
+    const std::vector<pid_t> children = children_of(roots[next]);
+    roots.insert(roots.end(), children.begin(), children.end());
+  }
+  return roots;
+}
+
+void kill_child(pid_t child) {
+  ::kill(-child, SIGKILL);
+  ::kill(child, SIGKILL);
+}
+
+}  // namespace dtrain::launch

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+// What /proc says about processes.
+namespace dtrain::launch {
+
+struct ProcessStatus {
+  std::string name;
+  char state = '?';
+  pid_t parent = 0;
+  pid_t group = 0;
+  pid_t session = 0;
+};
+
+/// Nothing if the process is gone.
+std::optional<ProcessStatus> status_of(pid_t pid);
+
+std::vector<pid_t> children_of(pid_t pid);
+
+/// `roots` and everything below them.
+std::vector<pid_t> with_descendants(std::vector<pid_t> roots);
+
+/// Kills a child of this process, and the group that it leads. Until the child is reaped neither
+/// number can be reused, so this cannot hit a stranger.
+void kill_child(pid_t child);
+
+}  // namespace dtrain::launch

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "launcher/supervisor/messages.h"
+#include "launcher/supervisor/verdict.h"
+
+// What the supervisor asks its driver to do.
+namespace dtrain::launch {
+
+using NodeId = int;
+
+struct Command {
+  NodeId node = 0;
+  NodeCommand command;
+};
+
+struct ResetStore {};
+
+/// A message for the user.
+struct Say {
+  std::string text;
+};
+
+/// A line for events.jsonl.
+struct Record {
+  using Value = std::variant<std::int64_t, std::string>;
+
+  std::string event;
+  int attempt = 0;
+  std::vector<std::pair<std::string, Value>> fields;
+};
+
+/// The last action.
+struct Finish {
+  Verdict verdict;
+};
+
+using Action = std::variant<Command, ResetStore, Say, Record, Finish>;
+using Actions = std::vector<Action>;
+
+}  // namespace dtrain::launch

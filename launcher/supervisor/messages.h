@@ -1,0 +1,62 @@
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "launcher/plan/placement.h"
+
+// What the supervisor and a node's agent say to each other. Each message names its attempt, so one
+// that arrives late cannot be mistaken for news of the next.
+namespace dtrain::launch {
+
+struct StartRanks {
+  Placement placement;
+};
+
+/// Asks the ranks to end, and after them whatever they leave behind.
+struct StopRanks {
+  int attempt = 0;
+  int signal = 0;
+};
+
+struct KillRanks {
+  int attempt = 0;
+};
+
+using NodeCommand = std::variant<StartRanks, StopRanks, KillRanks>;
+
+struct RankStarted {
+  int attempt = 0;
+  int rank = 0;
+  int pid = 0;
+  std::string log_dir;
+};
+
+/// How a rank ended, with the evidence that its node could find.
+struct RankEnd {
+  int exit_code = 0;
+  int signal = 0;
+  std::string start_error;  ///< Set if it never ran.
+  std::string stderr_tail;
+  std::string error_file;
+  bool killed_for_memory = false;
+
+  bool succeeded() const { return exit_code == 0 && signal == 0; }
+  /// As a shell would report it.
+  int status() const { return signal != 0 ? 128 + signal : exit_code; }
+};
+
+struct RankEnded {
+  int attempt = 0;
+  int rank = 0;
+  RankEnd end;
+};
+
+/// Answers StopRanks and KillRanks, once the node has no process of the attempt left.
+struct NodeQuiet {
+  int attempt = 0;
+};
+
+using NodeReport = std::variant<RankStarted, RankEnded, NodeQuiet>;
+
+}  // namespace dtrain::launch

@@ -1,0 +1,67 @@
+#include "launcher/supervisor/verdict.h"
+
+#include "dtrain/text.h"
+
+namespace dtrain::launch {
+
+const char* name_of(FailureKind kind) {
+  switch (kind) {
+    case FailureKind::kExit:
+      return "exit";
+    case FailureKind::kException:
+      return "exception";
+    case FailureKind::kSignal:
+      return "signal";
+    case FailureKind::kOutOfMemory:
+      return "out_of_memory";
+    case FailureKind::kCannotStart:
+      return "cannot_start";
+    case FailureKind::kLostPeer:
+      return "lost_peer";
+    case FailureKind::kLeftEarly:
+      return "left_early";
+    case FailureKind::kNodeLost:
+      return "node_lost";
+  }
+  return "unknown";
+}
+
+const char* name_of(Verdict::Status status) {
+  if (status == Verdict::Status::kSucceeded) return "succeeded";
+  return status == Verdict::Status::kFailed ? "failed" : "stopped";
+}
+
+std::string Failure::detail() const { return message.empty() ? how : how + ": " + message; }
+
+std::string describe_ranks(const std::vector<int>& ranks) {
+  constexpr std::size_t kMostRuns = 12;
+  std::vector<std::string> runs;
+  for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    if (runs.size() == kMostRuns) {
+      runs.push_back(strf("and {} more", ranks.size() - first));
+      break;
+    }
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    runs.push_back(first == last ? std::to_string(ranks[first])
+                                 : strf("{}-{}", ranks[first], ranks[last]));
+  }
+  return (ranks.size() == 1 ? "rank " : "ranks ") + join(runs, ", ");
+}
+
+std::string describe(const Failure& failure, int restarts) {
+  std::vector<std::string> lines{
+      restarts == 0 ? "the job failed" : "the job failed after " + count_of(restarts, "restart"),
+      strf("  root cause: rank {} on {}{} {}", failure.rank, printable(failure.host),
+           failure.pid == 0 ? "" : strf(" (pid {})", failure.pid), failure.how)};
+  for (const std::string& line : failure.quote) lines.push_back("    | " + line);
+  const auto list = [&](std::string_view title, const std::vector<int>& ranks) {
+    if (!ranks.empty()) lines.push_back(strf("  {}: {}", title, describe_ranks(ranks)));
+  };
+  list("also failed", failure.also_failed);
+  list("only lost a peer", failure.lost_peer);
+  list("stopped by dtrain", failure.stopped);
+  if (!failure.log_dir.empty()) lines.push_back("  full logs: " + printable(failure.log_dir));
+  return join(lines, "\n");
+}
+
+}  // namespace dtrain::launch

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace dtrain::launch {
+
+enum class FailureKind {
+  kExit,
+  kException,
+  kSignal,
+  kOutOfMemory,
+  kCannotStart,
+  kLostPeer,
+  kLeftEarly,
+  kNodeLost,
+};
+
+/// As in summary.json.
+const char* name_of(FailureKind kind);
+
+/// Why an attempt failed.
+struct Failure {
+  FailureKind kind = FailureKind::kExit;
+  int rank = 0;
+  std::string host;
+  int pid = 0;
+  std::string how;                 ///< Completes "rank 1 ...".
+  std::string message;             ///< Its exception or its last words, in one line.
+  std::vector<std::string> quote;  ///< The lines of its stderr that matter.
+  std::string log_dir;
+  int exit_code = 1;
+  bool permanent = false;  ///< A restart would end the same way.
+
+  std::vector<int> also_failed;
+  std::vector<int> lost_peer;
+  std::vector<int> stopped;
+
+  /// `how` and `message` in one line.
+  std::string detail() const;
+};
+
+struct Verdict {
+  enum class Status { kSucceeded, kFailed, kStopped };
+
+  Status status = Status::kSucceeded;
+  int exit_code = 0;
+  int restarts = 0;
+  int world_size = 0;
+  std::optional<Failure> failure;
+};
+
+const char* name_of(Verdict::Status status);
+
+/// "rank 3", "ranks 0-2, 5". A long list is cut short.
+std::string describe_ranks(const std::vector<int>& ranks);
+
+/// The report that a failed job ends with.
+std::string describe(const Failure& failure, int restarts);
+
+}  // namespace dtrain::launch
