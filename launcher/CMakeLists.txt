@@ -38,4 +38,4 @@ dtrain_executable(dtrain cli/launch_command.cpp cli/main.cpp cli/parser.cpp cli/
 target_link_libraries(dtrain PRIVATE dtrain_supervisor CLI11::CLI11)
 target_compile_definitions(dtrain PRIVATE DTRAIN_VERSION="${PROJECT_VERSION}")
 # Loading shared libraries would be most of the launcher's start-up time and memory.
-target_link_options(dtrain PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections)
+target_link_options(dtrain PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections,--strip-debug)

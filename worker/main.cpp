@@ -1,4 +1,5 @@
 // dtrain-worker: one rank of a training job that a config describes.
+#include <malloc.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -86,7 +87,15 @@ fs::path prepare_run_directory(const Config& config) {
   std::_Exit(status);
 }
 
+// Every step frees and allocates the same large tensors. Left to itself, glibc hands them back to
+// the kernel each time, and half of a convnet's step goes to page faults.
+void keep_freed_memory() {
+  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the largest that glibc allows
+  ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
+}
+
 void run(const std::vector<std::string>& arguments) {
+  keep_freed_memory();
   std::optional<Group> group;
   try {
     const Config config = parse_arguments(arguments);

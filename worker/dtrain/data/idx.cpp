@@ -41,32 +41,35 @@ class MaybeGzipped {
       const auto wanted = static_cast<unsigned>(std::min(count - have, kStep));
       bytes.resize(have + wanted);
       const int got = gzread(file_.get(), bytes.data() + have, wanted);
-      if (got < 0) refuse_damaged();
-      bytes.resize(have + static_cast<std::size_t>(got));
+      check_status();
+      bytes.resize(have + static_cast<std::size_t>(std::max(got, 0)));
       if (std::cmp_less(got, wanted)) break;
     }
     return bytes;
   }
 
-  /// Reading past the data is also what makes zlib verify its checksum.
-  void expect_end() {
-    if (!read(1).empty()) refuse(path_, "holds more data than its header declares; fetch it again");
-    int code = Z_OK;
-    gzerror(file_.get(), &code);
-    if (code == Z_BUF_ERROR)
-      refuse(path_, "is truncated: its gzip stream has no end; fetch it again");
+  /// After a read has run into the end of the file.
+  void expect_clean_end() const {
+    if (is_cut_short_) refuse(path_, "is truncated: its gzip stream has no end; fetch it again");
   }
 
  private:
-  [[noreturn]] void refuse_damaged() {
+  // zlib reports a cut stream once, when it reads ahead into the cut.
+  void check_status() {
     int code = Z_OK;
     gzerror(file_.get(), &code);
-    if (code == Z_ERRNO) refuse(path_, strf("cannot be read: {}", std::strerror(errno)));
-    refuse(path_, "is damaged: its gzip data does not unpack correctly; fetch it again");
+    if (code == Z_BUF_ERROR) {
+      is_cut_short_ = true;
+    } else if (code == Z_ERRNO) {
+      refuse(path_, strf("cannot be read: {}", std::strerror(errno)));
+    } else if (code != Z_OK) {
+      refuse(path_, "is damaged: its gzip data does not unpack correctly; fetch it again");
+    }
   }
 
   fs::path path_;
   std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
+  bool is_cut_short_ = false;
 };
 
 std::vector<std::int64_t> read_shape(MaybeGzipped& input, const fs::path& file) {
@@ -170,12 +173,15 @@ at::Tensor read_idx(const fs::path& file) {
   }
   if (size == 0) refuse(file, "holds no samples: its shape is " + shape_text);
 
-  const auto bytes = std::make_shared<Bytes>(input.read(size));
+  // Asking for one byte too many is also what makes zlib verify its trailer.
+  const auto bytes = std::make_shared<Bytes>(input.read(size + 1));
+  if (bytes->size() > size)
+    refuse(file, "holds more data than its header declares; fetch it again");
   if (bytes->size() < size) {
     refuse(file, strf("is truncated: its shape {} needs {} bytes, but it holds {}; fetch it again",
                       shape_text, size, bytes->size()));
   }
-  input.expect_end();
+  input.expect_clean_end();
   return at::from_blob(bytes->data(), shape, [bytes](void*) {}, at::kByte);
 }
 
