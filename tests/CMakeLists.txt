@@ -1,0 +1,36 @@
+find_package(GTest CONFIG REQUIRED)
+
+# Optimising GoogleTest's macros would double the build time and gain nothing.
+set(unoptimised -O0)
+
+dtrain_executable(unit-tests
+  unit/arguments_test.cpp
+  unit/blame_test.cpp
+  unit/config_test.cpp
+  unit/line_merger_test.cpp
+  unit/rank_plan_test.cpp
+  unit/scenario_test.cpp
+  unit/store_protocol_test.cpp
+  unit/store_server_test.cpp
+  unit/store_state_test.cpp
+  unit/text_test.cpp
+  unit/wire_test.cpp)
+target_link_libraries(unit-tests PRIVATE dtrain_policy dtrain_store GTest::gmock_main)
+target_compile_definitions(unit-tests PRIVATE DTRAIN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_compile_options(unit-tests PRIVATE ${unoptimised})
+target_precompile_headers(unit-tests PRIVATE <gmock/gmock.h> <format> <filesystem> <random>)
+add_test(NAME unit COMMAND unit-tests --gtest_brief=1)
+
+if(DTRAIN_BUILD_WORKER)
+  dtrain_torch_executable(library-tests
+    worker/data_test.cpp
+    worker/ddp_test.cpp
+    worker/tcp_store_client_test.cpp
+    worker/training_parts_test.cpp)
+  target_link_libraries(library-tests PRIVATE dtrain_contract GTest::gmock_main)
+  # Every rank runs every test, so the tests are free to use collectives.
+  add_test(NAME library-alone COMMAND library-tests --gtest_brief=1 --gtest_filter=-TcpStoreClient.*)
+  add_test(NAME library-on-3-ranks
+    COMMAND dtrain launch --nproc-per-node 3 --no-python $<TARGET_FILE:library-tests> --gtest_brief=1)
+  set_tests_properties(library-alone library-on-3-ranks PROPERTIES TIMEOUT 300)
+endif()

@@ -1,0 +1,62 @@
+import contextlib
+import itertools
+import textwrap
+
+import pytest
+from harness import DTRAIN, Job
+from terminal import Terminal
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts any command in the test's folder."""
+    jobs = []
+
+    def start_job(*command, **options):
+        jobs.append(Job(command, tmp_path, **options))
+        return jobs[-1]
+
+    yield start_job
+    for job in jobs:
+        job.clean_up()
+
+
+@pytest.fixture
+def launch(start, tmp_path):
+    """Starts `dtrain launch` on so many ranks, with a run directory of its own."""
+    numbers = itertools.count()
+
+    def launch_job(ranks, *arguments, prefix=(), **options):
+        run_dir = tmp_path / f"run{next(numbers)}"
+        command = [DTRAIN, "launch", "--run-dir", run_dir, "--nproc-per-node", ranks, *arguments]
+        return start(*prefix, *command, run_dir=run_dir, **options)
+
+    return launch_job
+
+
+@pytest.fixture
+def shell(launch):
+    """Launches a shell script on each rank."""
+
+    def launch_script(ranks, script, *flags, **options):
+        return launch(ranks, *flags, "--no-python", "bash", "-c", script, **options)
+
+    return launch_script
+
+
+@pytest.fixture
+def python(launch, tmp_path):
+    """Launches Python source on each rank."""
+
+    def launch_source(ranks, source, *flags, **options):
+        script = tmp_path / "script.py"
+        script.write_text(textwrap.dedent(source))
+        return launch(ranks, *flags, script, **options)
+
+    return launch_source
+
+
+@pytest.fixture
+def terminal():
+    with contextlib.closing(Terminal()) as opened:
+        yield opened
