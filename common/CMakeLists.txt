@@ -1,10 +1,12 @@
 dtrain_library(dtrain_common
   dtrain/config/document.cpp
   dtrain/config/field.cpp
-  dtrain/config/launch_options.cpp
+  dtrain/config/launch_schema.cpp
+  dtrain/config/launch_syntax.cpp
   dtrain/config/load.cpp
   dtrain/config/scalar.cpp
   dtrain/config/schema.cpp
+  dtrain/cpus.cpp
   dtrain/files.cpp
   dtrain/json.cpp
   dtrain/run_directory.cpp

@@ -2,33 +2,52 @@
 dtrain_library(dtrain_policy
   cli/arguments.cpp
   output/line_merger.cpp
+  plan/numa.cpp
   plan/rank_plan.cpp
   supervisor/attempt.cpp
   supervisor/blame.cpp
   supervisor/diagnosis.cpp
+  supervisor/straggler.cpp
   supervisor/supervisor.cpp
   supervisor/verdict.cpp)
 target_link_libraries(dtrain_policy PUBLIC dtrain_contract)
+
+set(python_files __main__.py dtrain_program.py dtrain_stacks.py dtrain_template.py sitecustomize.py)
+set(python_archive ${CMAKE_CURRENT_BINARY_DIR}/python_archive.inc)
+list(JOIN python_files "," joined)
+list(TRANSFORM python_files PREPEND python/)
+add_custom_command(OUTPUT ${python_archive} DEPENDS ${python_files} VERBATIM
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/python
+  COMMAND ${CMAKE_COMMAND} -DFILES=${joined} -DOUTPUT=${python_archive}
+          -P ${PROJECT_SOURCE_DIR}/cmake/EmbedArchive.cmake)
 
 # The drivers around it, which own sockets, timers, signals and processes.
 dtrain_library(dtrain_supervisor
   agent/agent.cpp
   agent/local_rank.cpp
+  agent/oom_watch.cpp
+  agent/python_support.cpp
   job/run_job.cpp
   job/run_record.cpp
   job/signal_watcher.cpp
   output/console.cpp
+  output/filtered_log.cpp
   output/log_file.cpp
+  output/rank_output.cpp
   output/rank_stream.cpp
   output/sink.cpp
   plan/machine.cpp
   plan/resolve.cpp
+  plan/topology.cpp
   process/boost_process_support.cpp
   process/channel.cpp
+  process/fork_template.cpp
   process/keeper.cpp
   process/keeper_process.cpp
   process/process_tree.cpp
-  process/spawn.cpp)
+  process/spawn.cpp
+  ${python_archive})
+target_include_directories(dtrain_supervisor PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(dtrain_supervisor PUBLIC dtrain_policy dtrain_store)
 target_compile_definitions(dtrain_supervisor PRIVATE
   BOOST_PROCESS_USE_STD_FS BOOST_PROCESS_V2_DISABLE_NOTIFY_FORK)

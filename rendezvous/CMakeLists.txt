@@ -4,7 +4,8 @@ target_compile_definitions(dtrain_asio PUBLIC BOOST_ASIO_SEPARATE_COMPILATION BO
 target_link_libraries(dtrain_asio PUBLIC Boost::headers Threads::Threads)
 
 # What a launcher and its ranks agree on. The worker links only this part.
-dtrain_library(dtrain_contract descriptor_passing.cpp error_file.cpp rank_environment.cpp)
+dtrain_library(dtrain_contract
+  descriptor_passing.cpp error_file.cpp fork_server.cpp progress.cpp rank_environment.cpp)
 target_include_directories(dtrain_contract PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(dtrain_contract PUBLIC dtrain_common Boost::headers)
 

@@ -34,7 +34,7 @@ tcp::endpoint resolve(asio::io_context& io, const std::string& host, std::uint16
   error_code error;
   const auto address = asio::ip::make_address(host, error);
   if (!error) return {address, port};
-  const auto found = tcp::resolver(io).resolve(host, "0", tcp::resolver::flags(), error);
+  const auto found = tcp::resolver(io).resolve(host, "0", tcp::resolver::numeric_service, error);
   if (error || host.empty()) {
     throw InputError(
         strf("the store cannot listen on {}: no such host; give one of this "

@@ -6,9 +6,7 @@
 #include <memory>
 #include <string>
 
-namespace boost::asio {
-class io_context;
-}
+#include <boost/asio/io_context.hpp>
 
 namespace dtrain::store {
 

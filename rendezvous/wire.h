@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <optional>
 #include <stdexcept>
@@ -32,7 +33,7 @@ class Writer {
     } else if constexpr (std::is_floating_point_v<Value>) {
       write_word(std::bit_cast<std::uint64_t>(double{value}));
     } else {
-      boost::pfr::for_each_field(value, [this](const auto& field) { write(field); });
+      boost::pfr::for_each_field(value, [&](const auto& field) { write(field); });
     }
   }
 
@@ -40,6 +41,8 @@ class Writer {
     write(text.size());
     bytes_ += text;
   }
+
+  void write(const std::filesystem::path& path) { write(path.native()); }
 
   template <class Item>
   void write(const std::vector<Item>& items) {
@@ -65,7 +68,7 @@ class Writer {
   template <class... Kinds>
   void write(const std::variant<Kinds...>& one) {
     write(one.index());
-    std::visit([this](const auto& value) { write(value); }, one);
+    std::visit([&](const auto& value) { write(value); }, one);
   }
 
   std::string take() { return std::move(bytes_); }
@@ -90,11 +93,13 @@ class Reader {
     } else if constexpr (std::is_floating_point_v<Value>) {
       value = std::bit_cast<double>(read_word());
     } else {
-      boost::pfr::for_each_field(value, [this](auto& field) { read(field); });
+      boost::pfr::for_each_field(value, [&](auto& field) { read(field); });
     }
   }
 
   void read(std::string& text) { text = take(read_word()); }
+
+  void read(std::filesystem::path& path) { path = take(read_word()); }
 
   template <class Item>
   void read(std::vector<Item>& items) {

@@ -7,7 +7,9 @@ dtrain_executable(unit-tests
   unit/arguments_test.cpp
   unit/blame_test.cpp
   unit/config_test.cpp
+  unit/launch_syntax_test.cpp
   unit/line_merger_test.cpp
+  unit/numa_test.cpp
   unit/rank_plan_test.cpp
   unit/scenario_test.cpp
   unit/store_protocol_test.cpp

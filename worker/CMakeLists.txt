@@ -12,6 +12,9 @@ dtrain_library(dtrain_train
   dtrain/models/models.cpp
   dtrain/optim/optimizer.cpp
   dtrain/optim/schedule.cpp
+  dtrain/runtime/crash_handler.cpp
+  dtrain/runtime/fork.cpp
+  dtrain/runtime/liveness.cpp
   dtrain/train/progress.cpp
   dtrain/train/reporter.cpp
   dtrain/train/trainer.cpp)
@@ -20,6 +23,7 @@ target_include_directories(dtrain_train PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(dtrain_train
   PUBLIC dtrain_common dtrain::libtorch
   PRIVATE dtrain_contract ZLIB::ZLIB)
+target_link_options(dtrain_train INTERFACE LINKER:--undefined=dtrain_fork_mark)
 target_precompile_headers(dtrain_train PRIVATE precompiled.h)
 
 # LibTorch ships ProcessGroupGloo.hpp, but not always the Gloo headers that it includes.
@@ -37,5 +41,6 @@ endfunction()
 
 dtrain_torch_executable(dtrain-worker main.cpp)
 target_link_libraries(dtrain-worker PRIVATE dtrain_contract)
+target_link_options(dtrain-worker PRIVATE -rdynamic)  # names in the stack of a crash
 
 dtrain_torch_executable(example-own-loop examples/own_loop.cpp)

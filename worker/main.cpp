@@ -12,10 +12,15 @@
 #include "dtrain/config/load.h"
 #include "dtrain/error.h"
 #include "dtrain/run_directory.h"
+#include "dtrain/runtime/crash_handler.h"
+#include "dtrain/runtime/fork.h"
+#include "dtrain/runtime/liveness.h"
 #include "dtrain/text.h"
 #include "dtrain/train/trainer.h"
 #include "rendezvous/error_file.h"
 #include "rendezvous/rank_environment.h"
+
+DTRAIN_FORKS_IN_MAIN;
 
 namespace dtrain {
 namespace {
@@ -61,7 +66,7 @@ fs::path prepare_run_directory(const Config& config) {
   const Environment environment = current_environment();
   const RankEnvironment self = RankEnvironment::from(environment);
   const fs::path& asked = config.launch.run_dir;
-  const fs::path prepared = value_of(environment, kRunDirVariable);
+  fs::path prepared = value_of(environment, kRunDirVariable);
   if (self.rank != 0) return {};
   if (!prepared.empty() && asked.empty()) return prepared;
   if (self.attempt > 0 && fs::is_directory(asked)) return asked;
@@ -94,14 +99,35 @@ void keep_freed_memory() {
   ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
 }
 
+struct Inputs {
+  Config config;
+  DataSplits data;
+};
+
+// Loading before the fork lets all ranks, of all attempts, share one copy of the data.
+Inputs load_and_fork(const std::vector<std::string>& arguments) {
+  std::optional<Inputs> inputs;
+  std::exception_ptr problem;
+  try {
+    const Config config = parse_arguments(arguments);
+    inputs = {config, load_data(config.data)};
+  } catch (const std::exception&) {
+    problem = std::current_exception();  // for the ranks to report: a template has no error file
+  }
+  fork_ranks();
+  if (!inputs) std::rethrow_exception(problem);
+  return *inputs;
+}
+
 void run(const std::vector<std::string>& arguments) {
   keep_freed_memory();
   std::optional<Group> group;
   try {
-    const Config config = parse_arguments(arguments);
-    const DataSplits data = load_data(config.data);
+    const auto [config, data] = load_and_fork(arguments);
+    report_phase(Phase::kStarting);
     const fs::path run_dir = prepare_run_directory(config);
     const std::chrono::duration<double> timeout(config.ddp.timeout);
+    report_phase(Phase::kJoining);
     group =
         Group::from_environment({.backend = config.ddp.backend,
                                  .timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout)});
@@ -123,7 +149,8 @@ int main(int argc, char** argv) {
   if (arguments.size() == 1 && (arguments[0] == "--help" || arguments[0] == "-h")) {
     return dtrain::write_all(STDOUT_FILENO, dtrain::kUsage) ? EXIT_FAILURE : EXIT_SUCCESS;
   }
-  std::signal(SIGPIPE, SIG_IGN);
+  for (const int harmless : {SIGPIPE, SIGUSR1, SIGUSR2}) std::signal(harmless, SIG_IGN);
+  dtrain::install_crash_handler();
   dtrain::run(arguments);
   return EXIT_SUCCESS;
 }

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -13,6 +14,8 @@
 
 namespace dtrain {
 namespace {
+
+std::optional<rlimit> original_descriptor_limit;
 
 std::error_code last_error() { return {errno, std::generic_category()}; }
 
@@ -40,6 +43,18 @@ void UniqueFd::reset(int fd) {
   fd_ = fd;
 }
 
+MemoryFile::MemoryFile(const std::string& name, std::string_view content)
+    : file_(::memfd_create(name.c_str(), MFD_CLOEXEC)) {
+  if (!file_ || write_all(file_.get(), content)) throw_errno("cannot create a file in memory");
+}
+
+std::string MemoryFile::path() const { return strf("/proc/{}/fd/{}", ::getpid(), file_.get()); }
+
+bool MemoryFile::is_named(const fs::path& path, const std::string& name) {
+  std::error_code ignored;
+  return fs::read_symlink(path, ignored).native().starts_with("/memfd:" + name);
+}
+
 void throw_errno(const std::string& what) { throw std::system_error(last_error(), what); }
 
 UniqueFd open_file(const fs::path& path, int flags) {
@@ -56,9 +71,24 @@ UniqueFd duplicate(int fd) {
 
 void raise_descriptor_limit() {
   rlimit limit{};
-  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  if (original_descriptor_limit || ::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  original_descriptor_limit = limit;
   limit.rlim_cur = limit.rlim_max;
   ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void restore_descriptor_limit() {
+  if (original_descriptor_limit) ::setrlimit(RLIMIT_NOFILE, &*original_descriptor_limit);
+}
+
+std::vector<fs::path> list_directory(const fs::path& directory) {
+  std::vector<fs::path> entries;
+  std::error_code error;
+  for (fs::directory_iterator entry(directory, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
+    entries.push_back(entry->path());
+  }
+  return entries;
 }
 
 std::error_code write_all(int fd, std::string_view bytes) {

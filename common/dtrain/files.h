@@ -7,6 +7,7 @@
 #include <string_view>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 namespace dtrain {
 
@@ -33,6 +34,23 @@ class UniqueFd {
   int fd_ = -1;
 };
 
+/// A file in memory. Other processes of this user open it by `path()` while this one lives, and
+/// nothing of it stays behind.
+class MemoryFile {
+ public:
+  /// Throws std::system_error.
+  MemoryFile(const std::string& name, std::string_view content);
+
+  int fd() const { return file_.get(); }
+  std::string path() const;
+
+  /// Whether `path` leads to a MemoryFile of that name.
+  static bool is_named(const fs::path& path, const std::string& name);
+
+ private:
+  UniqueFd file_;
+};
+
 /// Throws std::system_error for the current errno, as "<what>: <reason>".
 [[noreturn]] void throw_errno(const std::string& what);
 
@@ -44,6 +62,12 @@ UniqueFd duplicate(int fd);
 
 /// Lets this process open as many files as its hard limit allows.
 void raise_descriptor_limit();
+
+/// Undoes that, for a child that is about to exec. Does not allocate.
+void restore_descriptor_limit();
+
+/// A directory's entries: as many as can be read, even if it is missing or vanishes meanwhile.
+std::vector<fs::path> list_directory(const fs::path& directory);
 
 /// Writes all of `bytes`, waiting for room even if `fd` is non-blocking.
 std::error_code write_all(int fd, std::string_view bytes);

@@ -1,5 +1,7 @@
 #include "launcher/agent/agent.h"
 
+#include <algorithm>
+#include <csignal>
 #include <cstring>
 #include <set>
 
@@ -8,6 +10,14 @@
 #include "rendezvous/wire.h"
 
 namespace dtrain::launch {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Nobody asked for the logs in a temporary folder, and that may be in memory.
+constexpr std::uint64_t kTemporaryLogBytes = 32 << 20;
+
+}  // namespace
 
 Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console, const Job& job,
              StoreRoute store, Callbacks callbacks)
@@ -21,24 +31,49 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
           [this](std::string_view message, const std::vector<UniqueFd>&) {
             std::visit(
                 [this](const auto& report) {
-                  if (report.attempt == placement_.attempt && !ranks_.empty()) handle(report);
+                  const bool outlives_attempts =
+                      std::is_same_v<decltype(report), const keeper::TemplateGone&>;
+                  if (outlives_attempts ||
+                      (report.attempt == placement_.attempt && !ranks_.empty()))
+                    handle(report);
                 },
                 wire::decode<keeper::Report>(message));
           },
           [this] {
-            release_ranks();
+            release_output();
             callbacks_.on_broken("its keeper process was killed");
-          }) {}
+          }),
+      progress_(job.ranks),
+      needs_template_(job.forks),
+      stacks_alarm_(io) {
+  if (job.runs_python) python_.emplace();
+  for (const std::string& note : job.notes) console.say(note);
+}
 
 void Agent::execute(const NodeCommand& command) {
   std::visit([this](const auto& message) { handle(message); }, command);
 }
 
+void Agent::follow_terminal_size() {
+  for (const auto& rank : ranks_) rank->output().follow_terminal_size();
+  tell_keeper(keeper::Signal{SIGWINCH});
+}
+
+void Agent::release_output() {
+  stacks_alarm_.cancel();
+  template_output_.reset();
+  ranks_.clear();
+}
+
 void Agent::handle(const StartRanks& start) {
-  release_ranks();
+  stacks_alarm_.cancel();
+  ranks_.clear();
   placement_ = start.placement;
+  oom_.emplace();
   try {
-    for (int local_rank = 0; local_rank < job_.ranks; ++local_rank) start_rank(local_rank);
+    if (std::exchange(needs_template_, false)) start_template();
+    const OutputTargets targets = output_targets();
+    for (int local_rank = 0; local_rank < job_.ranks; ++local_rank) start_rank(targets, local_rank);
   } catch (const std::system_error& error) {
     tell_keeper(keeper::Kill{placement_.attempt});
     callbacks_.on_broken(
@@ -46,24 +81,103 @@ void Agent::handle(const StartRanks& start) {
   }
 }
 
-void Agent::start_rank(int local_rank) {
-  LocalRank& rank = *ranks_.emplace_back(std::make_unique<LocalRank>(
-      io_, console_, job_, plan_rank(job_, placement_, store_, local_rank),
-      placement_.world_size == 1));
-  Environment environment = rank.plan().variables;
-  environment.insert(job_.machine.environment.begin(), job_.machine.environment.end());
-  tell_keeper(
-      keeper::Start{placement_.attempt, local_rank, rank.plan().command, std::move(environment)},
-      rank.take_descriptors());
+OutputTargets Agent::output_targets() const {
+  const bool is_limited = job_.paths.is_temporary && !job_.paths.logs_by_local_rank;
+  OutputTargets targets{console_, is_limited ? std::optional(kTemporaryLogBytes) : std::nullopt};
+  const PerStream<std::vector<std::string>> filters{job_.options().duplicate_stdout_filters,
+                                                    job_.options().duplicate_stderr_filters};
+  for (const Stream stream : kStreams) {
+    if (filters[stream].empty()) continue;
+    LogFile file(
+        job_.paths.attempt_logs(placement_.attempt) / strf("filtered_{}.log", name_of(stream)),
+        std::nullopt, [this](const std::string& message) { console_.say(message); });
+    targets.filtered[stream] = std::make_shared<FilteredLog>(std::move(file), filters[stream]);
+  }
+  return targets;
+}
+
+Environment Agent::whole_environment(Environment variables) const {
+  variables.insert(job_.machine.environment.begin(), job_.machine.environment.end());
+  return variables;
+}
+
+void Agent::start_template() {
+  const RankPlan plan = plan_template(job_, store_);
+  tell_keeper(keeper::StartTemplate{python_ ? python_->template_command(job_) : plan.command,
+                                    whole_environment(plan.variables)},
+              template_output_.emplace(io_, OutputTargets{console_}, plan).take_descriptors());
+}
+
+void Agent::start_rank(const OutputTargets& targets, int local_rank) {
+  RankPlan plan = plan_rank(job_, placement_, store_, local_rank);
+  plan.variables[kProgressVariable] = progress_.assign(local_rank);
+  if (python_) plan.variables["DTRAIN_STACKS_FILE"] = plan.stacks_file();
+  keeper::Start start{placement_.attempt,
+                      local_rank,
+                      {plan.arguments, plan.variables, plan.cpus},
+                      plan.command,
+                      whole_environment(plan.variables)};
+  if (python_) python_->hook_into(start.environment);
+  ranks_.push_back(std::make_unique<LocalRank>(io_, targets, std::move(plan), progress_[local_rank],
+                                               job_.kind == Job::Kind::kWorker));
+  tell_keeper(start, ranks_.back()->output().take_descriptors());
+}
+
+void Agent::handle(const SignalRanks& signal) { tell_keeper(keeper::Signal{signal.signal}); }
+
+void Agent::handle(const InspectRanks& inspect) {
+  std::vector<LocalRank*> asked;
+  for (int local_rank = 0; inspect.with_stacks && local_rank < std::ssize(ranks_); ++local_rank) {
+    if (!rank_at(local_rank).prepare_for_stacks()) continue;
+    asked.push_back(&rank_at(local_rank));
+    tell_keeper(keeper::Signal{SIGURG, local_rank});
+  }
+  if (asked.empty()) return report_inspection(inspect.with_stacks);
+  await_stacks(std::move(asked), Clock::now() + 2s, 0);
+}
+
+// Python marks no end to a dump, so it is complete when every file has one and has stopped growing.
+void Agent::await_stacks(std::vector<LocalRank*> asked, Time deadline, std::size_t bytes_before) {
+  stacks_alarm_.set_in(50ms, [this, asked = std::move(asked), deadline, bytes_before] {
+    std::size_t bytes = 0;
+    bool all_answered = true;
+    for (const LocalRank* rank : asked) {
+      const std::size_t size = rank->stacks().size();
+      bytes += size;
+      all_answered = all_answered && (size > 0 || rank->has_ended());
+    }
+    if ((all_answered && bytes == bytes_before) || Clock::now() >= deadline)
+      return report_inspection(true);
+    await_stacks(asked, deadline, bytes);
+  });
+}
+
+void Agent::report_inspection(bool with_stacks) {
+  // Imports and compilation are silent, so until the job first shows progress, being busy is
+  // enough.
+  const bool cpu_counts =
+      std::ranges::none_of(ranks_, [](const auto& rank) { return rank->has_shown_progress(); });
+  RanksInspected report{placement_.attempt, with_stacks};
+  for (const auto& rank : ranks_) {
+    if (rank->has_ended()) continue;
+    report.ranks.push_back(rank->snapshot(cpu_counts));
+    if (with_stacks) report.ranks.back().stacks = rank->stacks();
+  }
+  callbacks_.on_report(report);
 }
 
 void Agent::handle(const StopRanks& stop) { tell_keeper(keeper::Stop{stop.attempt, stop.signal}); }
 
-void Agent::handle(const KillRanks& kill) { tell_keeper(keeper::Kill{kill.attempt}); }
+void Agent::handle(const KillRanks& kill) {
+  oom_.reset();  // every SIGKILL from here on is ours
+  tell_keeper(keeper::Kill{kill.attempt});
+}
 
 void Agent::handle(const keeper::Started& started) {
-  const RankPlan& plan = rank_at(started.local_rank).plan();
-  callbacks_.on_report(RankStarted{started.attempt, plan.rank, started.pid, plan.log_dir});
+  LocalRank& rank = rank_at(started.local_rank);
+  rank.on_started(started.pid);
+  callbacks_.on_report(
+      RankStarted{started.attempt, rank.plan().rank, started.pid, rank.plan().log_dir});
 }
 
 void Agent::handle(const keeper::NotStarted& failed) {
@@ -76,8 +190,24 @@ void Agent::handle(const keeper::NotStarted& failed) {
 
 void Agent::handle(const keeper::Exited& exited) {
   LocalRank& rank = rank_at(exited.local_rank);
-  callbacks_.on_report(
-      RankEnded{exited.attempt, rank.plan().rank, rank.collect_evidence(exited.wait_status)});
+  RankEnd end = rank.on_exited(exited.wait_status);
+  // A shell reports the death of the program that it wraps as 128 + the signal.
+  end.killed_for_memory = end.status() == 128 + SIGKILL && oom_ && oom_->explains(rank.pid());
+  callbacks_.on_report(RankEnded{exited.attempt, rank.plan().rank, end});
+}
+
+void Agent::handle(const keeper::Paused& paused) {
+  LocalRank& rank = rank_at(paused.local_rank);
+  rank.on_paused(paused.signal != 0);
+  callbacks_.on_report(RankPaused{paused.attempt, rank.plan().rank, paused.signal});
+}
+
+void Agent::handle(const keeper::TemplateGone& gone) {
+  template_output_.reset();
+  needs_template_ = gone.had_worked;
+  const std::string reason = printable(gone.reason);
+  console_.say(gone.had_worked ? reason + "; the next attempt gets a new one"
+                               : cannot_fork_note(reason));
 }
 
 void Agent::handle(const keeper::Leftovers& leftovers) {
@@ -88,7 +218,8 @@ void Agent::handle(const keeper::Leftovers& leftovers) {
 }
 
 void Agent::handle(const keeper::Quiet& quiet) {
-  release_ranks();
+  stacks_alarm_.cancel();
+  ranks_.clear();
   callbacks_.on_report(NodeQuiet{quiet.attempt});
 }
 

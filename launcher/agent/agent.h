@@ -2,9 +2,12 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "launcher/agent/local_rank.h"
+#include "launcher/agent/oom_watch.h"
+#include "launcher/agent/python_support.h"
 #include "launcher/process/channel.h"
 #include "launcher/process/keeper_messages.h"
 #include "launcher/process/keeper_process.h"
@@ -25,21 +28,31 @@ class Agent {
         StoreRoute store, Callbacks callbacks);
 
   void execute(const NodeCommand& command);
+  void follow_terminal_size();
 
-  /// Passes on what the ranks have written, and stops listening to them.
-  void release_ranks() { ranks_.clear(); }
+  /// Passes on what has been written, and stops listening to the ranks and the template.
+  void release_output();
 
  private:
   void handle(const StartRanks& start);
+  void handle(const SignalRanks& signal);
+  void handle(const InspectRanks& inspect);
   void handle(const StopRanks& stop);
   void handle(const KillRanks& kill);
   void handle(const keeper::Started& started);
   void handle(const keeper::NotStarted& failed);
   void handle(const keeper::Exited& exited);
+  void handle(const keeper::Paused& paused);
+  void handle(const keeper::TemplateGone& gone);
   void handle(const keeper::Leftovers& leftovers);
   void handle(const keeper::Quiet& quiet);
 
-  void start_rank(int local_rank);
+  OutputTargets output_targets() const;
+  Environment whole_environment(Environment variables) const;
+  void start_template();
+  void start_rank(const OutputTargets& targets, int local_rank);
+  void await_stacks(std::vector<LocalRank*> asked, Time deadline, std::size_t bytes_before);
+  void report_inspection(bool with_stacks);
   void tell_keeper(const keeper::Request& request, std::vector<UniqueFd> descriptors = {});
   LocalRank& rank_at(int local_rank) { return *ranks_.at(static_cast<std::size_t>(local_rank)); }
 
@@ -49,8 +62,14 @@ class Agent {
   StoreRoute store_;
   Callbacks callbacks_;
   Channel keeper_;
+  ProgressBoard progress_;
+  std::optional<PythonSupport> python_;
+  std::optional<OomWatch> oom_;
+  bool needs_template_;
+  std::optional<RankOutput> template_output_;
   Placement placement_;
   std::vector<std::unique_ptr<LocalRank>> ranks_;
+  Alarm stacks_alarm_;
 };
 
 }  // namespace dtrain::launch

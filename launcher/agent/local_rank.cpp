@@ -1,75 +1,109 @@
 #include "launcher/agent/local_rank.h"
 
-#include <fcntl.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include "dtrain/text.h"
+#include "launcher/process/process_tree.h"
 
 namespace dtrain::launch {
 namespace {
 
-constexpr std::size_t kTailBytes = 32 << 10;
-constexpr std::size_t kMaxErrorFileBytes = 1 << 20;
-// Nobody asked for the logs in a temporary folder, and that may be in memory.
-constexpr std::uint64_t kTemporaryLogBytes = 32 << 20;
+constexpr std::size_t kMaxEvidenceBytes = 1 << 20;
+
+const RankPlan& with_folder(const RankPlan& plan) {
+  std::error_code ignored;  // reported with the first write
+  fs::create_directories(plan.log_dir, ignored);
+  return plan;
+}
+
+std::int64_t cpu_ticks_of_tree(int pid) {
+  std::int64_t ticks = 0;
+  for (const pid_t member : with_descendants({pid}))
+    ticks += status_of(member).value_or(ProcessStatus{}).cpu_ticks;
+  return ticks;
+}
 
 }  // namespace
 
-LocalRank::LocalRank(asio::io_context& io, Console& console, const Job& job, RankPlan plan,
-                     bool is_alone)
-    : plan_(std::move(plan)) {
-  std::error_code ignored;  // reported with the first write
-  fs::create_directories(plan_.log_dir, ignored);
-  const Unfinished unfinished = is_alone          ? Unfinished::kShown
-                                : plan_.rank == 0 ? Unfinished::kPromptsShown
-                                                  : Unfinished::kHeld;
-  for (const Stream stream : kStreams) {
-    Output& output = outputs_[stream];
-    auto terminal = console.terminal(stream);
-    const std::string label = terminal && !is_alone ? plan_.label : "";
-    if (terminal)
-      terminal->columns = std::max(terminal->columns - static_cast<int>(label.size()), 1);
-    output.console = console.open(stream, label, unfinished);
-    output.log = std::make_unique<LogFile>(
-        plan_.log_dir / strf("{}.log", name_of(stream)),
-        job.paths.is_temporary ? std::optional(kTemporaryLogBytes) : std::nullopt,
-        [&console](const std::string& message) { console.say(message); });
-    output.stream = std::make_unique<RankStream>(
-        io, terminal, [this, stream](std::string_view bytes) { pass_on(stream, bytes); },
-        [&output](std::function<void()> resume) { output.console->when_ready(std::move(resume)); });
-  }
-}
+LocalRank::LocalRank(asio::io_context& io, const OutputTargets& targets, RankPlan plan,
+                     const ProgressSlot& progress, bool will_report)
+    : plan_(std::move(plan)),
+      progress_(progress),
+      will_report_(will_report),
+      output_(io, targets, with_folder(plan_)) {}
 
 LocalRank::~LocalRank() {
-  for (const Stream stream : kStreams) outputs_[stream].stream->drain();
+  std::error_code ignored;
+  if (fs::file_size(plan_.stacks_file(), ignored) == 0) fs::remove(plan_.stacks_file(), ignored);
 }
 
-std::vector<UniqueFd> LocalRank::take_descriptors() {
-  std::vector<UniqueFd> descriptors;
-  descriptors.push_back(plan_.rank == 0 ? duplicate(STDIN_FILENO)
-                                        : open_file("/dev/null", O_RDONLY));
-  for (const Stream stream : kStreams)
-    descriptors.push_back(outputs_[stream].stream->take_write_end());
-  return descriptors;
+void LocalRank::on_started(int pid) {
+  pid_ = pid;
+  last_busy_ = Clock::now();
 }
 
-RankEnd LocalRank::collect_evidence(int wait_status) {
-  for (const Stream stream : kStreams) outputs_[stream].stream->drain();
+RankEnd LocalRank::on_exited(int wait_status) {
+  has_ended_ = true;
+  output_.drain();
   RankEnd end{.exit_code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0,
               .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0};
   if (end.succeeded()) return end;
-  end.stderr_tail = stderr_tail_;
-  end.error_file = try_read_file(plan_.error_file(), kMaxErrorFileBytes).value_or("");
+  end.stderr_tail = output_.stderr_tail();
+  end.error_file = try_read_file(plan_.error_file(), kMaxEvidenceBytes).value_or("");
   return end;
 }
 
-void LocalRank::pass_on(Stream stream, std::string_view bytes) {
-  outputs_[stream].log->write(bytes);
-  outputs_[stream].console->write(bytes);
-  if (stream != Stream::kErr) return;
-  stderr_tail_ += bytes;
-  if (stderr_tail_.size() > 2 * kTailBytes) stderr_tail_.erase(0, stderr_tail_.size() - kTailBytes);
+void LocalRank::look_for_progress(Time now) {
+  const auto note = [this](std::optional<Time> when) {
+    last_progress_ = std::max(last_progress_, when);
+  };
+  note(output_.last_activity(now));
+  if (const std::int64_t reported = progress_.last_sign_of_life)
+    note(Time(std::chrono::nanoseconds(reported)));
+  // Only the change counts, since the file's time comes from a clock that can be set.
+  std::error_code missing;
+  const auto heartbeat = fs::last_write_time(plan_.heartbeat_file(), missing);
+  if (std::exchange(heartbeat_, heartbeat) != heartbeat) note(now);
+}
+
+bool LocalRank::has_shown_progress() {
+  look_for_progress(Clock::now());
+  return last_progress_.has_value();
+}
+
+RankSnapshot LocalRank::snapshot(bool cpu_counts) {
+  const Time now = Clock::now();
+  look_for_progress(now);
+  RankSnapshot snapshot{.rank = plan_.rank,
+                        .phases_entered = progress_.phases_entered,
+                        .step = progress_.step,
+                        .phase = progress_.phase};
+  const bool may_take_long =
+      (will_report_ || snapshot.phases_entered > 0) &&
+      (snapshot.phase == Phase::kStarting || snapshot.phase == Phase::kSaving);
+  if (pid_ == 0 || (may_take_long && !is_paused_)) return snapshot;
+  if (cpu_counts) {
+    // A thread that merely wakes now and then uses a tick or two.
+    const std::int64_t ticks = cpu_ticks_of_tree(pid_);
+    const auto idle_ticks = static_cast<std::int64_t>(to_seconds(now - last_busy_));
+    if (std::abs(ticks - std::exchange(cpu_ticks_, ticks)) > idle_ticks) last_busy_ = now;
+  }
+  snapshot.idle_seconds =
+      to_seconds(now - std::max(last_busy_, last_progress_.value_or(last_busy_)));
+  return snapshot;
+}
+
+bool LocalRank::prepare_for_stacks() {
+  std::error_code not_hooked;
+  const std::uintmax_t size = fs::file_size(plan_.stacks_file(), not_hooked);
+  stacks_start_ = not_hooked || has_ended_ || is_paused_ ? std::nullopt : std::optional(size);
+  return stacks_start_.has_value();
+}
+
+std::string LocalRank::stacks() const {
+  if (!stacks_start_) return "";
+  const std::string all =
+      try_read_file(plan_.stacks_file(), *stacks_start_ + kMaxEvidenceBytes).value_or("");
+  return all.substr(std::min(*stacks_start_, all.size()));
 }
 
 }  // namespace dtrain::launch

@@ -1,47 +1,60 @@
 #pragma once
 
-#include <memory>
-#include <string>
-#include <vector>
+#include <optional>
 
-#include "launcher/output/console.h"
-#include "launcher/output/log_file.h"
-#include "launcher/output/rank_stream.h"
-#include "launcher/plan/rank_plan.h"
+#include "launcher/output/rank_output.h"
 #include "launcher/supervisor/messages.h"
+#include "rendezvous/progress.h"
 
 namespace dtrain::launch {
 
-/// An agent's side of one rank in one attempt: its output on the way to the console and the logs,
-/// and the evidence that it leaves.
+/// An agent's view of one rank in one attempt: the signs that it is getting on, and the evidence
+/// that it leaves.
 class LocalRank {
  public:
-  /// Throws std::system_error if the system is out of descriptors.
-  LocalRank(asio::io_context& io, Console& console, const Job& job, RankPlan plan, bool is_alone);
+  /// `will_report` says that silence in `progress` is start-up, not a program that never reports.
+  LocalRank(asio::io_context& io, const OutputTargets& targets, RankPlan plan,
+            const ProgressSlot& progress, bool will_report);
   ~LocalRank();
   LocalRank(const LocalRank&) = delete;
   LocalRank& operator=(const LocalRank&) = delete;
 
   const RankPlan& plan() const { return plan_; }
+  RankOutput& output() { return output_; }
+  int pid() const { return pid_; }
+  bool has_ended() const { return has_ended_; }
 
-  /// Its stdin, stdout and stderr.
-  std::vector<UniqueFd> take_descriptors();
+  void on_started(int pid);
+  void on_paused(bool paused) { is_paused_ = paused; }
+  RankEnd on_exited(int wait_status);
 
-  /// Call once it has exited. Its children may still write.
-  RankEnd collect_evidence(int wait_status);
+  /// Whether it has ever written, reported or touched its heartbeat file.
+  bool has_shown_progress();
+
+  /// With `cpu_counts`, having used the CPU since the last snapshot is progress too.
+  RankSnapshot snapshot(bool cpu_counts);
+
+  /// Returns whether SIGURG would now make it write its stacks.
+  bool prepare_for_stacks();
+
+  /// What it has written since `prepare_for_stacks`.
+  std::string stacks() const;
 
  private:
-  struct Output {
-    std::unique_ptr<Console::Source> console;
-    std::unique_ptr<LogFile> log;
-    std::unique_ptr<RankStream> stream;
-  };
-
-  void pass_on(Stream stream, std::string_view bytes);
+  void look_for_progress(Time now);
 
   RankPlan plan_;
-  PerStream<Output> outputs_;
-  std::string stderr_tail_;
+  const ProgressSlot& progress_;
+  bool will_report_;
+  RankOutput output_;
+  int pid_ = 0;
+  bool is_paused_ = false;
+  bool has_ended_ = false;
+  Time last_busy_;  // its start, or its latest use of the CPU that counted
+  std::optional<Time> last_progress_;
+  fs::file_time_type heartbeat_ = fs::file_time_type::min();
+  std::int64_t cpu_ticks_ = 0;
+  std::optional<std::uintmax_t> stacks_start_;
 };
 
 }  // namespace dtrain::launch

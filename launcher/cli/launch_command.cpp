@@ -1,9 +1,11 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <span>
 
 #include "dtrain/config/load.h"
+#include "dtrain/config/schema.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
 #include "launcher/cli/arguments.h"
@@ -42,15 +44,16 @@ Examples:
 std::vector<Option> launch_options() {
   LaunchOptions defaults;
   std::vector<Option> options;
-  for (const auto& [key, binding, help] : config::launch_fields(defaults)) {
-    const std::string name = replace_all(key.substr(kSection.size()), "_", "-");
-    if (name == "command") continue;
+  for (const auto& [key, binding, help, flag] : config::launch_fields(defaults)) {
+    if (flag.group.empty()) continue;
     const std::string initial = binding.shape == Shape::kScalar ? binding.current().text : "";
-    options.push_back({.name = name,
-                       .letter = name == "module" ? 'm' : '\0',
-                       .value_name = binding.shape == Shape::kSwitch ? "" : binding.placeholder,
-                       .help = initial.empty() ? help : strf("{} Default: {}", help, initial),
-                       .group = "Options"});
+    options.push_back({.name = replace_all(key.substr(kSection.size()), "_", "-"),
+                       .letter = flag.letter,
+                       .value_name = flag.placeholder,
+                       .help = initial.empty() || initial == flag.placeholder
+                                   ? help
+                                   : strf("{} Default: {}", help, initial),
+                       .group = flag.group});
   }
   return options;
 }
@@ -71,19 +74,32 @@ Setting to_setting(const Option& option, const std::string& value, std::string o
   return setting;
 }
 
-/// From the weakest to the strongest.
+/// The variables that can stand for an option, the strongest first.
+std::vector<std::string> variables_for(const Option& option) {
+  std::vector<std::string> names{"PET_" + to_upper(replace_all(option.name, "-", "_"))};
+  if (option.name == "shutdown-timeout") names.emplace_back("TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
+  if (option.name == "log-line-prefix-template")
+    names.emplace_back("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
+  return names;
+}
+
 std::vector<Setting> collect_settings(const std::vector<Option>& options,
                                       const Environment& environment) {
   std::vector<Setting> settings;
   for (const Option& option : options) {
-    const std::string variable = "PET_" + to_upper(replace_all(option.name, "-", "_"));
-    std::string value = value_of(environment, variable);
-    // For a switch, torchrun takes any integer but 0 as yes.
-    if (option.value_name.empty() && to_integer(value).value_or(0) != 0) value = "true";
-    if (!value.empty() && option.values.empty())
-      settings.push_back(to_setting(option, value, variable, environment));
-    for (const std::string& given : option.values) {
+    const bool adds_up = option.name == "preload" && !option.values.empty();
+    for (const std::string& given :
+         adds_up ? std::vector{join(option.values, ",")} : option.values) {
       settings.push_back(to_setting(option, given, "--" + option.name, environment));
+    }
+    if (!option.values.empty()) continue;
+    for (const std::string& variable : variables_for(option)) {
+      std::string value = value_of(environment, variable);
+      if (value.empty()) continue;
+      // For a switch, torchrun takes any integer but 0 as yes.
+      if (option.value_name.empty() && to_integer(value).value_or(0) != 0) value = "true";
+      settings.push_back(to_setting(option, value, variable, environment));
+      break;
     }
   }
   return settings;
@@ -111,10 +127,13 @@ JobRequest request_from_config(const std::vector<std::string>& target,
 
 int launch_command(const std::vector<std::string>& arguments) {
   std::vector<Option> options = launch_options();
-  std::vector<Flag> flags{{"help", false, 'h'}};
+  std::vector<Flag> flags{{"help", false, 'h'}, {"print-completion"}};
   for (const Option& option : options)
     flags.push_back({option.name, !option.value_name.empty(), option.letter});
   const auto [ours, target] = split_arguments(arguments, flags);
+  if (std::ranges::count(ours, "--print-completion") > 0) {
+    throw InputError("--print-completion cannot be honoured: dtrain has no shell completion");
+  }
   if (!parse_options("launch", usage(), ours, options)) return EXIT_SUCCESS;
   if (target.empty())
     throw InputError("nothing to launch; name a config, a script or a program\n" +

@@ -14,7 +14,7 @@ bool parse_options(const std::string& command, const Usage& usage,
                    const std::vector<std::string>& arguments, std::vector<Option>& options) {
   CLI::App app(usage.description, "dtrain " + command);
   app.usage(usage.synopsis);
-  app.get_help_ptr()->group("Options");
+  app.get_help_ptr()->group(options.at(0).group);
   app.get_formatter()->column_width(34);
   std::vector<CLI::Option*> added;
   for (const Option& option : options) {

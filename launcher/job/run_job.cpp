@@ -1,12 +1,16 @@
 #include "launcher/job/run_job.h"
 
+#include <algorithm>
 #include <csignal>
 
+#include "dtrain/config/launch_syntax.h"
+#include "dtrain/error.h"
 #include "dtrain/overloaded.h"
 #include "dtrain/text.h"
 #include "launcher/agent/agent.h"
 #include "launcher/job/run_record.h"
 #include "launcher/job/signal_watcher.h"
+#include "launcher/output/terminal_mode.h"
 #include "launcher/supervisor/supervisor.h"
 #include "rendezvous/store_server.h"
 
@@ -19,7 +23,29 @@ constexpr NodeId kThisNode = 0;
 
 store::ServerOptions store_options(const LaunchOptions& options) {
   if (options.standalone) return {};
-  return {.host = options.master_addr, .port = static_cast<std::uint16_t>(options.master_port)};
+  if (options.node_rank.value_or(0) > 0 ||
+      (!options.nnodes.empty() && config::parse_node_range(options.nnodes).max > 1)) {
+    throw InputError("--nnodes and --node-rank: dtrain runs a job on one node only");
+  }
+  config::Endpoint endpoint{options.master_addr, options.master_port.value_or(0)};
+  if (!options.rdzv_endpoint.empty()) endpoint = config::parse_endpoint(options.rdzv_endpoint);
+  if (endpoint.host.empty())
+    endpoint.host = options.local_addr.empty() ? "127.0.0.1" : options.local_addr;
+  return {.host = endpoint.host,
+          .port = endpoint.port.value_or(options.rdzv_backend == "c10d" ? 29400 : 29500)};
+}
+
+std::vector<int> stopping_signals(const LaunchOptions& options) {
+  std::vector<int> signals;
+  std::ranges::transform(options.signals_to_handle, std::back_inserter(signals),
+                         config::parse_signal);
+  return signals;
+}
+
+std::vector<int> watched_signals(const LaunchOptions& options) {
+  std::vector<int> signals = stopping_signals(options);
+  signals.insert(signals.end(), {SIGUSR1, SIGUSR2, SIGWINCH});
+  return signals;
 }
 
 // On one node nothing needs to leave loopback, and the host's own name need not resolve.
@@ -28,9 +54,18 @@ StoreRoute local_route(const store::ServerOptions& options, std::uint16_t port) 
 }
 
 SupervisorOptions supervisor_options(const Job& job) {
-  return {.nodes = {{kThisNode, job.machine.host, job.ranks}},
-          .max_restarts = static_cast<int>(job.options().max_restarts),
-          .timeouts = {.grace = from_seconds(job.options().shutdown_timeout)}};
+  const LaunchOptions& options = job.options();
+  if (options.stdin_rank >= job.ranks) {
+    throw InputError(
+        strf("--stdin-rank is {}, but the last rank is {}", *options.stdin_rank, job.ranks - 1));
+  }
+  return {
+      .nodes = {{kThisNode, job.machine.host, job.ranks}},
+      .max_restarts = static_cast<int>(options.max_restarts),
+      .max_backoff = from_seconds(options.max_backoff),
+      .timeouts = {.grace = from_seconds(options.shutdown_timeout),
+                   .hang = options.hang_timeout ? std::optional(from_seconds(*options.hang_timeout))
+                                                : std::nullopt}};
 }
 
 /// Connects the supervisor to the world: the store, the agent, signals, time and the run directory.
@@ -38,9 +73,9 @@ class Coordinator {
  public:
   Coordinator(const KeeperProcess& keeper, Job job)
       : job_(std::move(job)),
+        supervisor_(supervisor_options(job_)),
         console_(io_),
-        signals_(io_, {SIGTERM, SIGINT, SIGHUP, SIGQUIT},
-                 [this](int signal) { on_signal(signal); }),
+        signals_(io_, watched_signals(job_.options()), [this](int signal) { on_signal(signal); }),
         store_(io_, with_log(store_options(job_.options()))),
         record_(job_, [this](const std::string& message) { console_.say(message); }),
         agent_(io_, keeper, console_, job_,
@@ -55,7 +90,6 @@ class Coordinator {
                       supervisor_.on_node_lost(kThisNode, reason, Clock::now());
                       act();
                     }}),
-        supervisor_(supervisor_options(job_)),
         alarm_(io_) {
     job_.paths = record_.paths();
   }
@@ -74,9 +108,15 @@ class Coordinator {
   }
 
   void on_signal(int signal) {
-    was_signalled_ = true;
-    if (verdict_) return flush_and_end();
-    supervisor_.on_interrupt(signal, Clock::now());
+    if (std::ranges::count(stopping_signals(job_.options()), signal) > 0) {
+      was_signalled_ = true;
+      if (verdict_) return flush_and_end();
+      supervisor_.on_interrupt(signal, Clock::now());
+    } else if (signal == SIGWINCH) {
+      agent_.follow_terminal_size();
+    } else {
+      supervisor_.forward(signal);
+    }
     act();
   }
 
@@ -104,7 +144,7 @@ class Coordinator {
 
   void conclude(const Verdict& verdict) {
     verdict_ = verdict;
-    agent_.release_ranks();
+    agent_.release_output();
     record_.write_summary(verdict);
     if (verdict.failure) console_.say(describe(*verdict.failure, verdict.restarts));
     flush_and_end();
@@ -125,13 +165,13 @@ class Coordinator {
   }
 
   Job job_;
+  Supervisor supervisor_;
   asio::io_context io_{1};
   Console console_;
   SignalWatcher signals_;
   store::Server store_;
   RunRecord record_;
   Agent agent_;
-  Supervisor supervisor_;
   Alarm alarm_;
   std::optional<Verdict> verdict_;
   bool acting_ = false;
@@ -141,8 +181,9 @@ class Coordinator {
 }  // namespace
 
 Verdict run_job(Job job) {
+  const TerminalModeGuard terminal_mode;
   const KeeperProcess keeper;
-  raise_descriptor_limit();  // after the fork, so that the ranks keep the user's limit
+  raise_descriptor_limit();
   return Coordinator(keeper, std::move(job)).run();
 }
 

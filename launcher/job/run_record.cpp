@@ -2,17 +2,27 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <ctime>
 
 #include <nlohmann/json.hpp>
 
+#include "dtrain/config/launch_syntax.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
+#include "launcher/plan/resolve.h"
+#include "rendezvous/error_file.h"
 
 namespace dtrain::launch {
 namespace {
 
-bool is_temporary(const Job& job) {
+bool is_in_temporary_folder(const Job& job) {
   return job.options().run_dir.empty() && job.request.config_yaml.empty();
+}
+
+/// Whether some output goes only to the logs, so that they must be kept.
+bool relies_on_logs(const LaunchOptions& options) {
+  return !config::parse_stream_choice(options.redirects).is_empty() ||
+         !options.duplicate_stdout_filters.empty() || !options.duplicate_stderr_filters.empty();
 }
 
 fs::path temporary_pattern(const Job& job) {
@@ -23,7 +33,7 @@ fs::path temporary_pattern(const Job& job) {
 
 RunDirectory claim_directory(const Job& job) {
   if (!job.options().run_dir.empty()) return RunDirectory::claim(job.options().run_dir);
-  if (!is_temporary(job)) return RunDirectory::claim_default(job.request.name);
+  if (!is_in_temporary_folder(job)) return RunDirectory::claim_default(job.request.name);
   std::string root = temporary_pattern(job);
   if (::mkdtemp(root.data()) == nullptr) {
     throw InputError(strf("cannot create {}: {}; set TMPDIR or give --run-dir", in_quotes(root),
@@ -33,7 +43,17 @@ RunDirectory claim_directory(const Job& job) {
 }
 
 JobPaths paths_in(const RunDirectory& directory, const Job& job) {
-  return {.run_dir = directory.root(), .logs = directory.logs(), .is_temporary = is_temporary(job)};
+  const LaunchOptions& options = job.options();
+  JobPaths paths{.run_dir = directory.root(),
+                 .logs = directory.logs(),
+                 .logs_by_local_rank = !options.log_dir.empty() && options.log_dir != "/dev/null",
+                 .is_temporary = is_in_temporary_folder(job) &&
+                                 !(options.log_dir.empty() && relies_on_logs(options))};
+  if (paths.logs_by_local_rank) {
+    paths.logs =
+        options.log_dir / strf("{}_{}", replace_all(job.run_id, "/", "_"), random_id().substr(8));
+  }
+  return paths;
 }
 
 Json to_json(const Failure& failure) {
@@ -43,6 +63,7 @@ Json to_json(const Failure& failure) {
           {"detail", failure.detail()},
           {"pid", failure.pid},
           {"quote", failure.quote},
+          {"context", failure.context},
           {"logs", failure.log_dir},
           {"also_failed", failure.also_failed},
           {"lost_peer", failure.lost_peer},
@@ -54,8 +75,8 @@ Json to_json(const Failure& failure) {
 JobPaths preview_paths(const Job& job) {
   fs::path root = job.options().run_dir;
   if (root.empty())
-    root =
-        is_temporary(job) ? temporary_pattern(job) : RunDirectory::default_path(job.request.name);
+    root = is_in_temporary_folder(job) ? temporary_pattern(job)
+                                       : RunDirectory::default_path(job.request.name);
   return paths_in(RunDirectory(root), job);
 }
 
@@ -63,7 +84,17 @@ RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> war
     : directory_(claim_directory(job)),
       paths_(paths_in(directory_, job)),
       warn_(std::move(warn)),
-      events_(directory_.events()) {
+      events_(directory_.events()),
+      own_error_file_(value_of(job.machine.environment, kErrorFileVariable)) {
+  std::error_code error;
+  if (paths_.logs_by_local_rank) fs::create_directories(paths_.logs, error);
+  if (error) {
+    remove_if_temporary();
+    throw InputError(
+        strf("--log-dir: cannot create {}: {}", in_quotes(paths_.logs.native()), error.message()));
+  }
+  if (is_in_temporary_folder(job) && !paths_.is_temporary)
+    warn_("the logs are in " + printable(paths_.logs.native()));
   if (!job.request.config_yaml.empty()) {
     replace_file(directory_.config(), job.request.config_yaml, Durability::kProcessCrash);
   }
@@ -89,8 +120,20 @@ void RunRecord::write_summary(const Verdict& verdict) {
                      {"restarts", verdict.restarts},
                      {"world_size", verdict.world_size},
                      {"root_cause", verdict.failure ? to_json(*verdict.failure) : Json()}};
+  write(directory_.summary(), to_text(summary, 2) + '\n');
+  // As torchrun does, for a scheduler that reads the launcher's own error file.
+  if (const auto& failure = verdict.failure; failure && !own_error_file_.empty()) {
+    const RecordedError made_up{.message = strf("rank {} {}", failure->rank, failure->detail()),
+                                .stack = join(failure->quote, "\n"),
+                                .time = static_cast<double>(std::time(nullptr))};
+    write(own_error_file_,
+          RecordedError::parse(failure->error_file).value_or(made_up).to_json(failure->exit_code));
+  }
+}
+
+void RunRecord::write(const fs::path& file, std::string_view content) const {
   try {
-    replace_file(directory_.summary(), to_text(summary, 2) + '\n', Durability::kProcessCrash);
+    replace_file(file, content, Durability::kProcessCrash);
   } catch (const std::system_error& error) {
     warn_(error.what());
   }

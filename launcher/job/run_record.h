@@ -28,10 +28,13 @@ class RunRecord {
   void remove_if_temporary() const;
 
  private:
+  void write(const fs::path& file, std::string_view content) const;
+
   RunDirectory directory_;
   JobPaths paths_;
   std::function<void(const std::string&)> warn_;
   JsonLines events_;
+  fs::path own_error_file_;
   bool events_have_failed_ = false;
 };
 

@@ -28,7 +28,10 @@ void LogFile::write_or_throw(std::string_view bytes) {
     file_.reset();
     size_ = 0;
   }
-  if (!file_) file_ = open_file(path_, O_WRONLY | O_CREAT | O_APPEND);
+  if (!file_) {
+    fs::create_directories(path_.parent_path());
+    file_ = open_file(path_, O_WRONLY | O_CREAT | O_APPEND);
+  }
   if (const auto error = write_all(file_.get(), bytes)) throw std::system_error(error);
   size_ += bytes.size();
 }

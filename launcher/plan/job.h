@@ -21,7 +21,10 @@ struct JobRequest {
 struct JobPaths {
   fs::path run_dir;
   fs::path logs;
-  bool is_temporary = false;  ///< Removed unless the job fails.
+  bool logs_by_local_rank = false;  ///< torchrun's layout, under --log-dir.
+  bool is_temporary = false;        ///< The run directory is removed unless the job fails.
+
+  fs::path attempt_logs(int attempt) const { return logs / ("attempt_" + std::to_string(attempt)); }
 };
 
 /// A request as it applies to one node.
@@ -36,6 +39,11 @@ struct Job {
   Kind kind = Kind::kProgram;
   /// The worker or the Python that runs the target; empty for a program.
   fs::path runner;
+  bool runs_python = false;  ///< Also true of a program that is Python, or a script for it.
+  bool forks = false;
+  std::vector<std::vector<int>> cpus;  ///< Of each local rank; empty without --numa-binding.
+  std::vector<std::string> devices;    ///< Of each local rank, for --virtual-local-rank.
+  std::vector<std::string> notes;      ///< To tell the user.
 
   const LaunchOptions& options() const { return request.options; }
 };

@@ -1,6 +1,5 @@
 #include "launcher/plan/machine.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,6 +7,7 @@
 
 #include <climits>
 
+#include "dtrain/cpus.h"
 #include "dtrain/text.h"
 
 namespace dtrain::launch {
@@ -25,19 +25,15 @@ std::optional<std::int64_t> cores_by_quota() {
 }
 
 int count_cores() {
-  cpu_set_t allowed;
-  const std::int64_t cores = ::sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                                 ? CPU_COUNT(&allowed)
-                                 : ::sysconf(_SC_NPROCESSORS_ONLN);
+  const std::int64_t cores = std::ssize(allowed_cpus());
   return static_cast<int>(std::min(cores, cores_by_quota().value_or(cores)));
 }
 
 int count_gpus(const Environment& environment) {
   if (::access("/dev/nvidiactl", F_OK) != 0 && ::access("/dev/dxg", F_OK) != 0) return 0;
   int present = 0;
-  std::error_code ignored;
-  for (const auto& entry : fs::directory_iterator("/dev", ignored)) {
-    const std::string name = entry.path().filename();
+  for (const fs::path& entry : list_directory("/dev")) {
+    const std::string name = entry.filename();
     if (name.starts_with("nvidia") && to_integer(name.substr(6))) ++present;
   }
   present = std::max(present, 1);  // WSL has no device file per GPU

@@ -2,21 +2,33 @@
 
 #include <algorithm>
 
+#include "dtrain/config/launch_syntax.h"
 #include "dtrain/run_directory.h"
 #include "dtrain/text.h"
 #include "rendezvous/error_file.h"
+#include "rendezvous/progress.h"
 
 namespace dtrain::launch {
 namespace {
 
-std::vector<std::string> plan_command(const Job& job, int local_rank) {
-  if (job.kind == Job::Kind::kWorker) return {job.runner, RunDirectory(job.paths.run_dir).config()};
-  std::vector<std::string> command;
-  if (job.kind == Job::Kind::kPython) command = {job.runner, "-u"};
-  if (job.options().module) command.emplace_back("-m");
-  for (const std::string& word : job.request.target) {
-    command.push_back(replace_all(word, "${local_rank}", std::to_string(local_rank)));
+std::vector<std::string> plan_arguments(const Job& job, int local_rank) {
+  if (job.kind == Job::Kind::kWorker) return {RunDirectory(job.paths.run_dir).config()};
+  std::vector<std::string> arguments;
+  if (job.options().local_rank && !job.options().use_env)
+    arguments.push_back(strf("--local-rank={}", local_rank));
+  for (auto word = job.request.target.begin() + 1; word != job.request.target.end(); ++word) {
+    arguments.push_back(replace_all(*word, "${local_rank}", std::to_string(local_rank)));
   }
+  return arguments;
+}
+
+std::vector<std::string> plan_command(const Job& job, const std::vector<std::string>& arguments) {
+  std::vector<std::string> command;
+  if (job.kind != Job::Kind::kProgram) command.push_back(job.runner);
+  if (job.kind == Job::Kind::kPython) command.emplace_back("-u");
+  if (job.options().module) command.emplace_back("-m");
+  if (job.kind != Job::Kind::kWorker) command.push_back(job.request.target[0]);
+  command.insert(command.end(), arguments.begin(), arguments.end());
   return command;
 }
 
@@ -29,10 +41,56 @@ Environment plan_defaults(const Job& job, const StoreRoute& store) {
   } else if (job.ranks > 1) {
     defaults["OMP_NUM_THREADS"] = "1";
   }
+  // A wrapper script may well start a Python, whose crash should give a stack too.
+  if (job.kind == Job::Kind::kProgram && !job.runs_python) defaults["PYTHONFAULTHANDLER"] = "1";
   if (!store.interface.empty()) defaults["GLOO_SOCKET_IFNAME"] = store.interface;
   std::erase_if(defaults,
                 [&](const auto& entry) { return job.machine.environment.contains(entry.first); });
   return defaults;
+}
+
+/// Inserting keeps what is there: the contract beats --env, which beats the defaults.
+void add_job_variables(Environment& variables, const Job& job, const StoreRoute& store) {
+  const LaunchOptions& options = job.options();
+  variables.insert({{"ROLE_NAME", options.role},
+                    {"TORCHELASTIC_MAX_RESTARTS", std::to_string(options.max_restarts)},
+                    {"TORCHELASTIC_RUN_ID", job.run_id},
+                    {"TORCHELASTIC_SIGNALS_TO_HANDLE", join(options.signals_to_handle, ",")}});
+  if (!job.paths.is_temporary) variables[kRunDirVariable] = job.paths.run_dir;
+  variables.insert(options.env.begin(), options.env.end());
+  variables.merge(plan_defaults(job, store));
+}
+
+std::string plan_label(const Job& job, const RankEnvironment& place) {
+  const LaunchOptions& options = job.options();
+  std::string label = options.log_line_prefix_template.empty() ? "[${role_name}${local_rank}]:"
+                                                               : options.log_line_prefix_template;
+  const Environment values{{"role_name", options.role},
+                           {"local_rank", std::to_string(place.local_rank)},
+                           {"rank", std::to_string(place.rank)},
+                           {"hostname", job.machine.host}};
+  for (const auto& [name, value] : values) {
+    label = replace_all(replace_all(label, "${" + name + "}", value), "$" + name, value);
+  }
+  return label;
+}
+
+StreamPlan plan_stream(const LaunchOptions& options, int local_rank, Stream stream) {
+  const int bit =
+      stream == Stream::kOut ? config::StreamChoice::kStdout : config::StreamChoice::kStderr;
+  const bool teed = (config::parse_stream_choice(options.tee).of(local_rank) & bit) != 0;
+  const bool redirected =
+      (config::parse_stream_choice(options.redirects).of(local_rank) & bit) != 0;
+  const auto& filter = options.local_ranks_filter;
+  const bool shown = filter.empty() || std::ranges::any_of(filter, [&](const std::string& entry) {
+                       return to_integer(trim(entry)) == local_rank;
+                     });
+  // As in torchrun, a log folder of /dev/null also undoes redirection, which would lose the output.
+  const bool has_logs = options.log_dir != "/dev/null";
+  return {.to_console = shown && (teed || !redirected || !has_logs),
+          .to_log = has_logs,
+          .labelled = teed,
+          .log_is_due = teed || redirected};
 }
 
 }  // namespace
@@ -40,6 +98,7 @@ Environment plan_defaults(const Job& job, const StoreRoute& store) {
 RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute& store,
                    int local_rank) {
   const LaunchOptions& options = job.options();
+  const auto slot = static_cast<std::size_t>(local_rank);
   const RankEnvironment place{.rank = placement.first_rank + local_rank,
                               .world_size = placement.world_size,
                               .local_rank = local_rank,
@@ -51,31 +110,48 @@ RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute&
                               .master_port = store.port,
                               .launcher_hosts_store = true};
   RankPlan plan{.rank = place.rank,
-                .command = plan_command(job, local_rank),
+                .arguments = plan_arguments(job, local_rank),
                 .variables = place.to_variables(),
-                .log_dir = job.paths.logs / strf("attempt_{}", placement.attempt) /
-                           std::to_string(place.rank),
-                .label = job.kind == Job::Kind::kWorker && place.rank == 0
-                             ? ""
-                             : strf("[default{}]:", local_rank)};
+                .cpus = job.cpus.empty() ? std::vector<int>{} : job.cpus.at(slot),
+                .reads_stdin = options.stdin_rank == place.rank,
+                .is_alone = place.world_size == 1,
+                .log_dir = job.paths.attempt_logs(placement.attempt) /
+                           std::to_string(job.paths.logs_by_local_rank ? local_rank : place.rank),
+                .label = plan_label(job, place),
+                // Our worker's rank 0 speaks for the whole job.
+                .labelled_on_terminal =
+                    place.world_size > 1 && (job.kind != Job::Kind::kWorker || place.rank > 0)};
+  plan.command = plan_command(job, plan.arguments);
+  for (const Stream stream : kStreams)
+    plan.streams[stream] = plan_stream(options, local_rank, stream);
 
-  // Inserting keeps what is there: the contract beats --env, which beats the defaults.
-  plan.variables.insert({{"ROLE_NAME", "default"},
-                         {"TORCHELASTIC_MAX_RESTARTS", std::to_string(options.max_restarts)},
-                         {"TORCHELASTIC_RUN_ID", job.run_id},
-                         {"TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM,SIGINT,SIGHUP,SIGQUIT"},
-                         {kErrorFileVariable, plan.error_file()}});
-  if (!job.paths.is_temporary) plan.variables[kRunDirVariable] = job.paths.run_dir;
-  plan.variables.insert(options.env.begin(), options.env.end());
-  plan.variables.merge(plan_defaults(job, store));
+  plan.variables[kErrorFileVariable] = plan.error_file();
+  if (options.hang_timeout) plan.variables[kHeartbeatFileVariable] = plan.heartbeat_file();
+  if (options.virtual_local_rank) {
+    plan.variables["LOCAL_RANK"] = "0";
+    plan.variables["CUDA_VISIBLE_DEVICES"] = job.devices.at(slot);
+  }
+  add_job_variables(plan.variables, job, store);
+  return plan;
+}
+
+RankPlan plan_template(const Job& job, const StoreRoute& store) {
+  RankPlan plan{.command = plan_command(job, plan_arguments(job, 0)),
+                .log_dir = job.paths.logs / "template"};
+  for (const Stream stream : kStreams) plan.streams[stream] = plan_stream(job.options(), 0, stream);
+  for (const Stream stream : kStreams) plan.streams[stream].log_is_due = false;
+  add_job_variables(plan.variables, job, store);
   return plan;
 }
 
 std::string describe(const RankPlan& plan) {
   std::string text = strf("# rank {}\n", plan.rank);
-  for (const auto& [name, value] : plan.variables) {
+  for (const auto& [name, value] : plan.variables)
     text += strf("{}={} \\\n", shell_quote(name), shell_quote(value));
-  }
+  std::vector<std::string> cpus;
+  std::ranges::transform(plan.cpus, std::back_inserter(cpus),
+                         [](int cpu) { return std::to_string(cpu); });
+  if (!cpus.empty()) text += strf("taskset --cpu-list {} ", join(cpus, ","));
   std::vector<std::string> words;
   std::ranges::transform(plan.command, std::back_inserter(words), shell_quote);
   return text + join(words, " ") + '\n';

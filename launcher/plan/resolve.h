@@ -17,4 +17,9 @@ class NotFoundError : public std::runtime_error {
 /// Throws InputError or NotFoundError.
 Job resolve(JobRequest request, Machine machine);
 
+/// 16 hexadecimal digits.
+std::string random_id();
+
+std::string cannot_fork_note(const std::string& reason);
+
 }  // namespace dtrain::launch

@@ -24,7 +24,7 @@ void close_between(unsigned first, unsigned last) {
 
 }  // namespace
 
-namespace boost::process::v2 {
+BOOST_PROCESS_V2_BEGIN_NAMESPACE
 
 // A header calls these at start-up. Only conversions that we do not use report in these categories.
 const error_category& error::get_utf8_category() { return system_category(); }
@@ -47,4 +47,4 @@ void posix::detail::close_all(const std::vector<int>& whitelist, error_code& /*e
   close_between(next, UINT_MAX);
 }
 
-}  // namespace boost::process::v2
+BOOST_PROCESS_V2_END_NAMESPACE

@@ -9,8 +9,7 @@
 
 #include <boost/asio/signal_set.hpp>
 
-#include "launcher/process/channel.h"
-#include "launcher/process/keeper_messages.h"
+#include "launcher/process/fork_template.h"
 #include "launcher/process/process_tree.h"
 #include "launcher/process/spawn.h"
 #include "rendezvous/wire.h"
@@ -55,43 +54,112 @@ class Keeper {
 
   void report(const keeper::Report& message) { agent_.send(wire::encode(message)); }
 
+  void handle(const keeper::StartTemplate& start) {
+    const auto on_forked = [this](const keeper::Start& rank, pid_t pid) {
+      adopt(rank.local_rank, pid);
+      advance();
+    };
+    const auto on_gone = [this](const std::string& reason) {
+      drop_template(reason);
+      advance();
+    };
+    try {
+      template_.emplace(io_, start, std::move(descriptors_),
+                        ForkTemplate::Callbacks{on_forked, on_gone});
+    } catch (const std::system_error& error) {
+      report(keeper::TemplateGone{attempt_, "it cannot start: " + error.code().message()});
+    }
+  }
+
   void handle(const keeper::Start& start) {
     attempt_ = start.attempt;
     phase_ = Phase::kKeeping;
-    try {
-      const pid_t pid = spawn(io_, start.command, start.environment, descriptors_);
-      ranks_[pid] = start.local_rank;
-      report(keeper::Started{attempt_, start.local_rank, pid});
-    } catch (const std::system_error& error) {
-      report(keeper::NotStarted{attempt_, start.local_rank, error.code().value()});
+    PendingRank rank{start, std::move(descriptors_)};
+    if (template_) {
+      template_->fork(std::move(rank));
+    } else {
+      spawn_rank(rank);
+    }
+  }
+
+  void handle(const keeper::Signal& signal) {
+    for (const auto& [pid, local_rank] : ranks_) {
+      if (signal.local_rank.value_or(local_rank) == local_rank) ::kill(pid, signal.signal);
     }
   }
 
   void handle(const keeper::Stop& stop) {
     attempt_ = stop.attempt;
-    phase_ = ranks_.empty() ? Phase::kFollowing : Phase::kStopping;
-    if (ranks_.empty()) {
-      alarm_.set_in(kTimeToFollow, [this] {
-        if (phase_ == Phase::kFollowing) sweep();
-      });
-    }
+    stop_signal_ = stop.signal;
+    phase_ = Phase::kStopping;
+    if (template_ && !template_->is_ready()) settle(template_->take_pending());
     signalled_groups_.clear();
-    for (const auto& [pid, local_rank] : ranks_) {
-      ask_to_end(-pid, stop.signal);
-      signalled_groups_.insert(pid);
-    }
+    for (const auto& rank : ranks_) stop_rank(rank.first);
+    if (has_ranks()) return;
+    phase_ = Phase::kFollowing;
+    alarm_.set_in(kTimeToFollow, [this] {
+      if (phase_ == Phase::kFollowing) sweep();
+    });
   }
 
   void handle(const keeper::Kill& kill) {
     attempt_ = kill.attempt;
     phase_ = Phase::kKilling;
+    if (is_forking()) drop_template("the template process did not answer");
+    if (template_) settle(template_->take_pending());
   }
 
   void abandon() {
     abandoned_ = true;
     phase_ = Phase::kKilling;
+    template_.reset();
     alarm_.set_in(kTimeToDie, [this] { io_.stop(); });
     advance();
+  }
+
+  void spawn_rank(const PendingRank& rank) {
+    const keeper::Start& start = rank.start;
+    try {
+      adopt(start.local_rank,
+            spawn(io_, {start.command, start.environment, rank.descriptors, start.fork.cpus}));
+    } catch (const std::system_error& error) {
+      report(keeper::NotStarted{attempt_, start.local_rank, error.code().value()});
+    }
+  }
+
+  /// Deals with ranks that no template will fork.
+  void settle(const std::deque<PendingRank>& ranks) {
+    for (const PendingRank& rank : ranks) {
+      if (phase_ == Phase::kKeeping) {
+        spawn_rank(rank);
+      } else {
+        report(keeper::Exited{attempt_, rank.start.local_rank, W_EXITCODE(0, SIGKILL)});
+      }
+    }
+  }
+
+  void drop_template(const std::string& reason) {
+    report(keeper::TemplateGone{attempt_, reason, template_->is_ready()});
+    const std::deque<PendingRank> pending = template_->take_pending();
+    if (is_unreaped_child(template_->pid())) kill_child(template_->pid());
+    template_.reset();
+    settle(pending);
+  }
+
+  void adopt(int local_rank, pid_t pid) {
+    ranks_[pid] = local_rank;
+    report(keeper::Started{attempt_, local_rank, pid});
+    if (const auto early = early_statuses_.extract(pid)) note_status(pid, early.mapped());
+    if (!is_forking()) early_statuses_.clear();
+    if (phase_ == Phase::kStopping && ranks_.contains(pid)) stop_rank(pid);
+  }
+
+  bool is_forking() const { return template_ && template_->is_forking(); }
+  bool has_ranks() const { return !ranks_.empty() || is_forking(); }
+
+  void stop_rank(pid_t pid) {
+    ask_to_end(-pid, stop_signal_);
+    signalled_groups_.insert(pid);
   }
 
   // A stopped process acts on a signal only once it runs again.
@@ -107,28 +175,45 @@ class Keeper {
     });
   }
 
+  void note_status(pid_t pid, int status) {
+    const auto rank = ranks_.find(pid);
+    if (rank == ranks_.end()) {
+      // A forked rank can end before the message with its pid is read.
+      if (is_forking()) early_statuses_[pid] = status;
+    } else if (WIFSTOPPED(status) || WIFCONTINUED(status)) {
+      report(keeper::Paused{attempt_, rank->second, WIFSTOPPED(status) ? WSTOPSIG(status) : 0});
+    } else {
+      report(keeper::Exited{attempt_, rank->second, status});
+      ranks_.erase(rank);
+    }
+  }
+
   /// Returns whether any child is left.
   bool reap() {
     int status = 0;
     pid_t pid = 0;
-    while ((pid = ::waitpid(-1, &status, WNOHANG | __WALL)) > 0) {
-      if (const auto rank = ranks_.extract(pid))
-        report(keeper::Exited{attempt_, rank.mapped(), status});
-    }
+    while ((pid = ::waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED | __WALL)) > 0)
+      note_status(pid, status);
     return pid == 0;
+  }
+
+  std::vector<pid_t> children_of_the_attempt() const {
+    std::vector<pid_t> children = children_of(::getpid());
+    if (template_) std::erase(children, template_->pid());
+    return children;
   }
 
   void advance() {
     const bool has_children = reap();
     if (phase_ == Phase::kKeeping) return;
-    if (!has_children) {
+    if (!has_ranks() && (!has_children || (template_ && children_of_the_attempt().empty()))) {
       phase_ = Phase::kKeeping;
       report(keeper::Quiet{attempt_});
       if (abandoned_) io_.stop();
     } else if (phase_ == Phase::kKilling) {
       // Their children become ours as they die, and their SIGCHLD brings us back for those.
-      for (const pid_t child : children_of(::getpid())) kill_child(child);
-    } else if (phase_ == Phase::kStopping && ranks_.empty()) {
+      for (const pid_t child : children_of_the_attempt()) kill_child(child);
+    } else if (phase_ == Phase::kStopping && !has_ranks()) {
       sweep();
     }
   }
@@ -136,7 +221,7 @@ class Keeper {
   void sweep() {
     phase_ = Phase::kSweeping;
     keeper::Leftovers leftovers{attempt_};
-    for (const pid_t pid : with_descendants(children_of(::getpid()))) {
+    for (const pid_t pid : with_descendants(children_of_the_attempt())) {
       const auto status = status_of(pid);
       // A second signal could interrupt the clean-up that the first one began.
       if (!status || status->state == 'Z' || signalled_groups_.contains(status->group)) continue;
@@ -151,9 +236,12 @@ class Keeper {
   Alarm alarm_;
   Channel agent_;
   std::vector<UniqueFd> descriptors_;  // of the request in hand
+  std::optional<ForkTemplate> template_;
   std::map<pid_t, int> ranks_;
+  std::map<pid_t, int> early_statuses_;
   std::set<pid_t> signalled_groups_;
   Phase phase_ = Phase::kKeeping;
+  int stop_signal_ = 0;
   int attempt_ = 0;
   bool abandoned_ = false;
 };
@@ -162,6 +250,7 @@ class Keeper {
 
 void run_keeper(UniqueFd lifeline) {
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+  raise_descriptor_limit();
   asio::io_context io(1);
   const Keeper keeper(io, std::move(lifeline));
   io.run();

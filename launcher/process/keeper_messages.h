@@ -1,20 +1,34 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
-#include "rendezvous/rank_environment.h"
+#include "rendezvous/fork_protocol.h"
 
 // What an agent and its keeper say to each other.
 namespace dtrain::launch::keeper {
+
+/// Comes with three descriptors, as Start does. The template lives on across attempts.
+struct StartTemplate {
+  std::vector<std::string> command;
+  Environment environment;
+};
 
 /// Comes with three descriptors: the rank's stdin, stdout and stderr.
 struct Start {
   int attempt = 0;
   int local_rank = 0;
+  forking::Request fork;  ///< Used if there is a template, and for its `cpus` in any case.
   std::vector<std::string> command;
   Environment environment;
+};
+
+/// Sends `signal` to one rank, or to all, but not to their children.
+struct Signal {
+  int signal = 0;
+  std::optional<int> local_rank;
 };
 
 /// Sends `signal` to each rank's process group, then SIGTERM to whatever outlives the ranks.
@@ -23,12 +37,12 @@ struct Stop {
   int signal = 0;
 };
 
-/// SIGKILL for every descendant, until none is left.
+/// SIGKILL for every descendant but the template, until none is left.
 struct Kill {
   int attempt = 0;
 };
 
-using Request = std::variant<Start, Stop, Kill>;
+using Request = std::variant<StartTemplate, Start, Signal, Stop, Kill>;
 
 struct Started {
   int attempt = 0;
@@ -42,10 +56,24 @@ struct NotStarted {
   int error = 0;  ///< An errno.
 };
 
+/// Also for a rank that was stopped before it could start.
 struct Exited {
   int attempt = 0;
   int local_rank = 0;
   int wait_status = 0;
+};
+
+struct Paused {
+  int attempt = 0;
+  int local_rank = 0;
+  int signal = 0;  ///< 0 when it runs again.
+};
+
+/// Ranks are spawned from now on.
+struct TemplateGone {
+  int attempt = 0;
+  std::string reason;
+  bool had_worked = false;
 };
 
 /// Processes that outlived the ranks, and have been asked to end.
@@ -54,11 +82,11 @@ struct Leftovers {
   std::vector<std::string> names;
 };
 
-/// Answers Stop and Kill, once no descendant is left.
+/// Answers Stop and Kill, once no descendant but the template is left.
 struct Quiet {
   int attempt = 0;
 };
 
-using Report = std::variant<Started, NotStarted, Exited, Leftovers, Quiet>;
+using Report = std::variant<Started, NotStarted, Exited, Paused, TemplateGone, Leftovers, Quiet>;
 
 }  // namespace dtrain::launch::keeper

@@ -26,11 +26,10 @@ using namespace std::chrono_literals;
 void detach_from_launcher(int lifeline) {
   ::setsid();
   ::prctl(PR_SET_NAME, "dtrain-keeper");
-  for (int signal = 1; signal < NSIG; ++signal)
-    std::signal(signal, signal == SIGCHLD ? SIG_DFL : SIG_IGN);
-  sigset_t none;
-  ::sigemptyset(&none);
-  ::sigprocmask(SIG_SETMASK, &none, nullptr);
+  sigset_t blocked;
+  ::sigfillset(&blocked);
+  ::sigdelset(&blocked, SIGCHLD);
+  ::sigprocmask(SIG_SETMASK, &blocked, nullptr);
 
   boost::system::error_code ignored;
   boost::process::v2::posix::detail::close_all({lifeline}, ignored);

@@ -1,5 +1,6 @@
 #include "launcher/process/process_tree.h"
 
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -12,20 +13,9 @@ namespace {
 
 pid_t to_pid(std::string_view text) { return static_cast<pid_t>(to_integer(text).value_or(0)); }
 
-// The iterator's ++ would throw when a process vanishes under it.
-std::vector<fs::path> list(const fs::path& directory) {
-  std::vector<fs::path> entries;
-  std::error_code error;
-  for (fs::directory_iterator entry(directory, error); !error && entry != fs::directory_iterator();
-       entry.increment(error)) {
-    entries.push_back(entry->path());
-  }
-  return entries;
-}
-
 std::vector<pid_t> scan_for_children(pid_t parent) {
   std::vector<pid_t> children;
-  for (const fs::path& entry : list("/proc")) {
+  for (const fs::path& entry : list_directory("/proc")) {
     const pid_t pid = to_pid(entry.filename().native());
     const auto status = pid > 0 ? status_of(pid) : std::nullopt;
     if (status && status->parent == parent) children.push_back(pid);
@@ -42,19 +32,22 @@ std::optional<ProcessStatus> status_of(pid_t pid) {
   const std::size_t close = text.rfind(')');
   if (close == std::string::npos) return std::nullopt;
   const auto fields = split(trim(std::string_view(text).substr(close + 1)), ' ');
-  if (fields.size() < 4) return std::nullopt;
+  if (fields.size() < 15) return std::nullopt;
+  std::int64_t cpu_ticks = 0;  // user and system time, its own and its reaped children's
+  for (std::size_t field = 11; field < 15; ++field)
+    cpu_ticks += to_integer(fields[field]).value_or(0);
   return ProcessStatus{.name = text.substr(open + 1, close - open - 1),
                        .state = fields[0][0],
                        .parent = to_pid(fields[1]),
                        .group = to_pid(fields[2]),
-                       .session = to_pid(fields[3])};
+                       .cpu_ticks = cpu_ticks};
 }
 
 std::vector<pid_t> children_of(pid_t pid) {
   static const bool kKernelListsChildren = ::access("/proc/thread-self/children", R_OK) == 0;
   if (!kKernelListsChildren) return scan_for_children(pid);
   std::vector<pid_t> children;
-  for (const fs::path& thread : list(strf("/proc/{}/task", pid))) {
+  for (const fs::path& thread : list_directory(strf("/proc/{}/task", pid))) {
     for (const auto& word : split(try_read_file(thread / "children").value_or(""), ' ')) {
       if (to_pid(word) > 0) children.push_back(to_pid(word));
     }
@@ -68,6 +61,11 @@ std::vector<pid_t> with_descendants(std::vector<pid_t> roots) {
     roots.insert(roots.end(), children.begin(), children.end());
   }
   return roots;
+}
+
+bool is_unreaped_child(pid_t pid) {
+  siginfo_t ignored{};
+  return ::waitid(P_PID, static_cast<id_t>(pid), &ignored, WEXITED | WNOHANG | WNOWAIT) == 0;
 }
 
 void kill_child(pid_t child) {

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,7 +15,7 @@ struct ProcessStatus {
   char state = '?';
   pid_t parent = 0;
   pid_t group = 0;
-  pid_t session = 0;
+  std::int64_t cpu_ticks = 0;  ///< Hundredths of a second.
 };
 
 /// Nothing if the process is gone.
@@ -24,6 +25,8 @@ std::vector<pid_t> children_of(pid_t pid);
 
 /// `roots` and everything below them.
 std::vector<pid_t> with_descendants(std::vector<pid_t> roots);
+
+bool is_unreaped_child(pid_t pid);
 
 /// Kills a child of this process, and the group that it leads. Until the child is reaped neither
 /// number can be reused, so this cannot hit a stranger.

@@ -9,6 +9,7 @@
 #include <boost/process/v2/posix/vfork_launcher.hpp>
 #include <boost/process/v2/process.hpp>
 
+#include "dtrain/cpus.h"
 #include "launcher/plan/machine.h"
 
 namespace dtrain::launch {
@@ -28,6 +29,7 @@ std::vector<const char*> pointers_to(const std::vector<std::string>& strings) {
 /// A Boost.Process initializer. on_exec_setup runs between vfork and exec, and must not allocate.
 struct ChildSetup {
   const char* const* variables;
+  std::vector<int> cpus;
   std::vector<UniqueFd> descriptors;  // all numbered above their targets, so no dup2 hits a source
   pid_t parent = ::getpid();
 
@@ -44,7 +46,10 @@ struct ChildSetup {
     ::setsid();
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (::getppid() != parent) return {ESRCH, boost::system::system_category()};
-    for (int signal = 1; signal < NSIG; ++signal) std::signal(signal, SIG_DFL);
+    for (int signal = 1; signal < NSIG; ++signal) {
+      if (signal != SIGHUP) std::signal(signal, SIG_DFL);  // under nohup, that one stays ignored
+    }
+    if (!cpus.empty()) bind_to_cpus(cpus);
     sigset_t none;
     ::sigemptyset(&none);
     ::sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -52,14 +57,15 @@ struct ChildSetup {
     for (const UniqueFd& source : descriptors) {
       if (::dup2(source.get(), target++) < 0) return {errno, boost::system::system_category()};
     }
+    restore_descriptor_limit();
     return {};
   }
 };
 
 }  // namespace
 
-pid_t spawn(asio::io_context& io, const std::vector<std::string>& command,
-            const Environment& environment, std::span<const UniqueFd> descriptors) {
+pid_t spawn(asio::io_context& io, const SpawnRequest& request) {
+  const auto& [command, environment, descriptors, cpus] = request;
   const fs::path program = find_program(command.at(0), environment);
   if (program.empty()) throw std::system_error(ENOENT, std::generic_category());
 
@@ -69,7 +75,7 @@ pid_t spawn(asio::io_context& io, const std::vector<std::string>& command,
   const std::vector<const char*> variables = pointers_to(assignments);
   std::vector<const char*> arguments = pointers_to(command);
 
-  ChildSetup setup{variables.data()};
+  ChildSetup setup{variables.data(), cpus};
   for (const UniqueFd& source : descriptors) {
     setup.descriptors.emplace_back(
         ::fcntl(source.get(), F_DUPFD_CLOEXEC, static_cast<int>(descriptors.size())));

@@ -12,10 +12,15 @@
 
 namespace dtrain::launch {
 
-/// Starts `command`, found as a shell would find it, and returns its pid for the caller to reap.
-/// The child leads a new session, has default signal handling, and is killed if the caller dies.
-/// `descriptors` become its 0, 1, 2, ... and it inherits no others. Throws std::system_error.
-pid_t spawn(asio::io_context& io, const std::vector<std::string>& command,
-            const Environment& environment, std::span<const UniqueFd> descriptors);
+struct SpawnRequest {
+  std::vector<std::string> command;  ///< Its program is found as a shell would find it.
+  Environment environment;
+  std::span<const UniqueFd> descriptors;  ///< Become its 0, 1, 2, ...; it inherits no others.
+  std::vector<int> cpus;                  ///< Empty for any.
+};
+
+/// Starts a child and returns its pid for the caller to reap. The child leads a new session, has
+/// default signal handling, and is killed if the caller dies. Throws std::system_error.
+pid_t spawn(asio::io_context& io, const SpawnRequest& request);
 
 }  // namespace dtrain::launch

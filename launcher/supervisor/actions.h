@@ -27,11 +27,11 @@ struct Say {
 
 /// A line for events.jsonl.
 struct Record {
-  using Value = std::variant<std::int64_t, std::string>;
+  using Fields = std::vector<std::pair<std::string, std::variant<std::int64_t, std::string>>>;
 
   std::string event;
   int attempt = 0;
-  std::vector<std::pair<std::string, Value>> fields;
+  Fields fields;
 };
 
 /// The last action.

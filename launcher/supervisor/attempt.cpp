@@ -1,12 +1,17 @@
 #include "launcher/supervisor/attempt.h"
 
+#include <algorithm>
 #include <csignal>
+#include <utility>
 
+#include "dtrain/signals.h"
 #include "dtrain/text.h"
+#include "launcher/supervisor/blame.h"
 
 namespace dtrain::launch {
 
-Attempt::Attempt(int number, std::vector<Node> nodes, const Timeouts& timeouts, Actions& actions)
+Attempt::Attempt(int number, std::vector<Node> nodes, const Timeouts& timeouts, Actions& actions,
+                 Time now)
     : number_(number), nodes_(std::move(nodes)), timeouts_(timeouts), actions_(actions) {
   for (const Node& node : nodes_)
     ranks_.insert(ranks_.end(), static_cast<std::size_t>(node.ranks), {.host = node.host});
@@ -20,6 +25,7 @@ Attempt::Attempt(int number, std::vector<Node> nodes, const Timeouts& timeouts, 
     placement.node_rank += 1;
     placement.first_rank += node.ranks;
   }
+  if (timeouts_.hang) deadline_ = now + *timeouts_.hang;
 }
 
 void Attempt::on_report(NodeId node, const NodeReport& report, Time now) {
@@ -32,11 +38,20 @@ void Attempt::on_report(NodeId node, const NodeReport& report, Time now) {
 }
 
 void Attempt::handle(NodeId /*node*/, const RankStarted& started, Time /*now*/) {
-  RankHistory& rank = history(started.rank);
-  rank.pid = started.pid;
-  rank.log_dir = started.log_dir;
-  actions_.emplace_back(Record{
-      "worker_started", number_, {{"rank", started.rank}, {"pid", rank.pid}, {"host", rank.host}}});
+  history(started.rank).pid = started.pid;
+  history(started.rank).log_dir = started.log_dir;
+  record("worker_started", started.rank);
+}
+
+void Attempt::handle(NodeId /*node*/, const RankPaused& paused, Time now) {
+  if (phase_ >= Phase::kStopping) return;  // stopping wakes it, which must not clear its name
+  history(paused.rank).paused_by = paused.signal;
+  if (paused.signal != 0) {
+    pauses_.insert({paused.rank, {now}});
+  } else if (const auto pause = pauses_.extract(paused.rank); pause && pause.mapped().is_told) {
+    actions_.emplace_back(Say{strf("rank {} runs again", paused.rank)});
+    record("worker_resumed", paused.rank);
+  }
 }
 
 void Attempt::handle(NodeId /*node*/, const RankEnded& ended, Time now) {
@@ -45,16 +60,31 @@ void Attempt::handle(NodeId /*node*/, const RankEnded& ended, Time now) {
   rank.end_order = ++ended_;
   rank.was_asked_to_stop = phase_ >= Phase::kStopping;
   if (!ended.end.succeeded()) rank.diagnosis = diagnose(ended.end);
-  actions_.emplace_back(Record{"worker_exited",
-                               number_,
-                               {{"rank", ended.rank},
-                                {"pid", rank.pid},
-                                {"host", rank.host},
-                                {"exit_code", ended.end.status()}}});
+  pauses_.erase(ended.rank);
+  record("worker_exited", ended.rank, {{"exit_code", ended.end.status()}});
   if (rank.was_asked_to_stop) return;
-  if (rank.diagnosis) return fail(now);
-  succeeded_ = ended_ == world_size();
-  if (succeeded_) stop(SIGTERM, now);
+
+  failed_ = failed_ || rank.diagnosis;
+  const bool is_own_failure = rank.diagnosis && rank.diagnosis->kind != FailureKind::kLostPeer;
+  const int still_running = world_size() - ended_ - static_cast<int>(pauses_.size());
+  if (is_own_failure || ended_ == world_size() || (failed_ && still_running == 0)) {
+    // If all end well while their stacks are being read, it was no hang after all.
+    failed_ = std::ranges::any_of(ranks_,
+                                  [](const RankHistory& one) { return one.diagnosis || !one.end; });
+    succeeded_ = !failed_;
+    stop(SIGTERM, now);
+  } else if (failed_ && phase_ == Phase::kRunning) {
+    enter(Phase::kSettling, now + timeouts_.settle);
+  }
+}
+
+void Attempt::handle(NodeId node, const RanksInspected& inspected, Time now) {
+  const bool is_awaited = phase_ == (inspected.with_stacks ? Phase::kInspecting : Phase::kRunning);
+  if (!is_awaited || awaited_nodes_.erase(node) == 0) return;
+  for (const RankSnapshot& snapshot : inspected.ranks) history(snapshot.rank).snapshot = snapshot;
+  if (!awaited_nodes_.empty()) return;
+  if (inspected.with_stacks) return stop(SIGTERM, now);
+  check_progress(now);
 }
 
 void Attempt::handle(NodeId node, const NodeQuiet& /*quiet*/, Time /*now*/) {
@@ -71,31 +101,91 @@ void Attempt::on_node_lost(NodeId node, const std::string& reason, Time now) {
     lost_node_->kind = FailureKind::kNodeLost;
     lost_node_->how = "was lost with its node: " + reason;
     lost_node_->permanent = true;
-    fail(now);
+    stop(SIGTERM, now);
   }
   if (busy_nodes_.empty()) enter(Phase::kOver, kNever);
 }
 
+Time Attempt::deadline() const {
+  Time next = deadline_;
+  for (const auto& pause : pauses_) next = std::min(next, deadline_of(pause.second));
+  return next;
+}
+
+Time Attempt::deadline_of(const Pause& pause) const {
+  if (phase_ != Phase::kRunning) return kNever;
+  const Time hang = timeouts_.hang ? pause.since + *timeouts_.hang : kNever;
+  return pause.is_told ? hang : std::min(hang, pause.since + timeouts_.pause);
+}
+
 void Attempt::on_tick(Time now) {
-  if (now < deadline_) return;
-  const std::vector<int> living = living_ranks();
-  const std::string who =
-      living.empty() ? "processes that the ranks left behind" : describe_ranks(living);
-  if (phase_ == Phase::kStopping) {
-    actions_.emplace_back(Say{strf("{} did not end within {}; sending SIGKILL", who,
-                                   format_seconds(to_seconds(timeouts_.grace)))});
-    kill(now);
-  } else if (phase_ == Phase::kKilling) {
-    actions_.emplace_back(Say{strf(
-        "{} survived SIGKILL, probably stuck in a driver or a file system; not waiting any longer",
-        who)});
-    enter(Phase::kOver, kNever);
+  watch_pauses(now);
+  if (now >= deadline_) on_deadline(now);
+}
+
+void Attempt::watch_pauses(Time now) {
+  for (auto& [rank, pause] : pauses_) {
+    if (now < deadline_of(pause)) continue;
+    if (std::exchange(pause.is_told, true)) return inspect(now);
+    const RankHistory& paused = history(rank);
+    actions_.emplace_back(
+        Say{strf("rank {0} on {1} (pid {2}) is stopped by {3}, and holds up any rank that waits "
+                 "for it; kill -CONT {2} resumes it",
+                 rank, printable(paused.host), paused.pid, signal_name(paused.paused_by))});
+    record("worker_paused", rank, {{"signal", signal_name(paused.paused_by)}});
   }
 }
 
-void Attempt::fail(Time now) {
+void Attempt::on_deadline(Time now) {
+  const std::vector<int> living = living_ranks();
+  const std::string who =
+      living.empty() ? "processes that the ranks left behind" : describe_ranks(living);
+  switch (phase_) {
+    case Phase::kRunning:
+      deadline_ = kNever;
+      return request_snapshots(/*with_stacks=*/false);
+    case Phase::kSettling:
+      return inspect(now);
+    case Phase::kInspecting:
+      return stop(SIGTERM, now);
+    case Phase::kStopping:
+      actions_.emplace_back(Say{strf("{} did not end within {}; sending SIGKILL", who,
+                                     format_seconds(to_seconds(timeouts_.grace)))});
+      return kill(now);
+    case Phase::kKilling:
+      actions_.emplace_back(
+          Say{strf("{} survived SIGKILL, probably stuck in a driver or a file system; not waiting "
+                   "any longer",
+                   who)});
+      return enter(Phase::kOver, kNever);
+    case Phase::kOver:
+      return;
+  }
+}
+
+void Attempt::request_snapshots(bool with_stacks) {
+  awaited_nodes_ = busy_nodes_;
+  tell_nodes(InspectRanks{number_, with_stacks});
+}
+
+// Often only one rank prints, so the job hangs only when all are idle.
+void Attempt::check_progress(Time now) {
+  const Duration limit = timeouts_.hang.value_or(Duration{});
+  Duration idle = limit;
+  for (const int rank : living_ranks()) {
+    idle =
+        std::min(idle, from_seconds(history(rank).snapshot.value_or(RankSnapshot{}).idle_seconds));
+  }
+  if (idle < limit) return enter(Phase::kRunning, now + limit - idle);
+  actions_.emplace_back(Say{strf("no rank has made progress for {} (--hang-timeout)",
+                                 format_seconds(to_seconds(limit)))});
+  inspect(now);
+}
+
+void Attempt::inspect(Time now) {
   failed_ = true;
-  stop(SIGTERM, now);
+  enter(Phase::kInspecting, now + timeouts_.inspect);
+  request_snapshots(/*with_stacks=*/true);
 }
 
 void Attempt::stop(int signal, Time now) {
@@ -124,12 +214,14 @@ void Attempt::tell_nodes(const NodeCommand& command) {
   for (const NodeId node : busy_nodes_) actions_.emplace_back(Command{node, command});
 }
 
+void Attempt::record(const std::string& event, int rank, Record::Fields more) {
+  more.insert(more.begin(),
+              {{"rank", rank}, {"pid", history(rank).pid}, {"host", history(rank).host}});
+  actions_.emplace_back(Record{event, number_, std::move(more)});
+}
+
 std::vector<int> Attempt::living_ranks() const {
-  std::vector<int> living;
-  for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
-    if (!ranks_[rank].end) living.push_back(static_cast<int>(rank));
-  }
-  return living;
+  return ranks_where(ranks_, [](const RankHistory& rank) { return !rank.end; });
 }
 
 }  // namespace dtrain::launch

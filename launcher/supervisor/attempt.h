@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -7,7 +8,7 @@
 
 #include "launcher/clock.h"
 #include "launcher/supervisor/actions.h"
-#include "launcher/supervisor/blame.h"
+#include "launcher/supervisor/history.h"
 
 namespace dtrain::launch {
 
@@ -20,25 +21,41 @@ struct Node {
 struct Timeouts {
   /// Between asking processes to end and killing them.
   Duration grace = std::chrono::seconds(30);
+  /// Without progress on any rank.
+  std::optional<Duration> hang;
+  /// For the real cause to show itself, after a rank has failed only for losing a peer.
+  Duration settle = std::chrono::seconds(5);
+  /// For the nodes to collect their ranks' stacks.
+  Duration inspect = std::chrono::seconds(3);
+  /// Before a stopped rank is mentioned. Profilers stop their subject for moments.
+  Duration pause = std::chrono::seconds(1);
   /// For processes to vanish after SIGKILL. One that is stuck in a driver never does.
   Duration kill = std::chrono::seconds(10);
 };
 
 /// One run of all ranks, from their start until none of their processes is left. It does no I/O.
+///
+///   running -> settling -> inspecting -> stopping -> killing -> over
+///
+/// Phases are skipped when there is no need for them, but never repeated.
 class Attempt {
  public:
   /// Appends to `actions`, now and in every later call.
-  Attempt(int number, std::vector<Node> nodes, const Timeouts& timeouts, Actions& actions);
+  Attempt(int number, std::vector<Node> nodes, const Timeouts& timeouts, Actions& actions,
+          Time now);
 
   void on_report(NodeId node, const NodeReport& report, Time now);
   void on_node_lost(NodeId node, const std::string& reason, Time now);
   void on_tick(Time now);
 
+  /// Passes a signal to the ranks themselves.
+  void forward(int signal) { tell_nodes(SignalRanks{number_, signal}); }
+
   /// Begins an orderly stop, unless one is under way.
   void stop(int signal, Time now);
   void kill(Time now);
 
-  Time deadline() const { return deadline_; }
+  Time deadline() const;
   int number() const { return number_; }
   int world_size() const { return static_cast<int>(ranks_.size()); }
   bool is_over() const { return phase_ == Phase::kOver; }
@@ -50,14 +67,27 @@ class Attempt {
   std::optional<Failure> failure() const;
 
  private:
-  enum class Phase { kRunning, kStopping, kKilling, kOver };
+  enum class Phase { kRunning, kSettling, kInspecting, kStopping, kKilling, kOver };
+
+  struct Pause {
+    Time since;
+    bool is_told = false;
+  };
 
   void handle(NodeId node, const RankStarted& started, Time now);
+  void handle(NodeId node, const RankPaused& paused, Time now);
   void handle(NodeId node, const RankEnded& ended, Time now);
+  void handle(NodeId node, const RanksInspected& inspected, Time now);
   void handle(NodeId node, const NodeQuiet& quiet, Time now);
-  void fail(Time now);
+  void on_deadline(Time now);
+  void watch_pauses(Time now);
+  Time deadline_of(const Pause& pause) const;
+  void request_snapshots(bool with_stacks);
+  void check_progress(Time now);
+  void inspect(Time now);
   void enter(Phase phase, Time deadline);
   void tell_nodes(const NodeCommand& command);
+  void record(const std::string& event, int rank, Record::Fields more = {});
   RankHistory& history(int rank) { return ranks_.at(static_cast<std::size_t>(rank)); }
   std::vector<int> living_ranks() const;
 
@@ -65,8 +95,10 @@ class Attempt {
   std::vector<Node> nodes_;
   Timeouts timeouts_;
   Actions& actions_;
-  std::vector<RankHistory> ranks_;
+  History ranks_;
   std::set<NodeId> busy_nodes_;
+  std::set<NodeId> awaited_nodes_;  // that owe snapshots
+  std::map<int, Pause> pauses_;
   Phase phase_ = Phase::kRunning;
   Time deadline_ = kNever;
   int ended_ = 0;

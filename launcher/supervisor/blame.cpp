@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "dtrain/text.h"
+#include "launcher/supervisor/straggler.h"
 
 namespace dtrain::launch {
 namespace {
@@ -12,7 +13,7 @@ enum class Role { kFinished, kStopped, kVictim, kCulprit };
 
 Role role_of(const RankHistory& rank) {
   if (!rank.end || !rank.diagnosis)
-    return rank.end && !rank.was_asked_to_stop ? Role::kFinished : Role::kStopped;
+    return rank.outlived_the_trouble() ? Role::kStopped : Role::kFinished;
   if (rank.diagnosis->kind == FailureKind::kLostPeer) return Role::kVictim;
   // A handler may end with any status it likes, so only an error of its own counts against it.
   const int status = rank.end->status();
@@ -23,7 +24,7 @@ Role role_of(const RankHistory& rank) {
 
 class Inquiry {
  public:
-  explicit Inquiry(const std::vector<RankHistory>& ranks) : ranks_(ranks) {}
+  explicit Inquiry(const History& history) : history_(history) {}
 
   Failure conclude() const {
     Failure failure = find_cause();
@@ -39,71 +40,93 @@ class Inquiry {
   }
 
  private:
-  const RankHistory& at(int rank) const { return ranks_[static_cast<std::size_t>(rank)]; }
-
   std::vector<int> with_role(Role role) const {
-    std::vector<int> found;
-    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-      if (role_of(at(rank)) == role) found.push_back(rank);
-    }
-    return found;
+    return ranks_where(history_, [role](const RankHistory& rank) { return role_of(rank) == role; });
+  }
+
+  std::vector<int> unprompted(Role role) const {
+    return ranks_where(history_, [role](const RankHistory& rank) {
+      return role_of(rank) == role && !rank.was_asked_to_stop;
+    });
+  }
+
+  Diagnosis diagnosis_of(int rank) const {
+    return at(history_, rank).diagnosis.value_or(Diagnosis{});
   }
 
   int first_to_end(const std::vector<int>& ranks) const {
-    return std::ranges::min(ranks, {}, [this](int rank) { return at(rank).end_order; });
-  }
-
-  double recorded_at(int rank) const {
-    return at(rank).diagnosis.value_or(Diagnosis{}).recorded_at;
+    return std::ranges::min(ranks, {}, [this](int rank) { return at(history_, rank).end_order; });
   }
 
   /// An error file's time, where both have one, beats the order in which two ranks ended.
   int first_to_fail(const std::vector<int>& ranks) const {
     int first = first_to_end(ranks);
     for (const int rank : ranks) {
-      if (recorded_at(rank) > 0 && recorded_at(rank) < recorded_at(first)) first = rank;
+      const double time = diagnosis_of(rank).recorded_at;
+      if (time > 0 && time < diagnosis_of(first).recorded_at) first = rank;
     }
     return first;
   }
 
   Failure own_failure(int rank) const {
-    const Diagnosis diagnosis = at(rank).diagnosis.value_or(Diagnosis{});
-    Failure failure = at(rank).as_failure(rank);
+    const Diagnosis diagnosis = diagnosis_of(rank);
+    const RankEnd end = at(history_, rank).end.value_or(RankEnd{});
+    Failure failure = at(history_, rank).as_failure(rank);
     failure.kind = diagnosis.kind;
     failure.how = diagnosis.how;
     failure.message = diagnosis.message;
     failure.quote = diagnosis.quote;
     failure.permanent = diagnosis.permanent;
-    failure.exit_code = at(rank).end.value_or(RankEnd{.exit_code = 1}).status();
+    failure.exit_code = end.status();
+    failure.error_file = end.error_file;
     return failure;
   }
 
   Failure find_cause() const {
-    if (const auto culprits = with_role(Role::kCulprit); !culprits.empty()) {
-      return own_failure(first_to_fail(culprits));
-    }
-    Failure noticed = own_failure(first_to_end(with_role(Role::kVictim)));
-    if (const auto finished = with_role(Role::kFinished); !finished.empty()) {
-      return left_early(first_to_end(finished), noticed);
-    }
-    noticed.how += " after losing a peer, and no rank showed an error of its own";
-    return noticed;
-  }
+    const std::vector<int> culprits = with_role(Role::kCulprit);
+    if (!unprompted(Role::kCulprit).empty()) return own_failure(first_to_fail(culprits));
+    const std::vector<int> victims = unprompted(Role::kVictim);
+    if (victims.empty()) return find_straggler(history_);
 
-  Failure left_early(int rank, const Failure& noticed) const {
-    Failure failure = at(rank).as_failure(rank);
-    failure.kind = FailureKind::kLeftEarly;
-    failure.how = "exited with status 0 while other ranks still needed it in a collective";
-    failure.quote = {strf("rank {} saw: {}", noticed.rank, noticed.message)};
-    failure.exit_code = noticed.exit_code;
+    const Failure noticed = own_failure(first_to_end(victims));
+    const std::vector<int> survivors =
+        ranks_where(history_, [](const auto& rank) { return rank.outlived_the_trouble(); });
+    const bool timed_out =
+        std::ranges::any_of(victims, [this](int rank) { return diagnosis_of(rank).timed_out; });
+    const bool is_paused = std::ranges::any_of(
+        survivors, [this](int rank) { return at(history_, rank).paused_by != 0; });
+    if (is_paused || (timed_out && !survivors.empty()))
+      return as_seen_by(noticed, find_straggler(history_));
+    if (const auto finished = with_role(Role::kFinished); !finished.empty()) {
+      const int rank = first_to_end(finished);
+      return left_early(at(history_, rank).as_failure(rank), "exited with status 0", noticed);
+    }
+    if (!culprits.empty()) return own_failure(first_to_fail(culprits));
+    if (survivors.size() == 1)
+      return left_early(find_straggler(history_), "closed its connections but kept running,",
+                        noticed);
+    Failure failure = noticed;
+    failure.how += " after losing a peer, and no rank showed an error of its own";
     return failure;
   }
 
-  const std::vector<RankHistory>& ranks_;
+  static Failure as_seen_by(const Failure& victim, Failure cause) {
+    cause.context.push_back(strf("rank {} saw: {}", victim.rank, victim.message));
+    return cause;
+  }
+
+  static Failure left_early(Failure failure, std::string_view how, const Failure& victim) {
+    failure.kind = FailureKind::kLeftEarly;
+    failure.how = strf("{} while other ranks still needed it in a collective", how);
+    failure.exit_code = victim.exit_code;
+    return as_seen_by(victim, std::move(failure));
+  }
+
+  const History& history_;
 };
 
 }  // namespace
 
-Failure assign_blame(const std::vector<RankHistory>& ranks) { return Inquiry(ranks).conclude(); }
+Failure assign_blame(const History& history) { return Inquiry(history).conclude(); }
 
 }  // namespace dtrain::launch

@@ -4,6 +4,8 @@
 #include <csignal>
 #include <span>
 
+#include <boost/core/demangle.hpp>
+
 #include "dtrain/signals.h"
 #include "dtrain/terminal.h"
 #include "dtrain/text.h"
@@ -112,6 +114,16 @@ std::optional<Finding> find_exception(const Lines& lines) {
   return Finding{message, quote, slice(lines, first, std::min(origin_end, first + 6))};
 }
 
+/// Our crash handler ends each frame with a mangled name, if it found one.
+std::string demangled(const std::string& frame) {
+  constexpr std::size_t kLongest = 120;
+  const std::size_t start = frame.find(" _Z");
+  if (start == std::string::npos) return frame;
+  const std::string name = boost::core::demangle(frame.substr(start + 1).c_str());
+  return frame.substr(0, start + 1) + name.substr(0, kLongest) +
+         (name.size() > kLongest ? "..." : "");
+}
+
 /// A stack from Python's faulthandler or from our own library, innermost frame first.
 std::optional<Finding> find_crash(const Lines& lines) {
   const auto starts = [&](Phrases beginnings) {
@@ -129,8 +141,11 @@ std::optional<Finding> find_crash(const Lines& lines) {
   Lines quote = reason;
   quote.push_back(lines[*banner]);
   std::size_t at = std::max(starts({"Current thread"}).value_or(0), *banner) + 1;
-  while (at < lines.size() && lines[at].starts_with(' ') && quote.size() < kMostQuoted)
-    quote.push_back(lines[at++]);
+  const auto is_frame = [](const std::string& line) {
+    return line.starts_with(' ') && !contains(line, "/dtrain_program.py");
+  };
+  while (at < lines.size() && is_frame(lines[at]) && quote.size() < kMostQuoted)
+    quote.push_back(demangled(lines[at++]));
   return Finding{reason.empty() ? lines[*banner] : reason.back(), quote,
                  last_of(slice(lines, 0, *banner), 40)};
 }
@@ -201,7 +216,7 @@ Diagnosis diagnose(const RankEnd& end) {
   if (record || (finding && (may_have_raised || is_last_word))) {
     result.kind = FailureKind::kException;
   } else {
-    finding = end.signal != 0 ? find_crash(lines) : std::nullopt;
+    finding = end.status() > 128 ? find_crash(lines) : std::nullopt;
   }
   const bool was_cut_down = !finding && end.signal != 0 && end.signal != SIGABRT;
   const Finding found = finding ? *finding : from_last_words(lines);

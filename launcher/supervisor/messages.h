@@ -2,7 +2,9 @@
 
 #include <string>
 #include <variant>
+#include <vector>
 
+#include "dtrain/phase.h"
 #include "launcher/plan/placement.h"
 
 // What the supervisor and a node's agent say to each other. Each message names its attempt, so one
@@ -11,6 +13,17 @@ namespace dtrain::launch {
 
 struct StartRanks {
   Placement placement;
+};
+
+/// For the ranks themselves, not their children.
+struct SignalRanks {
+  int attempt = 0;
+  int signal = 0;
+};
+
+struct InspectRanks {
+  int attempt = 0;
+  bool with_stacks = false;
 };
 
 /// Asks the ranks to end, and after them whatever they leave behind.
@@ -23,13 +36,35 @@ struct KillRanks {
   int attempt = 0;
 };
 
-using NodeCommand = std::variant<StartRanks, StopRanks, KillRanks>;
+using NodeCommand = std::variant<StartRanks, SignalRanks, InspectRanks, StopRanks, KillRanks>;
 
 struct RankStarted {
   int attempt = 0;
   int rank = 0;
   int pid = 0;
   std::string log_dir;
+};
+
+struct RankPaused {
+  int attempt = 0;
+  int rank = 0;
+  int signal = 0;  ///< 0 when it runs again.
+};
+
+/// Where a running rank is.
+struct RankSnapshot {
+  int rank = 0;
+  double idle_seconds = 0;
+  std::int64_t phases_entered = 0;  ///< 0 for a program that does not report them.
+  std::int64_t step = 0;
+  Phase phase = Phase::kStarting;
+  std::string stacks;  ///< From Python's faulthandler.
+};
+
+struct RanksInspected {
+  int attempt = 0;
+  bool with_stacks = false;
+  std::vector<RankSnapshot> ranks;
 };
 
 /// How a rank ended, with the evidence that its node could find.
@@ -57,6 +92,6 @@ struct NodeQuiet {
   int attempt = 0;
 };
 
-using NodeReport = std::variant<RankStarted, RankEnded, NodeQuiet>;
+using NodeReport = std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet>;
 
 }  // namespace dtrain::launch

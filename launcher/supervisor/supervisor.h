@@ -12,6 +12,7 @@ namespace dtrain::launch {
 struct SupervisorOptions {
   std::vector<Node> nodes;
   int max_restarts = 0;
+  Duration max_backoff = std::chrono::seconds(1);
   Timeouts timeouts;
 };
 
@@ -30,6 +31,8 @@ class Supervisor {
   void on_node_lost(NodeId node, const std::string& reason, Time now);
   /// The launcher got a signal that ends the job.
   void on_interrupt(int signal, Time now);
+  /// The launcher got a signal that is meant for the ranks.
+  void forward(int signal);
   void on_tick(Time now);
 
   Time deadline() const;
@@ -38,16 +41,21 @@ class Supervisor {
  private:
   void start_attempt(Time now);
   void advance(Time now);
-  void finish(std::optional<Failure> failure);
+  Duration next_backoff(Time now);
+  void finish();
 
   SupervisorOptions options_;
   Actions actions_;
   std::optional<Attempt> attempt_;
   int attempts_ = 0;
   int world_size_ = 0;
+  Time attempt_started_;
+  int young_deaths_ = 0;  // in a row
+  Time restart_at_ = kNever;
   int interrupt_ = 0;
   Time interrupted_at_;
   bool succeeded_ = false;
+  std::optional<Failure> failure_;
 };
 
 }  // namespace dtrain::launch

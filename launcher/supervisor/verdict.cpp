@@ -20,6 +20,8 @@ const char* name_of(FailureKind kind) {
       return "lost_peer";
     case FailureKind::kLeftEarly:
       return "left_early";
+    case FailureKind::kHang:
+      return "hang";
     case FailureKind::kNodeLost:
       return "node_lost";
   }
@@ -54,6 +56,7 @@ std::string describe(const Failure& failure, int restarts) {
       strf("  root cause: rank {} on {}{} {}", failure.rank, printable(failure.host),
            failure.pid == 0 ? "" : strf(" (pid {})", failure.pid), failure.how)};
   for (const std::string& line : failure.quote) lines.push_back("    | " + line);
+  for (const std::string& line : failure.context) lines.push_back("  " + line);
   const auto list = [&](std::string_view title, const std::vector<int>& ranks) {
     if (!ranks.empty()) lines.push_back(strf("  {}: {}", title, describe_ranks(ranks)));
   };

@@ -14,6 +14,7 @@ enum class FailureKind {
   kCannotStart,
   kLostPeer,
   kLeftEarly,
+  kHang,
   kNodeLost,
 };
 
@@ -26,9 +27,11 @@ struct Failure {
   int rank = 0;
   std::string host;
   int pid = 0;
-  std::string how;                 ///< Completes "rank 1 ...".
-  std::string message;             ///< Its exception or its last words, in one line.
-  std::vector<std::string> quote;  ///< The lines of its stderr that matter.
+  std::string how;                   ///< Completes "rank 1 ...".
+  std::string message;               ///< Its exception or its last words, in one line.
+  std::vector<std::string> quote;    ///< The lines of its stderr that matter.
+  std::vector<std::string> context;  ///< What other ranks did or saw.
+  std::string error_file;            ///< Its content.
   std::string log_dir;
   int exit_code = 1;
   bool permanent = false;  ///< A restart would end the same way.

@@ -7,10 +7,13 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
-from benchmarks import launch
+from benchmarks import launch, restart
 from benchmarks.measure import Row
 
-BENCHMARKS: dict[str, Callable[[int], Iterator[Row]]] = {"launch": launch.run}
+BENCHMARKS: dict[str, Callable[[int], Iterator[Row]]] = {
+    "launch": launch.run,
+    "restart": restart.run,
+}
 
 
 def main() -> int:

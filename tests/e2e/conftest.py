@@ -48,7 +48,12 @@ def shell(launch):
 def python(launch, tmp_path):
     """Launches Python source on each rank."""
 
-    def launch_source(ranks, source, *flags, **options):
+    def launch_source(ranks, source, *flags, light=False, **options):
+        if light:
+            # An empty `torch` beside the script spares a template the seconds of importing it.
+            (tmp_path / "torch").mkdir(exist_ok=True)
+            (tmp_path / "torch" / "_dynamo.py").touch()
+            (tmp_path / "torch" / "__init__.py").write_text("import random as default_generator")
         script = tmp_path / "script.py"
         script.write_text(textwrap.dedent(source))
         return launch(ranks, *flags, script, **options)

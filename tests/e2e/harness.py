@@ -123,9 +123,9 @@ class Job:
     def signal(self, number):
         self.process.send_signal(number)
 
-    def finish(self, status=0):
+    def finish(self, status=0, timeout=PATIENCE):
         """Waits for the end, and checks the status and that nothing outlived it."""
-        found = self.process.wait(PATIENCE)
+        found = self.process.wait(timeout)
         assert found == status, f"status {found}, not {status}:\n{self.stderr}"
         assert self.processes() == []
         return self

@@ -101,7 +101,7 @@ def test_a_bad_config_is_refused_before_anything_starts(launch, tmp_path):
         (
             ["--max-restart=x", "a.py"],
             2,
-            "--max-restarts: 'launch.max_restarts' must be an integer",
+            "--max-restarts must be an integer",
         ),
         (["--max-retries=1", "a.py"], 2, "the nearest is --max-restarts"),
         (["missing.py"], 2, "there is no file 'missing.py'"),

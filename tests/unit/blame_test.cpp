@@ -133,6 +133,50 @@ TEST(Blame, ARankThatReturnsEarlyIsTheCauseOfTheOthersErrors) {
   EXPECT_EQ(failure.exit_code, 1);
 }
 
+RankHistory still_running(const std::vector<std::string>& files, std::int64_t phases_entered = 0) {
+  std::string stacks =
+      "Thread 0x1 (most recent call first):\n  File \"threading.py\", line 1 in wait\n\n"
+      "Current thread 0x2 (most recent call first):\n";
+  for (const std::string& file : files) stacks += "  File \"" + file + "\", line 7 in f\n";
+  return {.snapshot = RankSnapshot{.phases_entered = phases_entered, .stacks = stacks}};
+}
+
+constexpr const char* kCollective = "/site-packages/torch/distributed/distributed_c10d.py";
+
+TEST(Straggler, TheOddStackOutIsNamedAndTheOthersAreGrouped) {
+  const Failure failure =
+      assign_blame({still_running({"a.py"}), still_running({"b.py"}), still_running({"a.py"})});
+  EXPECT_EQ(failure.rank, 1);
+  EXPECT_EQ(failure.exit_code, 124);
+  EXPECT_THAT(failure.quote, ElementsAre(HasSubstr("b.py")));
+  EXPECT_THAT(failure.context, ElementsAre(AllOf(HasSubstr("ranks 0, 2"), HasSubstr("a.py"))));
+}
+
+TEST(Straggler, ARankInACollectiveIsOnlyWaitingEvenIfItIsAlone) {
+  EXPECT_EQ(assign_blame({still_running({kCollective, "a.py"}), still_running({"a.py"}),
+                          still_running({"a.py"})})
+                .rank,
+            1);
+}
+
+TEST(Straggler, BeingStoppedBeatsBeingBehind) {
+  History history{still_running({}, 9), still_running({}, 8), still_running({}, 9)};
+  EXPECT_EQ(assign_blame(history).rank, 1);
+  history[2].paused_by = SIGSTOP;
+  EXPECT_EQ(assign_blame(history).rank, 2);
+}
+
+TEST(Straggler, WhenNoneStandsOutTheVerdictSaysSo) {
+  EXPECT_THAT(assign_blame({still_running({"a.py"}), still_running({"a.py"})}).how,
+              HasSubstr("none stands out"));
+}
+
+TEST(Straggler, AnExceptionFromASigtermHandlerDoesNotHideTheHang) {
+  RankHistory waiting = ended(1, raised("SignalException: got SIGTERM"), true);
+  waiting.snapshot = still_running({kCollective}).snapshot;
+  EXPECT_EQ(assign_blame({waiting, still_running({"a.py"})}).rank, 1);
+}
+
 TEST(Verdict, ListsOfRanksAreShort) {
   EXPECT_EQ(describe_ranks({3}), "rank 3");
   EXPECT_EQ(describe_ranks({0, 1, 2, 5, 7, 8}), "ranks 0-2, 5, 7-8");

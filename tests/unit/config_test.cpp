@@ -114,7 +114,7 @@ TEST_F(ConfigTest, AWrittenConfigReadsBackTheSame) {
   test::Dice dice(5);
   for (int round = 0; round < 200; ++round) {
     Config config = load("");
-    config.name = dice.text(8, "an1 :#'\"\\-[{,~&*\n\t");
+    config.name = dice.text(1, "a-") + "1" + dice.text(8, "an1 :#'\"\\-[{,~&*\n\t");
     config.launch.env[dice.text(4, "Ab_") + "x"] =
         dice.one_in(2) ? "null" : dice.text(6, "yes0: #");
     config.optimizer.lr = 1.0 / static_cast<double>(1 + dice.below(1000000));

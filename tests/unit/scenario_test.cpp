@@ -45,6 +45,10 @@ std::string describe_command(const NodeCommand& command) {
                    return strf("start attempt {} from rank {} of {}", start.placement.attempt,
                                start.placement.first_rank, start.placement.world_size);
                  },
+                 [](const SignalRanks& order) { return "pass on " + signal_name(order.signal); },
+                 [](const InspectRanks& order) {
+                   return std::string(order.with_stacks ? "collect stacks" : "report progress");
+                 },
                  [](const StopRanks& stop) { return "stop with " + signal_name(stop.signal); },
                  [](const KillRanks&) { return std::string("kill"); }},
       command);
@@ -70,6 +74,8 @@ class Story {
       wait(from_seconds(event.number("seconds", 0)));
     } else if (event.verb == "interrupt") {
       supervisor_->on_interrupt(event.signal(), now_);
+    } else if (event.verb == "forward") {
+      supervisor_->forward(event.signal());
     } else if (event.verb == "lost") {
       supervisor_->on_node_lost(event.integer("node"), "gone", now_);
     } else {
@@ -83,6 +89,8 @@ class Story {
   void begin(const Event& event) {
     SupervisorOptions options{.max_restarts = event.integer("restarts"),
                               .timeouts = {.grace = from_seconds(event.number("grace", 30))}};
+    if (event.integer("hang") > 0)
+      options.timeouts.hang = std::chrono::seconds(event.integer("hang"));
     for (int node = 0; node < event.integer("nodes", 1); ++node)
       options.nodes.push_back({node, "host", event.integer("ranks")});
     supervisor_ = std::make_unique<Supervisor>(options);
@@ -102,6 +110,14 @@ class Story {
   NodeReport report_for(const Event& event) const {
     const int attempt = event.integer("attempt", attempt_);
     if (event.verb == "quiet") return NodeQuiet{attempt};
+    if (event.verb == "paused") return RankPaused{attempt, event.integer("rank"), event.signal()};
+    if (event.verb == "progress" || event.verb == "stacks") {
+      RanksInspected report{attempt, event.verb == "stacks"};
+      for (const std::string& idle : split(event.text("idle"), ',')) {
+        report.ranks.push_back({static_cast<int>(report.ranks.size()), std::stod(idle)});
+      }
+      return report;
+    }
     EXPECT_EQ(event.verb, "exit");
     return RankEnded{attempt,
                      event.integer("rank"),

@@ -1,3 +1,5 @@
+#include <ATen/ATen.h>
+
 #include "dtrain/data/idx.h"
 #include "dtrain/data/sampler.h"
 #include "tests/support.h"

@@ -198,16 +198,23 @@ bool ends_inside_quote(const std::string& text) {
   }
 }
 
-std::optional<int> first_tab_indented_line(std::string_view text) {
+// yaml-cpp's own words, such as "illegal map value", rarely point at the cause.
+SyntaxError explain(const YAML::Exception& error, std::string_view text) {
+  const int last = std::max(error.mark.line + 1, 1);
+  std::string shown;
   int number = 0;
   for (const std::string& line : split(text, '\n')) {
-    ++number;
-    const std::size_t content = line.find_first_not_of(" \t\r");
-    if (content != std::string::npos && line[content] != '#' && line.find('\t') < content) {
-      return number;
-    }
+    if (++number > last) break;
+    shown = trim(line);
+    if (shown.empty() || shown.starts_with('#')) continue;
+    if (line.find('\t') < line.find(shown))
+      return {number, "this line is indented with a tab; use spaces"};
+    if (contains(line, "\xC2\xA0"))
+      return {number, "this line has a no-break space; retype its spaces"};
+    if (contains(shown, "\r"))
+      return {number, "the lines end in a bare CR; save the file with LF or CRLF"};
   }
-  return std::nullopt;
+  return {last, strf("not valid YAML ({}) at {}", printable(error.msg), in_quotes(shown))};
 }
 
 bool reads_as_string(const std::string& text) {
@@ -266,13 +273,7 @@ Document parse_yaml(std::string_view text) {
   try {
     parse_into(std::string(text), builder);
   } catch (const YAML::Exception& error) {
-    const int line = std::max(error.mark.line + 1, 1);
-    const std::optional<int> tab_line = first_tab_indented_line(text);
-    if (tab_line && *tab_line <= line) {
-      document.errors.push_back({*tab_line, "this line is indented with a tab; use spaces"});
-    } else {
-      document.errors.push_back({line, "not valid YAML: " + printable(error.msg)});
-    }
+    document.errors.push_back(explain(error, text));
   }
   const std::optional<int> quote_line = builder.last_quote_line();
   if (quote_line && ends_inside_quote(std::string(text))) {

@@ -137,7 +137,7 @@ Binding integers(std::vector<std::int64_t>& target, IntegerRange range) {
 Binding text(std::string& target, const std::string& type, const Check& check) {
   return {type, Shape::kScalar,
           [&target, type, check](const Node& node, const fs::path&) {
-            target = read_text(node, type, check);
+            target = node.kind == Kind::kNull ? "" : read_text(node, type, check);
           },
           [&target] { return write(target); }};
 }
@@ -145,6 +145,20 @@ Binding text(std::string& target, const std::string& type, const Check& check) {
 Binding texts(std::vector<std::string>& target, const Check& check) {
   return list(target, "a list such as [a, b]",
               [check](const Node& item) { return read_text(item, "a list of words", check); });
+}
+
+Binding words(std::vector<std::string>& target, const Check& check) {
+  Binding binding = texts(target, check);
+  binding.assign = [assign = binding.assign](const Node& node, const fs::path& base) {
+    if (node.kind != Kind::kScalar) return assign(node, base);
+    const std::string escaped_comma(1, '\0');
+    Node list{.kind = Kind::kList};
+    for (const std::string& word : split(replace_all(node.text, ",,", escaped_comma), ',')) {
+      if (!word.empty()) list.items.push_back(Node::scalar(replace_all(word, escaped_comma, ",")));
+    }
+    assign(list, base);
+  };
+  return binding;
 }
 
 Binding path(fs::path& target) {

@@ -23,7 +23,13 @@ struct Binding {
   /// A relative path is relative to `base`.
   std::function<void(const Node& value, const fs::path& base)> assign;
   std::function<Node()> current;
-  std::string placeholder = "VALUE";  ///< Stands for the value in --help.
+};
+
+/// How a setting appears on the command line.
+struct FlagForm {
+  std::string group;        ///< Its heading in --help. Empty if it is no flag.
+  std::string placeholder;  ///< Stands for its value. Empty for a switch.
+  char letter = '\0';
 };
 
 /// One setting, bound to its place in a Config.
@@ -31,6 +37,7 @@ struct Field {
   std::string key;  ///< Dotted, as in `train.epochs`.
   Binding binding;
   std::string help;
+  FlagForm flag;
 };
 
 struct IntegerRange {
@@ -57,6 +64,8 @@ Binding number(double& target, NumberRange range);
 Binding number(std::optional<double>& target, NumberRange range);
 Binding text(std::string& target, const std::string& type = "text", const Check& check = {});
 Binding texts(std::vector<std::string>& target, const Check& check = {});
+/// A list, or one text with commas between the words. A doubled comma is part of a word.
+Binding words(std::vector<std::string>& target, const Check& check = {});
 Binding path(fs::path& target);
 Binding variables(std::map<std::string, std::string>& target);
 

@@ -6,32 +6,61 @@
 #include <string>
 #include <vector>
 
-#include "dtrain/config/field.h"
 #include "dtrain/files.h"
 
 namespace dtrain {
 
+enum class StartMethod { kAuto, kSpawn, kFork, kForkServer };
+enum class NumaBinding { kNone, kNode, kSocket, kExclusive, kCoreComplex };
+
 /// The options of `dtrain launch`. Each is a flag, a PET_ variable and a key under `launch`.
+/// launch_schema.cpp says what they mean.
 struct LaunchOptions {
   std::string nproc_per_node = "1";
-  std::int64_t max_restarts = 0;
-  double shutdown_timeout = 30;
+  StartMethod start_method = StartMethod::kAuto;
+  std::vector<std::string> preload;
+  std::map<std::string, std::string> env;
   fs::path run_dir;
   bool dry_run = false;
-  std::map<std::string, std::string> env;
+
   std::vector<std::string> command;
   bool module = false;
   bool no_python = false;
+  bool run_path = false;
+  bool local_rank = false;
+  bool use_env = false;
+  std::string role = "default";
+  bool virtual_local_rank = false;
+  NumaBinding numa_binding = NumaBinding::kNone;
+
+  std::int64_t max_restarts = 0;
+  double max_backoff = 1;
+  std::optional<double> hang_timeout;
+  double shutdown_timeout = 30;
+  std::vector<std::string> signals_to_handle{"SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"};
+  double monitor_interval = 0.1;
+
+  std::optional<std::int64_t> stdin_rank = 0;
+  fs::path log_dir;
+  std::string redirects = "0";
+  std::string tee = "0";
+  std::string log_line_prefix_template;
+  std::vector<std::string> local_ranks_filter;
+  std::vector<std::string> duplicate_stdout_filters;
+  std::vector<std::string> duplicate_stderr_filters;
+  std::string logs_specs = "default";
+  std::string event_log_handler = "null";
+
+  std::string nnodes;
+  std::optional<std::int64_t> node_rank;
   bool standalone = false;
-  std::string master_addr = "127.0.0.1";
-  std::int64_t master_port = 0;
+  std::string master_addr;
+  std::optional<std::int64_t> master_port;
+  std::string rdzv_backend = "static";
+  std::string rdzv_endpoint;
+  std::string rdzv_id;
+  std::string rdzv_conf;
+  std::string local_addr;
 };
 
-namespace config {
-
-inline constexpr std::int64_t kMaxRanksPerNode = 4096;
-
-std::vector<Field> launch_fields(LaunchOptions& options);
-
-}  // namespace config
 }  // namespace dtrain

@@ -93,7 +93,11 @@ class Loader {
       try {
         field->binding.assign(value, source.base);
       } catch (const InputError& error) {
-        report(place, strf("'{}' {}", key, error.what()));
+        // A flag or a variable is its own name for the setting.
+        const bool names_itself = place.starts_with("--") || place == to_upper(place);
+        problems_.push_back(names_itself && !source.has_lines
+                                ? strf("{} {}", place, error.what())
+                                : strf("{}: '{}' {}", place, key, error.what()));
       }
     } else if (!key.empty() && sections_.contains(key)) {
       apply_section(key, value, source);
@@ -176,7 +180,7 @@ Setting parse_override(const std::string& argument) {
 }  // namespace config
 
 Config load_config(const fs::path& file, const std::vector<config::Setting>& settings) {
-  Config result{.name = file.stem()};
+  Config result;
   config::Loader loader(result);
   loader.apply_file(file, config::read_document(file));
   loader.apply_settings(settings);
@@ -186,6 +190,7 @@ Config load_config(const fs::path& file, const std::vector<config::Setting>& set
     loader.report_conflicts(result);
   }
   loader.throw_problems();
+  if (result.name.empty()) result.name = file.stem();
   result.model = with_default_widths(result.model);
   if (!result.train.epochs && !result.train.max_steps) result.train.epochs = 1;
   return result;

@@ -11,6 +11,9 @@ namespace dtrain::config {
 /// Every setting, bound to `config`, which must outlive the result.
 std::vector<Field> fields(Config& config);
 
+/// The part of them under `launch`.
+std::vector<Field> launch_fields(LaunchOptions& options);
+
 /// Training settings that are each valid but do not fit together.
 struct Conflict {
   std::string key;  ///< The one to point at.

@@ -8,6 +8,7 @@
 #include <torch/nn/modules/embedding.h>
 
 #include "dtrain/error.h"
+#include "dtrain/runtime/liveness.h"
 #include "dtrain/text.h"
 
 namespace dtrain {
@@ -150,7 +151,8 @@ void DdpBase::eval() {
 }
 
 void DdpBase::before_forward() {
-  if (!at::GradMode::is_enabled()) return;
+  if (!at::GradMode::is_enabled()) return report_alive();
+  report_phase(Phase::kForward);
   reducer_->prepare_for_forward();
   reducer_->rebuild_buckets();
   if (options_.broadcast_buffers == BufferSync::kForwardPass) broadcast_buffers();
@@ -158,6 +160,7 @@ void DdpBase::before_forward() {
 
 void DdpBase::after_forward(const std::vector<at::Tensor>& outputs) {
   if (!at::GradMode::is_enabled()) return;
+  report_phase(Phase::kBackward);
   reducer_->prepare_for_backward(options_.find_unused_parameters ? outputs
                                                                  : std::vector<at::Tensor>{});
 }

@@ -12,6 +12,7 @@
 #include "dtrain/optim/optimizer.h"
 #include "dtrain/optim/schedule.h"
 #include "dtrain/run_directory.h"
+#include "dtrain/runtime/liveness.h"
 #include "dtrain/text.h"
 #include "dtrain/train/reporter.h"
 
@@ -66,6 +67,8 @@ class Trainer {
     announce();
     Evaluation evaluation;
     for (std::int64_t step = 1; step <= steps_; ++step) {
+      report_step(step);
+      report_phase(Phase::kLoadingBatch);
       const Shard shard = sampler_.next();
       const double rate = config_.optimizer.lr * schedule_.factor(step - 1);
       train_step(shard, rate);
@@ -90,12 +93,14 @@ class Trainer {
     const at::Tensor loss =
         at::cross_entropy_loss(scores, batch.targets.to(group_.device()), {}, at::Reduction::Sum);
     (loss * shard.loss_scale).backward();
+    report_phase(Phase::kUpdating);
     optimizer_->step();
     loss_sum_.add_(loss.detach());
     loss_samples_ += shard.batch_size;
   }
 
   void log_training(double rate) {
+    report_phase(Phase::kWaiting);
     group_.all_reduce(loss_sum_);
     const double loss =
         loss_sum_.item<double>() / static_cast<double>(std::exchange(loss_samples_, 0));
@@ -127,12 +132,14 @@ class Trainer {
   }
 
   void save() {
+    report_phase(run_ ? Phase::kSaving : Phase::kWaiting);
     if (run_ && reporter_) {
       save_safetensors(run_->model(), state_dict(model_.module()));
       reporter_->say(strf("trained in {}; the weights are in {}",
                           format_seconds(reporter_->elapsed_seconds()),
                           printable(fs::proximate(run_->model()).native())));
     }
+    report_phase(Phase::kWaiting);
     group_.barrier();
   }
 
@@ -154,6 +161,7 @@ class Trainer {
 
 Evaluation train(const Config& config, const DataSplits& data, const Group& group,
                  const fs::path& run_dir) {
+  report_phase(Phase::kStarting);
   return Trainer(config, data, group, run_dir).run();
 }
 

@@ -1,0 +1,192 @@
+#include <algorithm>
+
+#include "dtrain/config/launch_syntax.h"
+#include "dtrain/config/scalar.h"
+#include "dtrain/config/schema.h"
+#include "dtrain/error.h"
+#include "dtrain/text.h"
+
+namespace dtrain::config {
+namespace {
+
+constexpr std::int64_t kMaxRanksPerNode = 4096;
+constexpr NumberRange kSeconds{.below = 1e7};
+constexpr NumberRange kPositiveSeconds{.min = 0.001, .below = 1e7};
+
+Binding rank_count(std::string& target) {
+  const std::string type = strf("a count from 1 to {}, auto, cpu or gpu", kMaxRanksPerNode);
+  Binding binding = text(target, type, [type](const std::string& value) {
+    const std::string word = to_lower(value);
+    if (word == "auto" || word == "cpu" || word == "gpu") return;
+    const auto count = parse_integer(value);
+    if (!count || *count < 1 || *count > kMaxRanksPerNode) reject(type, value);
+  });
+  binding.current = [&target] { return Node::scalar(target); };
+  return binding;
+}
+
+/// Text that is either empty or accepted by `parse`.
+template <class Parse>
+Binding parsed_by(std::string& target, Parse parse) {
+  return text(target, "text", [parse](const std::string& value) {
+    if (!value.empty()) parse(value);
+  });
+}
+
+/// A torchrun option of which we can honour only some values.
+Binding limited_to(std::string& target, const std::vector<std::string>& honoured,
+                   const std::string& why) {
+  return text(target, join(honoured, " or "), [=](const std::string& value) {
+    if (std::ranges::find(honoured, value) != honoured.end()) return;
+    throw InputError(
+        strf("cannot be {}: {}; use {}", in_quotes(value), why, join(honoured, " or ")));
+  });
+}
+
+Binding rank_or_none(std::optional<std::int64_t>& target) {
+  Binding binding = integer(target, {});
+  binding.assign = [assign = binding.assign](const Node& node, const fs::path& base) {
+    assign(to_lower(node.text) == "none" ? Node{} : node, base);
+  };
+  return binding;
+}
+
+void check_local_rank(const std::string& value) {
+  if (to_integer(trim(value)).value_or(-1) < 0) reject("local ranks such as 0,2", value);
+}
+
+class Table {
+ public:
+  void group(std::string title) { group_ = std::move(title); }
+
+  void add(const std::string& name, std::string placeholder, Binding binding, std::string help,
+           char letter = '\0') {
+    fields_.push_back({"launch." + name,
+                       std::move(binding),
+                       std::move(help),
+                       {group_, std::move(placeholder), letter}});
+  }
+
+  std::vector<Field> take() { return std::move(fields_); }
+
+ private:
+  std::string group_;
+  std::vector<Field> fields_;
+};
+
+void add_job_options(Table& table, LaunchOptions& o) {
+  table.group("The job");
+  table.add("nproc_per_node", "N|auto|cpu|gpu", rank_count(o.nproc_per_node),
+            "Ranks to start; auto is one per GPU, or else one per core.");
+  table.add(
+      "start_method", "spawn|fork", choice(o.start_method, {"auto", "spawn", "fork", "forkserver"}),
+      "fork starts every rank from one warm process; auto does so for the built-in worker only.");
+  table.add("preload", "MODULE,...", words(o.preload),
+            "Python modules to import before forking, besides torch.");
+  table.add("env", "NAME[=VALUE]", variables(o.env), "Extra variables for every rank.");
+  table.add("run_dir", "DIR", path(o.run_dir),
+            "Where the run's files go; by default runs/<name>-<time>, or a temporary folder "
+            "without a config.");
+  table.add("dry_run", "", boolean(o.dry_run),
+            "Print each rank's command and environment, and start nothing.");
+
+  table.group("");
+  table.add("command", "", texts(o.command),
+            "A program and its arguments, to run in place of the built-in worker.");
+
+  table.group("The program");
+  table.add("module", "", boolean(o.module), "The target is a Python module, as in python -m.",
+            'm');
+  table.add("no_python", "", boolean(o.no_python), "The target is a program; run it directly.");
+  table.add("run_path", "", boolean(o.run_path),
+            "The target is a Python script, even with --no-python.");
+  table.add("local_rank", "", boolean(o.local_rank),
+            "Pass it --local-rank=N, as torch.distributed.launch does.");
+  table.add("use_env", "", boolean(o.use_env),
+            "Do not pass it --local-rank=N, which is the default.");
+  table.add("role", "NAME", text(o.role), "The ranks' ROLE_NAME.");
+  table.add("virtual_local_rank", "", boolean(o.virtual_local_rank),
+            "Give each rank LOCAL_RANK=0 and one visible GPU.");
+  table.add("numa_binding", "MODE",
+            choice(o.numa_binding, {"none", "node", "socket", "exclusive", "core-complex"}),
+            "Bind each rank to cores near its device: node, socket, exclusive or core-complex.");
+}
+
+void add_failure_options(Table& table, LaunchOptions& o) {
+  table.group("Failures");
+  table.add("max_restarts", "N", integer(o.max_restarts, {}),
+            "How often all ranks are started again after a failure.");
+  table.add("max_backoff", "SECONDS", number(o.max_backoff, kSeconds),
+            "The longest pause before a restart, once attempts keep dying young.");
+  table.add("hang_timeout", "SECONDS", number(o.hang_timeout, kPositiveSeconds),
+            "Fail the attempt when no rank makes progress for this long.");
+  table.add("shutdown_timeout", "SECONDS", number(o.shutdown_timeout, kSeconds),
+            "Time between asking processes to stop and killing them.");
+  table.add("signals_to_handle", "SIGNAL,...", words(o.signals_to_handle, parse_signal),
+            "Signals that are passed to the ranks and end the job.");
+  table.add("monitor_interval", "SECONDS", number(o.monitor_interval, kSeconds),
+            "For torchrun's sake; a failure is always noticed at once.");
+}
+
+void add_output_options(Table& table, LaunchOptions& o) {
+  table.group("Input and output");
+  table.add("stdin_rank", "RANK|none", rank_or_none(o.stdin_rank),
+            "The one rank that reads standard input.");
+  table.add("log_dir", "DIR", path(o.log_dir),
+            "Put the ranks' logs here, in torchrun's layout; /dev/null keeps none.");
+  table.add("redirects", "STREAMS", parsed_by(o.redirects, parse_stream_choice),
+            "Streams that go only to the logs: 1 stdout, 2 stderr, 3 both, or by local rank as in "
+            "0:1,1:3.",
+            'r');
+  table.add("tee", "STREAMS", parsed_by(o.tee, parse_stream_choice),
+            "Streams whose lines are labelled by rank even in a pipe.", 't');
+  table.add("log_line_prefix_template", "TEXT", text(o.log_line_prefix_template),
+            "The label, with ${role_name}, ${local_rank}, ${rank} and ${hostname}.");
+  table.add("local_ranks_filter", "RANK,...", words(o.local_ranks_filter, check_local_rank),
+            "Show only these local ranks on the console.");
+  table.add("duplicate_stdout_filters", "TEXT,...", words(o.duplicate_stdout_filters),
+            "Copy lines that contain any of these to filtered_stdout.log.");
+  table.add("duplicate_stderr_filters", "TEXT,...", words(o.duplicate_stderr_filters),
+            "Likewise to filtered_stderr.log.");
+  table.add("logs_specs", "default",
+            limited_to(o.logs_specs, {"default"}, "dtrain loads no Python plug-ins"),
+            "For torchrun's sake.");
+  table.add("event_log_handler", "null",
+            limited_to(o.event_log_handler, {"null"}, "dtrain writes its events to events.jsonl"),
+            "For torchrun's sake.");
+}
+
+void add_node_options(Table& table, LaunchOptions& o) {
+  table.group("Rendezvous");
+  table.add("nnodes", "N|MIN:MAX", parsed_by(o.nnodes, parse_node_range),
+            "How many nodes the job has.");
+  table.add("node_rank", "N", integer(o.node_rank, {}), "This node's place among them.");
+  table.add("standalone", "", boolean(o.standalone),
+            "One node with its store on a free loopback port, whatever the other options say.");
+  table.add("master_addr", "ADDRESS", text(o.master_addr),
+            "The address that the store listens on; by default 127.0.0.1.");
+  table.add("master_port", "PORT", integer(o.master_port, {.max = 65535}),
+            "The store's port; by default a free one.");
+  table.add("rdzv_backend", "static|c10d",
+            limited_to(o.rdzv_backend, {"static", "c10d"}, "dtrain hosts its own store"),
+            "With c10d, an endpoint's port defaults to 29400.");
+  table.add("rdzv_endpoint", "HOST[:PORT]", parsed_by(o.rdzv_endpoint, parse_endpoint),
+            "In place of --master-addr and --master-port.");
+  table.add("rdzv_id", "ID", text(o.rdzv_id), "Names the job.");
+  table.add("rdzv_conf", "KEY=VALUE,...", parsed_by(o.rdzv_conf, parse_rendezvous_tuning),
+            "Rendezvous time limits.");
+  table.add("local_addr", "ADDRESS", text(o.local_addr), "This node's own address.");
+}
+
+}  // namespace
+
+std::vector<Field> launch_fields(LaunchOptions& options) {
+  Table table;
+  add_job_options(table, options);
+  add_failure_options(table, options);
+  add_output_options(table, options);
+  add_node_options(table, options);
+  return table.take();
+}
+
+}  // namespace dtrain::config

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <vector>
+
+namespace dtrain {
+
+/// The CPUs that this thread may run on, in order.
+std::vector<int> allowed_cpus();
+
+/// Limits this thread, and what it starts, to `cpus`. Does not allocate.
+void bind_to_cpus(const std::vector<int>& cpus);
+
+}  // namespace dtrain

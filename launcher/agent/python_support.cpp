@@ -1,0 +1,29 @@
+#include "launcher/agent/python_support.h"
+
+#include "dtrain/text.h"
+
+namespace dtrain::launch {
+namespace {
+
+constexpr char kArchive[] = {
+#include "python_archive.inc"
+};
+
+}  // namespace
+
+PythonSupport::PythonSupport() : archive_("dtrain-python", {kArchive, sizeof kArchive}) {}
+
+void PythonSupport::hook_into(Environment& environment) const {
+  const std::string original = value_of(environment, "PYTHONPATH");
+  environment["PYTHONPATH"] = original.empty() ? archive_.path() : archive_.path() + ":" + original;
+}
+
+std::vector<std::string> PythonSupport::template_command(const Job& job) const {
+  std::vector<std::string> command{job.runner, "-u", archive_.path(),
+                                   join(job.options().preload, ",")};
+  if (job.options().module) command.emplace_back("-m");
+  command.push_back(job.request.target.at(0));
+  return command;
+}
+
+}  // namespace dtrain::launch

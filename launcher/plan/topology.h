@@ -1,0 +1,11 @@
+#pragma once
+
+#include "launcher/plan/numa.h"
+#include "rendezvous/rank_environment.h"
+
+namespace dtrain::launch {
+
+/// Reads this machine's topology from /sys. GPUs are taken to be numbered in PCI order.
+Topology read_topology(const Environment& environment);
+
+}  // namespace dtrain::launch

@@ -1,0 +1,214 @@
+"""A Python template: imports the slow modules once, then forks ranks for the keeper.
+
+rendezvous/fork_protocol.h describes the protocol, and rendezvous/wire.h its encoding.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import ctypes
+import gc
+import importlib
+import importlib.util
+import io
+import os
+import signal
+import socket
+import struct
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+READY, REFUSED, FORKED = range(3)
+PR_SET_PDEATHSIG = 1
+RANK_VARIABLES = {
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_RANK",
+    "MASTER_PORT",
+}
+
+
+class Request(NamedTuple):
+    arguments: list[str]
+    variables: dict[str, str]
+    cpus: list[int]
+    descriptors: list[int]
+
+
+def word(number: int) -> bytes:
+    return struct.pack("<q", number)
+
+
+class Keeper:
+    def __init__(self) -> None:
+        self._socket = socket.socket(fileno=int(os.environ.pop("DTRAIN_TEMPLATE_FD")))
+        self._socket.set_inheritable(False)
+        self.pid = os.getppid()
+
+    def reply(self, kind: int, fields: bytes = b"") -> None:
+        self._socket.sendall(word(8 + len(fields)) + word(0) + word(kind) + fields)
+
+    def refuse(self, reason: str) -> NoReturn:
+        text = reason.encode(errors="replace")
+        self.reply(REFUSED, word(len(text)) + text)
+        os._exit(0)
+
+    def next_request(self) -> Request:
+        descriptors = array.array("i")
+
+        def receive(count: int) -> bytes:
+            data = b""
+            while len(data) < count:
+                more, extras, _, _ = self._socket.recvmsg(count - len(data), socket.CMSG_SPACE(32))
+                if not more:
+                    os._exit(0)
+                data += more
+                for _, _, numbers in extras:
+                    descriptors.frombytes(numbers)
+            return data
+
+        body = io.BytesIO(receive(struct.unpack("<qq", receive(16))[0]))
+
+        def number() -> int:
+            return int.from_bytes(body.read(8), "little")
+
+        def text() -> str:
+            return os.fsdecode(body.read(number()))
+
+        arguments = [text() for _ in range(number())]
+        variables = dict((text(), text()) for _ in range(number()))
+        return Request(arguments, variables, [number() for _ in range(number())], list(descriptors))
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+@contextlib.contextmanager
+def noting_rank_variables() -> Iterator[set[str]]:
+    """A module that reads its rank when imported would keep the template's answer for good."""
+    asked: set[str] = set()
+    environ_class: Any = type(os.environ)
+    original = environ_class.__getitem__
+
+    def noting(self: object, name: str) -> object:
+        asked.update({name} & RANK_VARIABLES)
+        return original(self, name)
+
+    environ_class.__getitem__ = noting
+    try:
+        yield asked
+    finally:
+        environ_class.__getitem__ = original
+
+
+def warm_up(keeper: Keeper, preload: list[str]) -> None:
+    # Without torch._dynamo, each rank's first optimizer would import it, which takes a second.
+    usual = ["torch", "torch._dynamo"] if importlib.util.find_spec("torch") else []
+    for name in usual + preload:
+        try:
+            with noting_rank_variables() as asked:
+                importlib.import_module(name)
+        except Exception as error:
+            keeper.refuse(f"importing {name} failed with {type(error).__name__}: {error}")
+        if asked and name not in usual:
+            keeper.refuse(f"{name} reads {min(asked)} when it is imported")
+
+
+def fork_quietly() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter(
+            "ignore", DeprecationWarning
+        )  # about threads, which we count ourselves
+        return os.fork()
+
+
+def check_forking_is_safe(keeper: Keeper) -> None:
+    # Some libraries, such as OpenBLAS, end their threads at a fork and start them again on demand.
+    trial = fork_quietly()
+    if trial == 0:
+        os._exit(0)
+    os.waitpid(trial, 0)
+
+    threads = len(os.listdir("/proc/self/task"))
+    if threads > 1:
+        names = "".join(f", among them {thread.name}" for thread in threading.enumerate()[1:2])
+        keeper.refuse(
+            f"after its imports it runs {threads} threads{names}, which a fork would lose"
+        )
+    files = {os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")}
+    cuda = sys.modules.get("torch.cuda")
+    if "/dev/nvidia-uvm" in files or (cuda is not None and cuda.is_initialized()):
+        keeper.refuse("its imports have already initialised CUDA")
+
+
+def fork_rank(keeper: Keeper) -> bool:
+    """Returns whether this is the new rank."""
+    ours, ranks = socket.socketpair()
+    with ours, ranks:
+        middle = fork_quietly()
+        if middle == 0:
+            try:
+                is_rank = os.fork() == 0
+            except OSError:
+                is_rank = False
+            if not is_rank:
+                os._exit(0)
+            ours.close()
+            os.setsid()
+            ranks.sendall(word(os.getpid()))
+            if not ranks.recv(1):
+                os._exit(1)
+            return True
+        ranks.close()
+        os.waitpid(middle, 0)
+        keeper.reply(FORKED, ours.recv(8) or keeper.refuse("the system would not fork it"))
+        with contextlib.suppress(OSError):
+            ours.sendall(b"!")
+        return False
+
+
+def become_rank(keeper: Keeper, request: Request) -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != keeper.pid:
+        os._exit(1)
+    keeper.close()
+    for target, source in enumerate(request.descriptors):
+        os.dup2(source, target)
+    # The old object remembers that it was opened on /dev/null.
+    buffer = io.BufferedReader(io.FileIO(0, closefd=False))
+    stdin = io.TextIOWrapper(buffer, sys.stdin.encoding, sys.stdin.errors, newline="\n")
+    sys.stdin = sys.__stdin__ = stdin  # type: ignore[misc]
+    os.environ.update(request.variables)
+    if request.cpus:
+        os.sched_setaffinity(0, request.cpus)
+    # A new process draws its own seeds. Python's `random` already does so after a fork.
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+
+
+def serve(preload: list[str]) -> list[str]:
+    """Returns, with the program's arguments, in each rank but never in the template."""
+    keeper = Keeper()
+    gc.disable()  # collecting while thousands of modules load finds nothing, slowly
+    warm_up(keeper, preload)
+    check_forking_is_safe(keeper)
+    gc.freeze()  # or each rank's first collection would copy every page
+    gc.enable()
+    keeper.reply(READY)
+    while True:
+        request = keeper.next_request()
+        is_rank = fork_rank(keeper)
+        if is_rank:
+            become_rank(keeper, request)
+        for descriptor in request.descriptors:
+            os.close(descriptor)
+        if is_rank:
+            return request.arguments

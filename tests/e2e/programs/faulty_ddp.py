@@ -1,0 +1,65 @@
+"""An ordinary DDP script with a fault built in. Usage: RANK:KIND:STEP,... (one for each attempt)"""
+
+import ctypes
+import datetime
+import os
+import signal
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.errors import record
+
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+culprit, kind, when = [*sys.argv[1].split(","), "-1:none:0"][attempt].split(":")
+is_culprit = os.environ["RANK"] == culprit
+
+
+def wait_for_data_that_never_comes():
+    time.sleep(1000)
+
+
+def strike():
+    if kind in ("raise", "finally", "recorded", "barrier_in_finally"):
+        raise ValueError(f"bad batch in attempt {attempt}")
+    if kind == "own_network_error":
+        raise ConnectionResetError(104, "Connection reset by peer")
+    if kind == "exit":
+        print("cannot go on", file=sys.stderr)
+        sys.exit(3)
+    if kind == "return":
+        sys.exit(0)
+    if kind == "segv":
+        ctypes.string_at(0)
+    if kind == "sleep":
+        wait_for_data_that_never_comes()
+    os.kill(os.getpid(), getattr(signal, kind))
+
+
+def train():
+    timeout = float(os.environ.get("GROUP_TIMEOUT", "100"))
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=100))
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+    dist.barrier()
+    dist.set_timeout(datetime.timedelta(seconds=timeout))
+    for step in range(6):
+        if is_culprit and step == int(when):
+            strike()
+        model(torch.ones(2, 8)).sum().backward()
+        print("step", step)
+
+
+def main():
+    try:
+        train()
+    finally:
+        if kind == "barrier_in_finally" and not is_culprit:
+            dist.barrier()
+        if kind in ("finally", "recorded", "none"):
+            dist.destroy_process_group()
+        if kind in ("finally", "recorded") and is_culprit:
+            time.sleep(0.3)  # so that its victims exit first
+
+
+(record(main) if kind == "recorded" else main)()
