@@ -47,6 +47,7 @@ def test_the_report_is_short_and_complete(launch):
     assert f"rank 2 on {cause['host']} (pid {job.pid_of(2)}) exited with status 1" in report
     assert "| ValueError: bad batch in attempt 0" in report
     assert sorted(cause["lost_peer"] + cause["stopped"]) == [0, 1]
+    assert "only lost a peer" in report
     assert "ValueError" in (Path(cause["logs"]) / "stderr.log").read_text()
     assert cause["logs"] in report
 

@@ -139,8 +139,9 @@ TEST_F(ConfigTest, AMangledFileIsAcceptedOrRefusedWithALine) {
 }
 
 TEST(ConfigReference, NamesEverySetting) {
-  const std::string reference = read_file(fs::path(DTRAIN_SOURCE_DIR) / "docs/config.md") +
-                                read_file(fs::path(DTRAIN_SOURCE_DIR) / "docs/launching.md");
+  std::string reference;
+  for (const fs::path& page : list_directory(fs::path(DTRAIN_SOURCE_DIR) / "docs"))
+    reference += read_file(page);
   Config config;
   for (const auto& field : config::fields(config)) {
     const std::string flag = "`" + replace_all(replace_all(field.key, "launch.", "--"), "_", "-");

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -37,29 +38,32 @@ def strike():
     os.kill(os.getpid(), getattr(signal, kind))
 
 
-def train():
+def outlast_a_victim():
+    events = Path(os.environ["DTRAIN_RUN_DIR"], "events.jsonl")
+    while f'"worker_exited","attempt":{attempt},' not in events.read_text():
+        time.sleep(0.01)
+
+
+def main():
     timeout = float(os.environ.get("GROUP_TIMEOUT", "100"))
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=100))
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
     dist.barrier()
     dist.set_timeout(datetime.timedelta(seconds=timeout))
-    for step in range(6):
-        if is_culprit and step == int(when):
-            strike()
-        model(torch.ones(2, 8)).sum().backward()
-        print("step", step)
-
-
-def main():
     try:
-        train()
+        for step in range(6):
+            if is_culprit and step == int(when):
+                strike()
+            model(torch.ones(2, 8)).sum().backward()
+            print("step", step)
     finally:
         if kind == "barrier_in_finally" and not is_culprit:
             dist.barrier()
-        if kind in ("finally", "recorded", "none"):
-            dist.destroy_process_group()
         if kind in ("finally", "recorded") and is_culprit:
-            time.sleep(0.3)  # so that its victims exit first
+            del model  # or it would keep the sockets open
+            dist.destroy_process_group()
+            outlast_a_victim()
+    dist.barrier()
 
 
 (record(main) if kind == "recorded" else main)()
