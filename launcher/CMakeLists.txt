@@ -1,12 +1,20 @@
 # What decides without I/O: plans, the supervisor, blame, and the merging of output lines.
 dtrain_library(dtrain_policy
   cli/arguments.cpp
+  network/protocol.cpp
+  network/seal.cpp
   output/line_merger.cpp
+  plan/hostlist.cpp
+  plan/hosts.cpp
+  plan/job.cpp
+  plan/meeting.cpp
   plan/numa.cpp
   plan/rank_plan.cpp
+  plan/scheduler.cpp
   supervisor/attempt.cpp
   supervisor/blame.cpp
   supervisor/diagnosis.cpp
+  supervisor/roster.cpp
   supervisor/straggler.cpp
   supervisor/supervisor.cpp
   supervisor/verdict.cpp)
@@ -27,9 +35,16 @@ dtrain_library(dtrain_supervisor
   agent/local_rank.cpp
   agent/oom_watch.cpp
   agent/python_support.cpp
+  job/coordinator.cpp
+  job/frontend.cpp
+  job/member.cpp
   job/run_job.cpp
   job/run_record.cpp
   job/signal_watcher.cpp
+  network/addresses.cpp
+  network/dialer.cpp
+  network/link.cpp
+  network/remote_nodes.cpp
   output/console.cpp
   output/filtered_log.cpp
   output/log_file.cpp
@@ -46,6 +61,8 @@ dtrain_library(dtrain_supervisor
   process/keeper_process.cpp
   process/process_tree.cpp
   process/spawn.cpp
+  remote/briefing.cpp
+  remote/host_starter.cpp
   ${python_archive})
 target_include_directories(dtrain_supervisor PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(dtrain_supervisor PUBLIC dtrain_policy dtrain_store)

@@ -8,10 +8,10 @@
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/ip/v6_only.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/write.hpp>
 
-#include "dtrain/error.h"
 #include "dtrain/text.h"
 #include "rendezvous/store_state.h"
 
@@ -26,12 +26,16 @@ using boost::system::error_code;
 constexpr std::size_t kMaxUnsentBytes = 1 << 20;
 
 std::string describe(const tcp::endpoint& endpoint) {
-  const std::string address = endpoint.address().to_string();
-  return strf("{}:{}", endpoint.address().is_v6() ? "[" + address + "]" : address, endpoint.port());
+  const std::string address = replace_all(endpoint.address().to_string(), "::ffff:", "");
+  return strf("{}:{}", contains(address, ":") ? "[" + address + "]" : address, endpoint.port());
 }
 
 tcp::endpoint resolve(asio::io_context& io, const std::string& host, std::uint16_t port) {
   error_code error;
+  if (host == kEveryAddress) {
+    tcp::socket(io).open(tcp::v6(), error);
+    return {error ? tcp::v4() : tcp::v6(), port};
+  }
   const auto address = asio::ip::make_address(host, error);
   if (!error) return {address, port};
   const auto found = tcp::resolver(io).resolve(host, "0", tcp::resolver::numeric_service, error);
@@ -50,15 +54,20 @@ tcp::endpoint resolve(asio::io_context& io, const std::string& host, std::uint16
 
 tcp::acceptor listen(asio::io_context& io, const tcp::endpoint& endpoint) {
   try {
-    tcp::acceptor acceptor(io, endpoint);
+    tcp::acceptor acceptor(io, endpoint.protocol());
+    acceptor.set_option(tcp::acceptor::reuse_address(true));
+    if (endpoint.address().is_v6()) acceptor.set_option(asio::ip::v6_only(false));
+    acceptor.bind(endpoint);
+    acceptor.listen();
     ::fcntl(acceptor.native_handle(), F_SETFD, FD_CLOEXEC);
     return acceptor;
   } catch (const boost::system::system_error& error) {
-    const bool in_use = error.code() == asio::error::address_in_use;
-    throw InputError(strf("the store cannot listen on {}: {}; {}", describe(endpoint),
-                          error.code().message(),
-                          in_use ? "choose another port, or give none to get a free one"
-                                 : "give an address and a port that this machine may use"));
+    const std::string problem =
+        strf("the store cannot listen on {}: {}", describe(endpoint), error.code().message());
+    if (error.code() == asio::error::address_in_use) {
+      throw AddressInUse(problem + "; another job may have that port, so choose a different one");
+    }
+    throw InputError(problem + "; give an address and a port that this machine may use");
   }
 }
 
@@ -78,6 +87,7 @@ struct Connection {
   std::string_view undecoded;  // the part of `buffer` not yet handled
   std::string queued;
   std::string writing;
+  bool is_admitted = false;
   bool throttled = false;
   bool input_ended = false;
 };
@@ -107,7 +117,10 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
   }
 
   void reset() {
-    while (!connections_.empty()) close(connections_.begin()->second);
+    // One that has said nothing yet may be a node on its way to knock.
+    for (const auto& [id, connection] : std::unordered_map(connections_)) {
+      if (connection->is_admitted || !acceptor_.is_open()) close(connection);
+    }
     state_ = empty_state();
   }
 
@@ -156,8 +169,23 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
           connection->timer.expires_at(asio::steady_timer::time_point::max());
           if (error) return self->end_input(connection);
           connection->undecoded = {connection->buffer.data(), count};
-          self->serve(connection);
+          if (connection->is_admitted || self->screen(connection)) self->serve(connection);
         });
+  }
+
+  /// Decides on a connection's first bytes whether it is a client of the store.
+  bool screen(const ConnectionPtr& connection) {
+    if (options_.on_knock && connection->undecoded == std::string_view(&options_.knock, 1)) {
+      UniqueFd socket(connection->socket.release());
+      close(connection);
+      options_.on_knock(std::move(socket));
+      return false;
+    }
+    connection->is_admitted =
+        !options_.admits || options_.admits(connection->socket.native_handle());
+    if (!connection->is_admitted)
+      drop(connection, "that is not the address of one of the job's nodes");
+    return connection->is_admitted;
   }
 
   void expect_bytes(const ConnectionPtr& connection, std::chrono::milliseconds within,

@@ -8,7 +8,18 @@
 
 #include <boost/asio/io_context.hpp>
 
+#include "dtrain/error.h"
+#include "dtrain/files.h"
+
 namespace dtrain::store {
+
+/// As a host: every address of this machine, IPv4 and IPv6.
+inline constexpr const char* kEveryAddress = "*";
+
+class AddressInUse : public InputError {
+ public:
+  using InputError::InputError;
+};
 
 struct ServerOptions {
   std::string host = "127.0.0.1";  ///< An address or a name. Nothing else is bound.
@@ -20,6 +31,11 @@ struct ServerOptions {
   std::chrono::milliseconds greeting_timeout = std::chrono::seconds(60);
   /// Told why a connection was dropped.
   std::function<void(const std::string&)> log;
+  /// Whether the peer on this socket may use the store. Without it, anyone may.
+  std::function<bool(int socket)> admits;
+  /// A connection that opens with this byte alone is another protocol's, and goes to `on_knock`.
+  char knock = '\0';
+  std::function<void(UniqueFd socket)> on_knock;
 };
 
 /// Serves a State to c10d TCPStore clients from the thread that runs `io`.
@@ -36,7 +52,7 @@ class Server {
   /// "127.0.0.1:29500" or "[::1]:29500".
   std::string address() const;
 
-  /// Drops every key and every connection, and goes on listening.
+  /// Drops every key and every client, and goes on listening.
   void reset();
 
  private:

@@ -7,11 +7,15 @@ dtrain_executable(unit-tests
   unit/arguments_test.cpp
   unit/blame_test.cpp
   unit/config_test.cpp
+  unit/hosts_test.cpp
   unit/launch_syntax_test.cpp
   unit/line_merger_test.cpp
+  unit/meeting_test.cpp
   unit/numa_test.cpp
   unit/rank_plan_test.cpp
   unit/scenario_test.cpp
+  unit/seal_test.cpp
+  unit/simulation_test.cpp
   unit/store_protocol_test.cpp
   unit/store_server_test.cpp
   unit/store_state_test.cpp
@@ -22,6 +26,9 @@ target_compile_definitions(unit-tests PRIVATE DTRAIN_SOURCE_DIR="${PROJECT_SOURC
 target_compile_options(unit-tests PRIVATE ${unoptimised})
 target_precompile_headers(unit-tests PRIVATE <gmock/gmock.h> <format> <filesystem> <random>)
 add_test(NAME unit COMMAND unit-tests --gtest_brief=1)
+
+dtrain_executable(store-load ${PROJECT_SOURCE_DIR}/scripts/benchmarks/store_load.cpp)
+target_link_libraries(store-load PRIVATE dtrain_store)
 
 if(DTRAIN_BUILD_WORKER)
   dtrain_torch_executable(library-tests

@@ -4,6 +4,9 @@
 #include <charconv>
 #include <cmath>
 #include <numeric>
+#include <utility>
+
+#include "dtrain/error.h"
 
 namespace dtrain {
 namespace {
@@ -125,6 +128,30 @@ std::string shell_quote(std::string_view word) {
     return std::string(word);
   }
   return "'" + replace_all(word, "'", "'\\''") + "'";
+}
+
+std::vector<std::string> split_shell_words(const std::string& command) {
+  std::vector<std::string> words;
+  bool in_word = false;
+  char quote = '\0';
+  for (std::size_t at = 0; at < command.size(); ++at) {
+    const char c = command[at];
+    if (quote == '\0' && trim({&c, 1}).empty()) {
+      in_word = false;
+      continue;
+    }
+    if (!std::exchange(in_word, true)) words.emplace_back();
+    if (c == '\\' && quote != '\'' && at + 1 < command.size()) {
+      words.back() += command[++at];
+    } else if (quote == '\0' ? c == '\'' || c == '"' : c == quote) {
+      quote = quote == '\0' ? c : '\0';
+    } else {
+      words.back() += c;
+    }
+  }
+  if (quote != '\0' || words.empty())
+    throw InputError("must be a command with its quotes closed, not " + in_quotes(command));
+  return words;
 }
 
 std::string count_of(std::int64_t count, std::string_view noun) {

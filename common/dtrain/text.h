@@ -46,6 +46,10 @@ std::string in_quotes(std::string_view text);
 /// `word` as a POSIX shell would need it typed.
 std::string shell_quote(std::string_view word);
 
+/// The words of a command, with a shell's quotes and backslashes but none of its expansions.
+/// Throws InputError.
+std::vector<std::string> split_shell_words(const std::string& command);
+
 /// "1 rank", "2 ranks".
 std::string count_of(std::int64_t count, std::string_view noun);
 

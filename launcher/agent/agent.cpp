@@ -6,6 +6,7 @@
 #include <set>
 
 #include "dtrain/text.h"
+#include "launcher/network/addresses.h"
 #include "launcher/plan/resolve.h"
 #include "rendezvous/wire.h"
 
@@ -17,14 +18,22 @@ using namespace std::chrono_literals;
 // Nobody asked for the logs in a temporary folder, and that may be in memory.
 constexpr std::uint64_t kTemporaryLogBytes = 32 << 20;
 
+// A node that shares the coordinator's machine got there over loopback, which is no use to others.
+StoreRoute route_for(const Reach& reach, const std::string& outside_address) {
+  if (is_loopback(reach.own_address) && !outside_address.empty()) {
+    return {outside_address, reach.port, interface_of(outside_address)};
+  }
+  return {reach.coordinator, reach.port, interface_of(reach.own_address)};
+}
+
 }  // namespace
 
 Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console, const Job& job,
-             StoreRoute store, Callbacks callbacks)
+             Reach reach, Callbacks callbacks)
     : io_(io),
       console_(console),
       job_(job),
-      store_(std::move(store)),
+      reach_(std::move(reach)),
       callbacks_(std::move(callbacks)),
       keeper_(
           io, keeper.connect(),
@@ -41,13 +50,12 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
           },
           [this] {
             release_output();
-            callbacks_.on_broken("its keeper process was killed");
+            callbacks_.on_broken("its keeper process has ended");
           }),
       progress_(job.ranks),
       needs_template_(job.forks),
       stacks_alarm_(io) {
   if (job.runs_python) python_.emplace();
-  for (const std::string& note : job.notes) console.say(note);
 }
 
 void Agent::execute(const NodeCommand& command) {
@@ -57,6 +65,10 @@ void Agent::execute(const NodeCommand& command) {
 void Agent::follow_terminal_size() {
   for (const auto& rank : ranks_) rank->output().follow_terminal_size();
   tell_keeper(keeper::Signal{SIGWINCH});
+}
+
+void Agent::run_no_longer_than(Time deadline) {
+  tell_keeper(keeper::Deadline{std::chrono::nanoseconds(deadline.time_since_epoch()).count()});
 }
 
 void Agent::release_output() {
@@ -69,6 +81,7 @@ void Agent::handle(const StartRanks& start) {
   stacks_alarm_.cancel();
   ranks_.clear();
   placement_ = start.placement;
+  store_ = route_for(reach_, start.outside_address);
   oom_.emplace();
   try {
     if (std::exchange(needs_template_, false)) start_template();
@@ -98,6 +111,7 @@ OutputTargets Agent::output_targets() const {
 
 Environment Agent::whole_environment(Environment variables) const {
   variables.insert(job_.machine.environment.begin(), job_.machine.environment.end());
+  variables.erase(kSecretVariable);
   return variables;
 }
 

@@ -25,10 +25,13 @@ class Agent {
 
   /// `job` and `console` must outlive the agent.
   Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console, const Job& job,
-        StoreRoute store, Callbacks callbacks);
+        Reach reach, Callbacks callbacks);
 
   void execute(const NodeCommand& command);
   void follow_terminal_size();
+
+  /// The keeper kills everything at `deadline`, unless this is called again first.
+  void run_no_longer_than(Time deadline);
 
   /// Passes on what has been written, and stops listening to the ranks and the template.
   void release_output();
@@ -59,6 +62,7 @@ class Agent {
   asio::io_context& io_;
   Console& console_;
   const Job& job_;
+  Reach reach_;
   StoreRoute store_;
   Callbacks callbacks_;
   Channel keeper_;

@@ -23,6 +23,9 @@ using Shape = config::Binding::Shape;
 
 constexpr std::string_view kSection = "launch.";
 
+// To clean up even if the keeper is killed.
+void become_subreaper() { ::prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
 Usage usage() {
   return {
       .description = "Start a rank per device and supervise them until the job ends.",
@@ -36,6 +39,7 @@ A flag beats a variable, which beats the config.
 Examples:
   dtrain launch --nproc-per-node 2 configs/fashion_mnist.yaml train.epochs=1
   dtrain launch --nproc-per-node auto --max-restarts 3 train.py --lr 0.1
+  dtrain launch --hostfile hosts configs/fashion_mnist.yaml
   dtrain launch --nproc-per-node 2 --dry-run --no-python ./my_program
 )"};
 }
@@ -117,13 +121,25 @@ JobRequest request_from_config(const std::vector<std::string>& target,
         strf("--module and --no-python are for programs, but {} is a config; leave them out",
              in_quotes(target[0])));
   }
+  Config shared = config;
+  shared.name.clear();
+  shared.launch = {};
+  shared.data.path.clear();
   return {.options = config.launch,
           .target = config.launch.command,
           .name = config.name,
-          .config_yaml = to_yaml(config)};
+          .config_yaml = to_yaml(config),
+          .shared_settings = config.launch.command.empty() ? to_yaml(shared) : "",
+          .data_path = config.data.format == DataFormat::kGenerated ? "" : config.data.path};
 }
 
 }  // namespace
+
+int agent_entry_command(const std::vector<std::string>& /*arguments*/) {
+  const Briefing briefing = read_briefing(STDIN_FILENO);
+  become_subreaper();
+  return run_briefed(briefing).exit_code;
+}
 
 int launch_command(const std::vector<std::string>& arguments) {
   std::vector<Option> options = launch_options();
@@ -144,11 +160,12 @@ int launch_command(const std::vector<std::string>& arguments) {
   JobRequest request = names_a_config(target[0])
                            ? request_from_config(target, settings)
                            : JobRequest{.options = load_launch_options(settings), .target = target};
+  request.meeting = arrange_meeting(request.options, machine.environment);
   Job job = resolve(std::move(request), std::move(machine));
   if (job.options().dry_run)
     return write_all(STDOUT_FILENO, describe_job(std::move(job))) ? EXIT_FAILURE : EXIT_SUCCESS;
 
-  ::prctl(PR_SET_CHILD_SUBREAPER, 1);  // to clean up even if the keeper is killed
+  if (!job.options().has_hosts()) become_subreaper();
   return run_job(std::move(job)).exit_code;
 }
 

@@ -45,7 +45,7 @@ void settle_inherited_state() {
 
 int dispatch(const std::vector<std::string>& arguments) {
   const std::map<std::string, int (*)(const std::vector<std::string>&)> commands{
-      {"launch", launch_command}, {"store", store_command}};
+      {"launch", launch_command}, {"agent", agent_entry_command}, {"store", store_command}};
   if (arguments.empty()) return print(STDERR_FILENO, kUsage, kExitBadInput);
   const std::string& name = arguments[0];
   if (name == "--help" || name == "-h" || name == "help")

@@ -3,14 +3,18 @@
 #include <string>
 
 #include "launcher/plan/job.h"
+#include "launcher/remote/briefing.h"
 #include "launcher/supervisor/verdict.h"
 
 namespace dtrain::launch {
 
-/// Runs `job` to its end, with its output on this process's stdout and stderr. When this returns
-/// no process of the job is left. It forks, so call it before starting threads.
-/// Throws InputError if the job cannot begin.
+/// Runs this launcher's part of `job` to its end, with the output on this process's stdout and
+/// stderr. When this returns no process of it is left. It forks, so call it before starting
+/// threads. Throws InputError if the job cannot begin.
 Verdict run_job(Job job);
+
+/// The same for an agent that ssh has started. One InputError lists all that its host lacks.
+Verdict run_briefed(const Briefing& briefing);
 
 /// Each rank's command and environment, as `--dry-run` prints them.
 std::string describe_job(Job job);

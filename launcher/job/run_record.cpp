@@ -15,7 +15,7 @@
 namespace dtrain::launch {
 namespace {
 
-bool is_in_temporary_folder(const Job& job) {
+bool needs_temporary_folder(const Job& job) {
   return job.options().run_dir.empty() && job.request.config_yaml.empty();
 }
 
@@ -33,7 +33,7 @@ fs::path temporary_pattern(const Job& job) {
 
 RunDirectory claim_directory(const Job& job) {
   if (!job.options().run_dir.empty()) return RunDirectory::claim(job.options().run_dir);
-  if (!is_in_temporary_folder(job)) return RunDirectory::claim_default(job.request.name);
+  if (!needs_temporary_folder(job)) return RunDirectory::claim_default(job.request.name);
   std::string root = temporary_pattern(job);
   if (::mkdtemp(root.data()) == nullptr) {
     throw InputError(strf("cannot create {}: {}; set TMPDIR or give --run-dir", in_quotes(root),
@@ -45,9 +45,10 @@ RunDirectory claim_directory(const Job& job) {
 JobPaths paths_in(const RunDirectory& directory, const Job& job) {
   const LaunchOptions& options = job.options();
   JobPaths paths{.run_dir = directory.root(),
+                 .config = directory.config(),
                  .logs = directory.logs(),
                  .logs_by_local_rank = !options.log_dir.empty() && options.log_dir != "/dev/null",
-                 .is_temporary = is_in_temporary_folder(job) &&
+                 .is_temporary = needs_temporary_folder(job) &&
                                  !(options.log_dir.empty() && relies_on_logs(options))};
   if (paths.logs_by_local_rank) {
     paths.logs =
@@ -57,7 +58,7 @@ JobPaths paths_in(const RunDirectory& directory, const Job& job) {
 }
 
 Json to_json(const Failure& failure) {
-  return {{"rank", failure.rank},
+  return {{"rank", failure.rank ? Json(*failure.rank) : Json()},
           {"host", failure.host},
           {"kind", name_of(failure.kind)},
           {"detail", failure.detail()},
@@ -75,13 +76,25 @@ Json to_json(const Failure& failure) {
 JobPaths preview_paths(const Job& job) {
   fs::path root = job.options().run_dir;
   if (root.empty())
-    root = is_in_temporary_folder(job) ? temporary_pattern(job)
+    root = needs_temporary_folder(job) ? temporary_pattern(job)
                                        : RunDirectory::default_path(job.request.name);
   return paths_in(RunDirectory(root), job);
 }
 
+JobPaths guest_paths(const Job& job, const fs::path& run_dir) {
+  std::error_code error;
+  fs::create_directories(run_dir, error);
+  if (error)
+    throw InputError(strf("cannot create the run directory {}: {}", in_quotes(run_dir.native()),
+                          error.message()));
+  JobPaths paths = paths_in(RunDirectory(run_dir), job);
+  paths.is_temporary = false;
+  return paths;
+}
+
 RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> warn)
-    : directory_(claim_directory(job)),
+    : is_in_temporary_folder_(needs_temporary_folder(job)),
+      directory_(claim_directory(job)),
       paths_(paths_in(directory_, job)),
       warn_(std::move(warn)),
       events_(directory_.events()),
@@ -93,7 +106,7 @@ RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> war
     throw InputError(
         strf("--log-dir: cannot create {}: {}", in_quotes(paths_.logs.native()), error.message()));
   }
-  if (is_in_temporary_folder(job) && !paths_.is_temporary)
+  if (needs_temporary_folder(job) && !paths_.is_temporary)
     warn_("the logs are in " + printable(paths_.logs.native()));
   if (!job.request.config_yaml.empty()) {
     replace_file(directory_.config(), job.request.config_yaml, Durability::kProcessCrash);
@@ -123,9 +136,10 @@ void RunRecord::write_summary(const Verdict& verdict) {
   write(directory_.summary(), to_text(summary, 2) + '\n');
   // As torchrun does, for a scheduler that reads the launcher's own error file.
   if (const auto& failure = verdict.failure; failure && !own_error_file_.empty()) {
-    const RecordedError made_up{.message = strf("rank {} {}", failure->rank, failure->detail()),
-                                .stack = join(failure->quote, "\n"),
-                                .time = static_cast<double>(std::time(nullptr))};
+    const RecordedError made_up{
+        .message = failure->rank ? failure->subject() + " " + failure->detail() : failure->detail(),
+        .stack = join(failure->quote, "\n"),
+        .time = static_cast<double>(std::time(nullptr))};
     write(own_error_file_,
           RecordedError::parse(failure->error_file).value_or(made_up).to_json(failure->exit_code));
   }

@@ -14,6 +14,10 @@ namespace dtrain::launch {
 /// Where the job's files would go. Touches nothing.
 JobPaths preview_paths(const Job& job);
 
+/// The paths on a node that uses the coordinator's run directory. It may or may not be the same
+/// folder there. Throws InputError if it cannot be made.
+JobPaths guest_paths(const Job& job, const fs::path& run_dir);
+
 /// The launcher's files in the run directory. Once the job runs, failing to write them is
 /// reported and does not stop it.
 class RunRecord {
@@ -23,6 +27,8 @@ class RunRecord {
 
   const JobPaths& paths() const { return paths_; }
 
+  bool is_in_temporary_folder() const { return is_in_temporary_folder_; }
+
   void append(const Record& record);
   void write_summary(const Verdict& verdict);
   void remove_if_temporary() const;
@@ -30,6 +36,7 @@ class RunRecord {
  private:
   void write(const fs::path& file, std::string_view content) const;
 
+  bool is_in_temporary_folder_;
   RunDirectory directory_;
   JobPaths paths_;
   std::function<void(const std::string&)> warn_;

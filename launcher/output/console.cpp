@@ -44,12 +44,13 @@ struct Console::Outlet {
   void pass_on() { sink.write(merger.take()); }
 
   void measure() {
-    if (is_terminal) merger.set_terminal_width(terminal_size(fd).columns);
+    if (is_terminal) merger.set_terminal_width(far_terminal.value_or(terminal_size(fd)).columns);
   }
 
   Stream stream;
   int fd;
   bool is_terminal;
+  std::optional<TerminalSize> far_terminal;
   LineMerger merger;
   Sink sink;
   std::vector<std::function<void()>> waiting;
@@ -126,9 +127,16 @@ std::unique_ptr<Console::Source> Console::open(Stream stream, const std::string&
   return std::make_unique<RankSource>(io_, *outlets_[stream], label, unfinished);
 }
 
+void Console::stand_in_for(const PerStream<std::optional<TerminalSize>>& terminals) {
+  for (const Stream stream : kStreams) {
+    outlets_[stream]->far_terminal = terminals[stream];
+    outlets_[stream]->is_terminal = terminals[stream].has_value();
+  }
+}
+
 std::optional<TerminalSize> Console::terminal(Stream stream) const {
   const int fd = outlets_[stream]->fd;
-  return ::isatty(fd) != 0 ? std::optional(terminal_size(fd)) : std::nullopt;
+  return ::isatty(fd) != 0 ? std::optional(terminal_size(fd)) : outlets_[stream]->far_terminal;
 }
 
 void Console::say(const std::string& message) {

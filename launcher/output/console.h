@@ -38,6 +38,9 @@ class Console {
 
   std::unique_ptr<Source> open(Stream stream, const std::string& label, Unfinished unfinished);
 
+  /// For an agent whose streams lead, through ssh, to these terminals of its launcher.
+  void stand_in_for(const PerStream<std::optional<TerminalSize>>& terminals);
+
   /// Nothing unless the stream is a terminal.
   std::optional<TerminalSize> terminal(Stream stream) const;
 

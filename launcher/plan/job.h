@@ -4,7 +4,9 @@
 #include <vector>
 
 #include "dtrain/config/launch_options.h"
+#include "launcher/network/protocol.h"
 #include "launcher/plan/machine.h"
+#include "launcher/plan/meeting.h"
 
 namespace dtrain::launch {
 
@@ -14,12 +16,19 @@ struct JobRequest {
   /// A script, module or program and its arguments. Empty for the built-in worker.
   std::vector<std::string> target;
   std::string name;
-  std::string config_yaml;  ///< With every default filled in. Empty for a job without a config.
+  std::string config_yaml;      ///< With every default filled in. Empty for a job without a config.
+  std::string shared_settings;  ///< The part of the config that all nodes must agree on.
+  fs::path data_path;
+  Meeting meeting;
+  /// Set in what a host is sent: the name that the user knows it by, and its devices.
+  std::string host_name;
+  std::vector<int> slots;
 };
 
 /// Where a job's files go on one node.
 struct JobPaths {
   fs::path run_dir;
+  fs::path config;
   fs::path logs;
   bool logs_by_local_rank = false;  ///< torchrun's layout, under --log-dir.
   bool is_temporary = false;        ///< The run directory is removed unless the job fails.
@@ -42,10 +51,19 @@ struct Job {
   bool runs_python = false;  ///< Also true of a program that is Python, or a script for it.
   bool forks = false;
   std::vector<std::vector<int>> cpus;  ///< Of each local rank; empty without --numa-binding.
-  std::vector<std::string> devices;    ///< Of each local rank, for --virtual-local-rank.
+  std::vector<std::string> devices;    ///< Of each local rank, with slots or --virtual-local-rank.
   std::vector<std::string> notes;      ///< To tell the user.
 
   const LaunchOptions& options() const { return request.options; }
+  const Meeting& meeting() const { return request.meeting; }
 };
+
+/// The request as one of its hosts is to see it.
+JobRequest request_for_host(JobRequest request, int node_rank);
+
+/// The node rank of the host that runs `rank` at first, or -1.
+int host_of_rank(const Job& job, std::int64_t rank);
+
+protocol::Identity identity_of(const JobRequest& request);
 
 }  // namespace dtrain::launch

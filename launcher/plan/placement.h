@@ -14,7 +14,14 @@ struct Placement {
   int world_size = 1;
 };
 
-/// How a node reaches the store.
+/// How a node got through to the coordinator.
+struct Reach {
+  std::string coordinator;
+  std::uint16_t port = 0;
+  std::string own_address;
+};
+
+/// What a node's ranks are told about the network.
 struct StoreRoute {
   std::string address;
   std::uint16_t port = 0;

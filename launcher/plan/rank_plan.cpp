@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "dtrain/config/launch_syntax.h"
-#include "dtrain/run_directory.h"
 #include "dtrain/text.h"
 #include "rendezvous/error_file.h"
 #include "rendezvous/progress.h"
@@ -12,7 +11,7 @@ namespace dtrain::launch {
 namespace {
 
 std::vector<std::string> plan_arguments(const Job& job, int local_rank) {
-  if (job.kind == Job::Kind::kWorker) return {RunDirectory(job.paths.run_dir).config()};
+  if (job.kind == Job::Kind::kWorker) return {job.paths.config};
   std::vector<std::string> arguments;
   if (job.options().local_rank && !job.options().use_env)
     arguments.push_back(strf("--local-rank={}", local_rank));
@@ -44,6 +43,8 @@ Environment plan_defaults(const Job& job, const StoreRoute& store) {
   // A wrapper script may well start a Python, whose crash should give a stack too.
   if (job.kind == Job::Kind::kProgram && !job.runs_python) defaults["PYTHONFAULTHANDLER"] = "1";
   if (!store.interface.empty()) defaults["GLOO_SOCKET_IFNAME"] = store.interface;
+  if (!store.interface.empty() && job.meeting().nodes.max > 1)
+    defaults["NCCL_SOCKET_IFNAME"] = store.interface;
   std::erase_if(defaults,
                 [&](const auto& entry) { return job.machine.environment.contains(entry.first); });
   return defaults;
@@ -57,6 +58,8 @@ void add_job_variables(Environment& variables, const Job& job, const StoreRoute&
                     {"TORCHELASTIC_RUN_ID", job.run_id},
                     {"TORCHELASTIC_SIGNALS_TO_HANDLE", join(options.signals_to_handle, ",")}});
   if (!job.paths.is_temporary) variables[kRunDirVariable] = job.paths.run_dir;
+  if (!job.devices.empty() && !options.virtual_local_rank)
+    variables["CUDA_VISIBLE_DEVICES"] = join(job.devices, ",");
   variables.insert(options.env.begin(), options.env.end());
   variables.merge(plan_defaults(job, store));
 }
@@ -65,6 +68,9 @@ std::string plan_label(const Job& job, const RankEnvironment& place) {
   const LaunchOptions& options = job.options();
   std::string label = options.log_line_prefix_template.empty() ? "[${role_name}${local_rank}]:"
                                                                : options.log_line_prefix_template;
+  // One console for several hosts would show each local rank many times over.
+  if (options.log_line_prefix_template.empty() && !job.request.host_name.empty())
+    label = "[${role_name}${rank}]:";
   const Environment values{{"role_name", options.role},
                            {"local_rank", std::to_string(place.local_rank)},
                            {"rank", std::to_string(place.rank)},
@@ -131,13 +137,19 @@ RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute&
     plan.variables["LOCAL_RANK"] = "0";
     plan.variables["CUDA_VISIBLE_DEVICES"] = job.devices.at(slot);
   }
+  if (job.meeting().under_srun) {
+    // SLURM's tasks are the launchers, but ignite and others expect them to be the ranks.
+    plan.variables.insert({{"SLURM_PROCID", std::to_string(place.rank)},
+                           {"SLURM_LOCALID", plan.variables["LOCAL_RANK"]},
+                           {"SLURM_NTASKS", std::to_string(place.world_size)}});
+  }
   add_job_variables(plan.variables, job, store);
   return plan;
 }
 
 RankPlan plan_template(const Job& job, const StoreRoute& store) {
   RankPlan plan{.command = plan_command(job, plan_arguments(job, 0)),
-                .log_dir = job.paths.logs / "template"};
+                .log_dir = job.paths.logs / "template" / job.machine.host};
   for (const Stream stream : kStreams) plan.streams[stream] = plan_stream(job.options(), 0, stream);
   for (const Stream stream : kStreams) plan.streams[stream].log_is_due = false;
   add_job_variables(plan.variables, job, store);

@@ -15,7 +15,20 @@
 namespace dtrain::launch {
 namespace {
 
+std::string read_input(const fs::path& file, std::string_view option) {
+  constexpr std::size_t kLongest = 16 << 20;
+  try {
+    std::string content = read_file(file, kLongest);
+    if (content.size() == kLongest)
+      throw InputError(strf("{}: {} is over 16 MiB long", option, in_quotes(file.native())));
+    return content;
+  } catch (const std::system_error& error) {
+    throw InputError(strf("{}: {}", option, error.what()));
+  }
+}
+
 int count_ranks(const std::string& asked, const Machine& machine) {
+  if (asked.empty()) return 1;
   if (const auto count = config::parse_integer(asked)) return static_cast<int>(*count);
   const std::string word = to_lower(asked);
   if (word == "gpu" && machine.gpus == 0) {
@@ -149,27 +162,74 @@ std::vector<std::string> assign_devices(const Job& job) {
   Environment environment = job.options().env;
   environment.insert(job.machine.environment.begin(), job.machine.environment.end());
   const auto visible = environment.find("CUDA_VISIBLE_DEVICES");
+  const auto listed =
+      visible == environment.end() ? std::nullopt : std::optional(split(visible->second, ','));
+  const std::vector<int>& slots = job.request.slots;
+  const bool gpus_are_hidden = listed && (listed->empty() || listed->front() == "-1");
+  if (!job.options().virtual_local_rank && (slots.empty() || gpus_are_hidden)) return {};
   std::vector<std::string> devices;
-  if (visible == environment.end()) {
-    for (int index = 0; index < job.ranks; ++index) devices.push_back(std::to_string(index));
-    return devices;
-  }
-  for (const std::string& device : split(visible->second, ',')) devices.emplace_back(trim(device));
-  if (std::ssize(devices) < job.ranks) {
-    throw InputError(
-        strf("--virtual-local-rank needs a device for each of {}, but CUDA_VISIBLE_DEVICES is {}",
-             count_of(job.ranks, "rank"), in_quotes(visible->second)));
+  for (std::size_t rank = 0; std::cmp_less(rank, job.ranks); ++rank) {
+    const std::size_t slot = slots.empty() ? rank : static_cast<std::size_t>(slots[rank]);
+    if (listed && slot >= listed->size()) {
+      throw InputError(strf(
+          "{} needs a device for each of {}, but CUDA_VISIBLE_DEVICES is {}, which has no entry {}",
+          slots.empty() ? "--virtual-local-rank" : "the host", count_of(job.ranks, "rank"),
+          in_quotes(visible->second), slot));
+    }
+    devices.emplace_back(listed ? trim((*listed)[slot]) : std::to_string(slot));
   }
   return devices;
 }
 
+std::vector<Host> read_hosts(const LaunchOptions& options) {
+  if (!options.hostfile.empty() && !options.hosts.empty())
+    throw InputError("--hostfile and --hosts cannot go together; give one of them");
+  if (!options.has_hosts()) {
+    if (!options.include.empty() || !options.exclude.empty())
+      throw InputError("--include and --exclude need --hostfile or --hosts");
+    return {};
+  }
+  return select_hosts(options.hosts.empty()
+                          ? parse_hostfile(read_input(options.hostfile, "--hostfile"),
+                                           printable(fs::proximate(options.hostfile).native()))
+                          : parse_host_list(options.hosts),
+                      options.include, options.exclude);
+}
+
 }  // namespace
+
+Meeting arrange_meeting(const LaunchOptions& options, const Environment& environment) {
+  Meeting meeting = plan_meeting(options, environment, read_hosts(options));
+  meeting.secret =
+      trim(options.secret_file.empty() ? value_of(environment, kSecretVariable)
+                                       : read_input(options.secret_file, "--secret-file"));
+  if (meeting.secret.empty() && !options.secret_file.empty()) {
+    throw InputError(
+        strf("--secret-file: {} is empty; fill it, for example with `openssl rand -hex 32`",
+             in_quotes(options.secret_file.native())));
+  }
+  if (meeting.secret.empty() && !meeting.hosts.empty())
+    meeting.secret = random_id() + random_id() + random_id();
+  return meeting;
+}
 
 Job resolve(JobRequest request, Machine machine) {
   Job job{.request = std::move(request), .machine = std::move(machine)};
   const LaunchOptions& options = job.options();
-  job.run_id = options.rdzv_id.empty() || options.standalone ? random_id() : options.rdzv_id;
-  job.ranks = count_ranks(options.nproc_per_node, job.machine);
+  const Meeting& meeting = job.meeting();
+  job.run_id = meeting.job_id.empty() ? random_id() : meeting.job_id;
+  if (!meeting.hosts.empty()) return job;  // each host resolves the rest for itself
+  if (meeting.nodes.max > 1 && meeting.secret.empty()) {
+    job.notes.emplace_back(
+        "warning: the job has no secret, so anyone who can reach its port can join it; set "
+        "DTRAIN_SECRET or give --secret-file on every node");
+  }
+  job.ranks = job.request.slots.empty() ? count_ranks(options.nproc_per_node, job.machine)
+                                        : static_cast<int>(job.request.slots.size());
+  if (meeting.nodes.max == 1 && options.stdin_rank >= job.ranks) {
+    throw InputError(
+        strf("--stdin-rank is {}, but the last rank is {}", *options.stdin_rank, job.ranks - 1));
+  }
   job.kind = classify(job.request, job.machine);
   if (job.kind == Job::Kind::kWorker) job.runner = find_worker(job.machine);
   if (job.kind == Job::Kind::kPython) job.runner = find_python(job.machine);
@@ -178,9 +238,11 @@ Job resolve(JobRequest request, Machine machine) {
                               find_program(job.request.target[0], job.machine.environment))
                         : job.kind == Job::Kind::kPython;
   choose_start_method(job);
-  if (options.virtual_local_rank) job.devices = assign_devices(job);
+  job.devices = assign_devices(job);
   if (options.numa_binding != NumaBinding::kNone) {
-    job.cpus = plan_cpus(read_topology(job.machine.environment), options.numa_binding, job.ranks);
+    Environment environment = job.machine.environment;
+    if (!job.devices.empty()) environment["CUDA_VISIBLE_DEVICES"] = join(job.devices, ",");
+    job.cpus = plan_cpus(read_topology(environment), options.numa_binding, job.ranks);
   }
   return job;
 }

@@ -13,6 +13,9 @@ class NotFoundError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// plan_meeting, with the hostfile and the secret read. Throws InputError.
+Meeting arrange_meeting(const LaunchOptions& options, const Environment& environment);
+
 /// Works out how many ranks this machine runs, and with which program. Leaves `paths` empty.
 /// Throws InputError or NotFoundError.
 Job resolve(JobRequest request, Machine machine);

@@ -7,11 +7,6 @@
 #include "rendezvous/wire.h"
 
 namespace dtrain::launch {
-namespace {
-
-constexpr std::size_t kMaxMessageBytes = 64 << 20;
-
-}  // namespace
 
 Channel::Channel(asio::io_context& io, UniqueFd socket, OnMessage on_message, OnClosed on_closed)
     : socket_(io, socket.release()),
@@ -51,7 +46,7 @@ void Channel::deliver() {
   std::string_view rest = incoming_;
   while (rest.size() >= wire::kFrameHeaderBytes) {
     const auto header = wire::decode<wire::FrameHeader>(rest.substr(0, wire::kFrameHeaderBytes));
-    if (header.size > kMaxMessageBytes || header.descriptors > incoming_descriptors_.size()) {
+    if (header.size > limit_ || header.descriptors > incoming_descriptors_.size()) {
       throw wire::MalformedMessage();
     }
     if (rest.size() < wire::kFrameHeaderBytes + header.size) break;

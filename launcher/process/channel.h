@@ -21,9 +21,14 @@ class Channel {
       std::function<void(std::string_view message, std::vector<UniqueFd> descriptors)>;
   using OnClosed = std::function<void()>;
 
+  static constexpr std::size_t kMaxMessageBytes = 64 << 20;
+
   Channel(asio::io_context& io, UniqueFd socket, OnMessage on_message, OnClosed on_closed);
 
   void send(const std::string& message, std::vector<UniqueFd> descriptors = {});
+
+  /// A peer that announces a longer message is cut off.
+  void limit_messages_to(std::size_t bytes) { limit_ = bytes; }
 
  private:
   struct Outgoing {
@@ -41,6 +46,7 @@ class Channel {
   asio::posix::stream_descriptor socket_;
   OnMessage on_message_;
   OnClosed on_closed_;
+  std::size_t limit_ = kMaxMessageBytes;
   std::string incoming_;
   std::vector<UniqueFd> incoming_descriptors_;
   std::deque<Outgoing> outgoing_;

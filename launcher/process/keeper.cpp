@@ -30,9 +30,11 @@ class Keeper {
       : io_(io),
         child_signals_(io, SIGCHLD),
         alarm_(io),
+        deadline_alarm_(io),
         agent_(
             io, std::move(lifeline),
             [this](std::string_view message, std::vector<UniqueFd> descriptors) {
+              if (abandoned_) return;
               descriptors_ = std::move(descriptors);
               std::visit([this](const auto& request) { handle(request); },
                          wire::decode<keeper::Request>(message));
@@ -52,7 +54,10 @@ class Keeper {
     kKilling,
   };
 
-  void report(const keeper::Report& message) { agent_.send(wire::encode(message)); }
+  // Deaths that come of being abandoned are not the ranks' own, and must not be taken for a cause.
+  void report(const keeper::Report& message) {
+    if (!abandoned_) agent_.send(wire::encode(message));
+  }
 
   void handle(const keeper::StartTemplate& start) {
     const auto on_forked = [this](const keeper::Start& rank, pid_t pid) {
@@ -107,6 +112,11 @@ class Keeper {
     phase_ = Phase::kKilling;
     if (is_forking()) drop_template("the template process did not answer");
     if (template_) settle(template_->take_pending());
+  }
+
+  void handle(const keeper::Deadline& deadline) {
+    deadline_alarm_.set(Time(std::chrono::nanoseconds(deadline.steady_nanoseconds)),
+                        [this] { abandon(); });
   }
 
   void abandon() {
@@ -234,6 +244,7 @@ class Keeper {
   asio::io_context& io_;
   asio::signal_set child_signals_;
   Alarm alarm_;
+  Alarm deadline_alarm_;
   Channel agent_;
   std::vector<UniqueFd> descriptors_;  // of the request in hand
   std::optional<ForkTemplate> template_;

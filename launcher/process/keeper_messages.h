@@ -42,7 +42,13 @@ struct Kill {
   int attempt = 0;
 };
 
-using Request = std::variant<StartTemplate, Start, Signal, Stop, Kill>;
+/// The keeper kills everything at this time unless it hears of a later one. That holds even if the
+/// agent is frozen.
+struct Deadline {
+  std::int64_t steady_nanoseconds = 0;
+};
+
+using Request = std::variant<StartTemplate, Start, Signal, Stop, Kill, Deadline>;
 
 struct Started {
   int attempt = 0;

@@ -6,12 +6,11 @@
 #include <vector>
 
 #include "launcher/supervisor/messages.h"
+#include "launcher/supervisor/roster.h"
 #include "launcher/supervisor/verdict.h"
 
 // What the supervisor asks its driver to do.
 namespace dtrain::launch {
-
-using NodeId = int;
 
 struct Command {
   NodeId node = 0;
@@ -23,6 +22,7 @@ struct ResetStore {};
 /// A message for the user.
 struct Say {
   std::string text;
+  bool to_all_nodes = false;  ///< Also on those that have a launcher of their own.
 };
 
 /// A line for events.jsonl.
@@ -34,12 +34,18 @@ struct Record {
   Fields fields;
 };
 
+/// Lets a node go that has asked to leave.
+struct Dismiss {
+  NodeId node = 0;
+  Verdict verdict;
+};
+
 /// The last action.
 struct Finish {
   Verdict verdict;
 };
 
-using Action = std::variant<Command, ResetStore, Say, Record, Finish>;
+using Action = std::variant<Command, ResetStore, Say, Record, Dismiss, Finish>;
 using Actions = std::vector<Action>;
 
 }  // namespace dtrain::launch

@@ -4,23 +4,25 @@
 #include <csignal>
 #include <utility>
 
+#include "dtrain/overloaded.h"
 #include "dtrain/signals.h"
 #include "dtrain/text.h"
 #include "launcher/supervisor/blame.h"
 
 namespace dtrain::launch {
 
-Attempt::Attempt(int number, std::vector<Node> nodes, const Timeouts& timeouts, Actions& actions,
-                 Time now)
-    : number_(number), nodes_(std::move(nodes)), timeouts_(timeouts), actions_(actions) {
-  for (const Node& node : nodes_)
+Attempt::Attempt(int number, const std::vector<Node>& nodes, const Timeouts& timeouts,
+                 Actions& actions, Time now)
+    : number_(number), timeouts_(timeouts), actions_(actions) {
+  for (const Node& node : nodes)
     ranks_.insert(ranks_.end(), static_cast<std::size_t>(node.ranks), {.host = node.host});
-  actions_.emplace_back(Record{"attempt_started", number_, {{"world_size", world_size()}}});
-  Placement placement{.attempt = number_,
-                      .node_count = static_cast<int>(nodes_.size()),
-                      .world_size = world_size()};
-  for (const Node& node : nodes_) {
+  Placement placement{
+      .attempt = number_, .node_count = static_cast<int>(nodes.size()), .world_size = world_size()};
+  actions_.emplace_back(Record{
+      "attempt_started", number_, {{"world_size", world_size()}, {"nodes", placement.node_count}}});
+  for (const Node& node : nodes) {
     busy_nodes_.insert(node.id);
+    spans_[node.id] = {placement.first_rank, placement.first_rank + node.ranks};
     actions_.emplace_back(Command{node.id, StartRanks{placement}});
     placement.node_rank += 1;
     placement.first_rank += node.ranks;
@@ -29,11 +31,23 @@ Attempt::Attempt(int number, std::vector<Node> nodes, const Timeouts& timeouts, 
 }
 
 void Attempt::on_report(NodeId node, const NodeReport& report, Time now) {
+  if (is_over() || !busy_nodes_.contains(node) || !is_about_own_ranks(node, report)) return;
   std::visit(
       [&](const auto& message) {
-        if (message.attempt == number_ && busy_nodes_.contains(node) && !is_over())
-          handle(node, message, now);
+        if (message.attempt == number_) handle(node, message, now);
       },
+      report);
+}
+
+bool Attempt::is_about_own_ranks(NodeId node, const NodeReport& report) const {
+  const auto is_own = [this, node](const auto& about) {
+    const auto [first, end] = spans_.at(node);
+    return about.rank >= first && about.rank < end && !at(ranks_, about.rank).end;
+  };
+  return std::visit(
+      Overloaded{is_own,
+                 [&](const RanksInspected& all) { return std::ranges::all_of(all.ranks, is_own); },
+                 [](const NodeQuiet&) { return true; }},
       report);
 }
 
@@ -80,29 +94,39 @@ void Attempt::handle(NodeId /*node*/, const RankEnded& ended, Time now) {
 
 void Attempt::handle(NodeId node, const RanksInspected& inspected, Time now) {
   const bool is_awaited = phase_ == (inspected.with_stacks ? Phase::kInspecting : Phase::kRunning);
-  if (!is_awaited || awaited_nodes_.erase(node) == 0) return;
+  if (!is_awaited || !awaited_nodes_.contains(node)) return;
   for (const RankSnapshot& snapshot : inspected.ranks) history(snapshot.rank).snapshot = snapshot;
-  if (!awaited_nodes_.empty()) return;
-  if (inspected.with_stacks) return stop(SIGTERM, now);
-  check_progress(now);
+  stop_awaiting(node, now);
+}
+
+void Attempt::stop_awaiting(NodeId node, Time now) {
+  if (awaited_nodes_.erase(node) == 0 || !awaited_nodes_.empty()) return;
+  if (phase_ == Phase::kInspecting) stop(SIGTERM, now);
+  if (phase_ == Phase::kRunning) check_progress(now);
 }
 
 void Attempt::handle(NodeId node, const NodeQuiet& /*quiet*/, Time /*now*/) {
+  if (phase_ < Phase::kStopping) return;
   busy_nodes_.erase(node);
   if (busy_nodes_.empty()) enter(Phase::kOver, kNever);
 }
 
 void Attempt::on_node_lost(NodeId node, const std::string& reason, Time now) {
-  if (busy_nodes_.erase(node) == 0 || is_over()) return;
-  if (phase_ < Phase::kStopping) {
-    int first_rank = 0;
-    for (auto other = nodes_.begin(); other->id != node; ++other) first_rank += other->ranks;
-    lost_node_ = history(first_rank).as_failure(first_rank);
+  if (is_over() || busy_nodes_.erase(node) == 0) return;
+  std::vector<int> lost;
+  for (auto [rank, end] = spans_.at(node); rank < end; ++rank) {
+    if (!history(rank).end) lost.push_back(rank);
+  }
+  // A node that is cut off is missed by the other ranks long before its heartbeat is.
+  if (!lost.empty() && !lost_node_ && (phase_ < Phase::kStopping || failed_)) {
+    lost_node_ = history(lost[0]).as_failure(lost[0]);
     lost_node_->kind = FailureKind::kNodeLost;
     lost_node_->how = "was lost with its node: " + reason;
-    lost_node_->permanent = true;
+    lost_node_->also_failed.assign(lost.begin() + 1, lost.end());
+    lost_node_->log_dir.clear();
     stop(SIGTERM, now);
   }
+  stop_awaiting(node, now);
   if (busy_nodes_.empty()) enter(Phase::kOver, kNever);
 }
 
@@ -191,18 +215,18 @@ void Attempt::inspect(Time now) {
 void Attempt::stop(int signal, Time now) {
   if (phase_ >= Phase::kStopping) return;
   tell_nodes(StopRanks{number_, signal});
-  enter(Phase::kStopping, now + timeouts_.grace);
+  enter(busy_nodes_.empty() ? Phase::kOver : Phase::kStopping, now + timeouts_.grace);
 }
 
 void Attempt::kill(Time now) {
   if (phase_ >= Phase::kKilling) return;
   tell_nodes(KillRanks{number_});
-  enter(Phase::kKilling, now + timeouts_.kill);
+  enter(Phase::kKilling, now + std::max(timeouts_.kill, timeouts_.heartbeat));
 }
 
 std::optional<Failure> Attempt::failure() const {
-  if (lost_node_ || !failed_) return lost_node_;
-  return assign_blame(ranks_);
+  if (lost_node_ && !has_own_failure(ranks_)) return lost_node_;
+  return failed_ ? std::optional(assign_blame(ranks_)) : std::nullopt;
 }
 
 void Attempt::enter(Phase phase, Time deadline) {

@@ -12,12 +12,6 @@
 
 namespace dtrain::launch {
 
-struct Node {
-  NodeId id = 0;
-  std::string host;
-  int ranks = 1;
-};
-
 struct Timeouts {
   /// Between asking processes to end and killing them.
   Duration grace = std::chrono::seconds(30);
@@ -31,6 +25,8 @@ struct Timeouts {
   Duration pause = std::chrono::seconds(1);
   /// For processes to vanish after SIGKILL. One that is stuck in a driver never does.
   Duration kill = std::chrono::seconds(10);
+  /// After which a node that has not heard from us is sure to have killed its ranks.
+  Duration heartbeat = std::chrono::seconds(10);
 };
 
 /// One run of all ranks, from their start until none of their processes is left. It does no I/O.
@@ -41,7 +37,7 @@ struct Timeouts {
 class Attempt {
  public:
   /// Appends to `actions`, now and in every later call.
-  Attempt(int number, std::vector<Node> nodes, const Timeouts& timeouts, Actions& actions,
+  Attempt(int number, const std::vector<Node>& nodes, const Timeouts& timeouts, Actions& actions,
           Time now);
 
   void on_report(NodeId node, const NodeReport& report, Time now);
@@ -58,6 +54,9 @@ class Attempt {
   Time deadline() const;
   int number() const { return number_; }
   int world_size() const { return static_cast<int>(ranks_.size()); }
+  int node_count() const { return static_cast<int>(spans_.size()); }
+  bool includes(NodeId node) const { return spans_.contains(node); }
+  bool is_in_full_swing() const { return phase_ == Phase::kRunning && ended_ == 0; }
   bool is_over() const { return phase_ == Phase::kOver; }
 
   /// Whether every rank ended well without having been asked to.
@@ -79,10 +78,12 @@ class Attempt {
   void handle(NodeId node, const RankEnded& ended, Time now);
   void handle(NodeId node, const RanksInspected& inspected, Time now);
   void handle(NodeId node, const NodeQuiet& quiet, Time now);
+  bool is_about_own_ranks(NodeId node, const NodeReport& report) const;
   void on_deadline(Time now);
   void watch_pauses(Time now);
   Time deadline_of(const Pause& pause) const;
   void request_snapshots(bool with_stacks);
+  void stop_awaiting(NodeId node, Time now);
   void check_progress(Time now);
   void inspect(Time now);
   void enter(Phase phase, Time deadline);
@@ -92,7 +93,8 @@ class Attempt {
   std::vector<int> living_ranks() const;
 
   int number_;
-  std::vector<Node> nodes_;
+  std::map<NodeId, std::pair<int, int>>
+      spans_;  // each node's first rank, and the one after its last
   Timeouts timeouts_;
   Actions& actions_;
   History ranks_;

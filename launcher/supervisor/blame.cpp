@@ -30,7 +30,7 @@ class Inquiry {
     Failure failure = find_cause();
     const auto others = [&](Role role) {
       std::vector<int> ranks = with_role(role);
-      std::erase(ranks, failure.rank);
+      std::erase(ranks, failure.rank.value_or(-1));
       return ranks;
     };
     failure.also_failed = others(Role::kCulprit);
@@ -111,7 +111,7 @@ class Inquiry {
   }
 
   static Failure as_seen_by(const Failure& victim, Failure cause) {
-    cause.context.push_back(strf("rank {} saw: {}", victim.rank, victim.message));
+    cause.context.push_back(strf("rank {} saw: {}", victim.rank.value_or(0), victim.message));
     return cause;
   }
 
@@ -126,6 +126,12 @@ class Inquiry {
 };
 
 }  // namespace
+
+bool has_own_failure(const History& history) {
+  return std::ranges::any_of(history, [](const auto& rank) {
+    return role_of(rank) == Role::kCulprit && !rank.was_asked_to_stop;
+  });
+}
 
 Failure assign_blame(const History& history) { return Inquiry(history).conclude(); }
 

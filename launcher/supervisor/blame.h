@@ -8,4 +8,7 @@ namespace dtrain::launch {
 /// The first rank to exit is often only the first to notice.
 Failure assign_blame(const History& history);
 
+/// Whether a rank failed of itself, before any was asked to stop.
+bool has_own_failure(const History& history);
+
 }  // namespace dtrain::launch

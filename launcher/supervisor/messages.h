@@ -13,6 +13,8 @@ namespace dtrain::launch {
 
 struct StartRanks {
   Placement placement;
+  /// Where nodes on other machines reach the coordinator, if there are any. The driver fills it in.
+  std::string outside_address;
 };
 
 /// For the ranks themselves, not their children.

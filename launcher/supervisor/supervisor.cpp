@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "dtrain/error.h"
 #include "dtrain/signals.h"
 #include "dtrain/text.h"
 
@@ -18,9 +19,43 @@ constexpr Duration kYoung = 1s;
 constexpr int kImmediateRestarts = 5;
 constexpr Duration kFirstBackoff = 50ms;
 
+// While nodes are missing, say so soon after a change, and now and then.
+constexpr Duration kTellAfterChange = 1s;
+constexpr Duration kTellAgain = 30s;
+
+Failure gathering_failure(std::string how, int exit_code) {
+  return {.kind = FailureKind::kRendezvous,
+          .rank = std::nullopt,
+          .how = std::move(how),
+          .exit_code = exit_code};
+}
+
 }  // namespace
 
-void Supervisor::start(Time now) { start_attempt(now); }
+Supervisor::Supervisor(SupervisorOptions options, Time now)
+    : options_(std::move(options)),
+      roster_(options_.membership.min_nodes, options_.membership.max_nodes,
+              options_.membership.expected),
+      phase_began_(now),
+      not_before_(now),
+      tell_at_(now + kTellAfterChange) {}
+
+std::optional<std::string> Supervisor::on_join(const Node& node, Time now) {
+  if (finished_ || interrupt_ != 0) return "the job is ending";
+  if (auto refusal = roster_.add(node)) return refusal;
+  const MembershipOptions& membership = options_.membership;
+  if (membership.max_nodes > 1) record("node_joined", {{"host", node.host}, {"ranks", node.ranks}});
+  last_join_ = now;
+  tell_at_ = std::min(tell_at_, now + kTellAfterChange);
+  if (attempt_ && attempt_->node_count() < membership.max_nodes) {
+    grow_at_ = std::min(grow_at_,
+                        roster_.size() >= membership.max_nodes ? now : now + membership.last_call);
+  } else if (attempt_) {
+    actions_.emplace_back(Say{printable(node.host) + " has joined, and stands by as a spare"});
+  }
+  advance(now);
+  return std::nullopt;
+}
 
 void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
   if (attempt_) attempt_->on_report(node, report, now);
@@ -28,25 +63,45 @@ void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
 }
 
 void Supervisor::on_node_lost(NodeId node, const std::string& reason, Time now) {
-  if (restart_at_ != kNever) return finish();
+  if (finished_) return;
+  leavers_.erase(node);
+  if (const auto lost = roster_.remove(node); lost && options_.membership.max_nodes > 1) {
+    actions_.emplace_back(Say{strf("lost the node {}: {}", printable(lost->host), reason)});
+    record("node_lost", {{"host", lost->host}, {"detail", reason}});
+    tell_at_ = now + kTellAfterChange;
+  }
   if (attempt_) attempt_->on_node_lost(node, reason, now);
   advance(now);
 }
 
+void Supervisor::on_node_interrupted(NodeId node, int signal, Time now) {
+  if (finished_ || interrupt_ != 0) return;
+  const bool is_needed = attempt_ && attempt_->includes(node);
+  if (is_needed && roster_.size() <= options_.membership.min_nodes && !leavers_.contains(node))
+    return on_interrupt(signal, now);
+  const auto leaver = roster_.remove(node);
+  if (!leaver) return;
+  leavers_[node] = signal;
+  actions_.emplace_back(
+      Say{strf("{} is leaving the job on {}", printable(leaver->host), signal_name(signal))});
+  record("node_left", {{"host", leaver->host}});
+  if (is_needed) attempt_->stop(SIGTERM, now);
+  advance(now);
+}
+
 void Supervisor::on_interrupt(int signal, Time now) {
+  if (finished_) return;
   if (interrupt_ != 0) {
     const bool is_from_keyboard = signal == SIGINT || signal == SIGQUIT;
     if (attempt_ && is_from_keyboard && now - interrupted_at_ >= kEcho) attempt_->kill(now);
     return;
   }
-  if (!attempt_ && restart_at_ == kNever) return;
   interrupt_ = signal;
   interrupted_at_ = now;
-  actions_.emplace_back(Record{"interrupted", attempts_ - 1, {{"signal", signal_name(signal)}}});
+  record("interrupted", {{"signal", signal_name(signal)}});
   if (!attempt_) {
     actions_.emplace_back(Say{"stopped by " + signal_name(signal)});
-    failure_.reset();  // already told, and a restart was due
-    return finish();
+    return finish(std::nullopt);
   }
   actions_.emplace_back(Say{strf("stopping on {}; the ranks have {} to end{}", signal_name(signal),
                                  format_seconds(to_seconds(options_.timeouts.grace)),
@@ -58,69 +113,140 @@ void Supervisor::forward(int signal) {
   if (attempt_) attempt_->forward(signal);
 }
 
+void Supervisor::abandon(const std::string& problems) {
+  if (!finished_ && attempts_ == 0) finish(gathering_failure(problems, kExitBadInput));
+}
+
 void Supervisor::on_tick(Time now) {
   if (attempt_) attempt_->on_tick(now);
-  if (now >= restart_at_) start_attempt(now);
   advance(now);
 }
 
-Time Supervisor::deadline() const { return attempt_ ? attempt_->deadline() : restart_at_; }
-
-void Supervisor::start_attempt(Time now) {
-  restart_at_ = kNever;
-  attempt_started_ = now;
-  actions_.emplace_back(ResetStore{});
-  world_size_ =
-      attempt_.emplace(attempts_++, options_.nodes, options_.timeouts, actions_, now).world_size();
+Time Supervisor::deadline() const {
+  if (finished_) return kNever;
+  if (attempt_) return std::min(attempt_->deadline(), grow_at_);
+  if (roster_.size() >= nodes_needed()) return start_time();
+  return std::min(tell_at_, phase_began_ + options_.membership.join_timeout);
 }
 
 void Supervisor::advance(Time now) {
-  if (!attempt_ || !attempt_->is_over()) return;
-  failure_ = attempt_->failure();
-  succeeded_ = attempt_->has_succeeded();
-  attempt_.reset();
-  // A scheduler signals every process at once, and a rank's end can arrive before our own signal.
-  if (failure_ && interrupt_ != 0 && failure_->exit_code == 128 + interrupt_) failure_.reset();
-  if (!failure_) return finish();
-
-  actions_.emplace_back(Record{"attempt_failed",
-                               attempts_ - 1,
-                               {{"rank", failure_->rank},
-                                {"host", failure_->host},
-                                {"kind", name_of(failure_->kind)},
-                                {"detail", failure_->detail()}}});
-  if (failure_->permanent || interrupt_ != 0 || attempts_ > options_.max_restarts) return finish();
-  const Duration backoff = next_backoff(now);
-  actions_.emplace_back(
-      Say{strf("rank {} on {} {}; restart {} of {}{}", failure_->rank, printable(failure_->host),
-               failure_->detail(), attempts_, options_.max_restarts,
-               backoff > 0s ? " in " + format_seconds(to_seconds(backoff)) : "")});
-  restart_at_ = now + backoff;
-  if (backoff == 0s) start_attempt(now);
-}
-
-Duration Supervisor::next_backoff(Time now) {
-  young_deaths_ = now - attempt_started_ < kYoung ? young_deaths_ + 1 : 0;
-  if (young_deaths_ <= kImmediateRestarts) return 0s;
-  const int doublings = std::min(young_deaths_ - kImmediateRestarts - 1, 30);
-  return std::min(kFirstBackoff * (1 << doublings), options_.max_backoff);
-}
-
-void Supervisor::finish() {
-  restart_at_ = kNever;
-  Verdict verdict{.restarts = attempts_ - 1, .world_size = world_size_, .failure = failure_};
-  if (failure_) {
-    verdict.status = Verdict::Status::kFailed;
-    verdict.exit_code = failure_->exit_code;
-  } else if (!succeeded_) {
-    verdict.status = Verdict::Status::kStopped;
-    verdict.exit_code = 128 + interrupt_;
+  if (finished_) return;
+  if (attempt_ && now >= grow_at_) {
+    grow_at_ = kNever;
+    // Once a rank has finished, the job is about to, and starting over would only lose its work.
+    if (attempt_->is_in_full_swing() && roster_.size() > attempt_->node_count()) {
+      actions_.emplace_back(
+          Say{strf("growing to {}", count_of(std::ssize(roster_.line_up()), "node"))});
+      attempt_->stop(SIGTERM, now);
+    }
   }
-  actions_.emplace_back(
-      Record{"job_finished",
-             attempts_ - 1,
-             {{"status", name_of(verdict.status)}, {"exit_code", verdict.exit_code}}});
-  actions_.emplace_back(Finish{std::move(verdict)});
+  if (attempt_ && attempt_->is_over()) end_attempt(now);
+  dismiss_leavers();
+  if (!attempt_ && !finished_) gather(now);
+}
+
+int Supervisor::nodes_needed() const {
+  const MembershipOptions& membership = options_.membership;
+  return std::max(membership.min_nodes,
+                  attempts_ == 0 ? static_cast<int>(membership.expected.size()) : 0);
+}
+
+Time Supervisor::start_time() const {
+  const MembershipOptions& membership = options_.membership;
+  const bool more_may_come = roster_.size() < membership.max_nodes && membership.expected.empty();
+  return more_may_come ? std::max(not_before_, last_join_ + membership.last_call) : not_before_;
+}
+
+void Supervisor::gather(Time now) {
+  const MembershipOptions& membership = options_.membership;
+  if (roster_.size() >= nodes_needed()) {
+    if (now < start_time()) return;
+    phase_began_ = now;
+    actions_.emplace_back(ResetStore{});
+    world_size_ = attempt_.emplace(attempts_++, roster_.line_up(), options_.timeouts, actions_, now)
+                      .world_size();
+  } else if (attempts_ > 0 && !membership.nodes_can_return) {
+    finish(gathering_failure("too few nodes are left: " + roster_.describe(nodes_needed()), 1));
+  } else if (now >= phase_began_ + membership.join_timeout) {
+    finish(gathering_failure(
+        strf("after {}, only {}", format_seconds(to_seconds(membership.join_timeout)),
+             roster_.describe(nodes_needed())),
+        1));
+  } else if (now >= tell_at_) {
+    tell_at_ = now + kTellAgain;
+    actions_.emplace_back(
+        Say{"waiting: " + roster_.describe(nodes_needed()), /*to_all_nodes=*/true});
+  }
+}
+
+void Supervisor::end_attempt(Time now) {
+  std::optional<Failure> failure = attempt_->failure();
+  succeeded_ = attempt_->has_succeeded();
+  young_deaths_ = failure && now - phase_began_ < kYoung ? young_deaths_ + 1 : 0;
+  attempt_.reset();
+  phase_began_ = now;
+  tell_at_ = now + kTellAfterChange;
+  grow_at_ = kNever;
+  // A scheduler signals every process at once, and a rank's end can arrive before our own signal.
+  if (failure && interrupt_ != 0 && failure->exit_code == 128 + interrupt_) failure.reset();
+  if (failure) {
+    record("attempt_failed", {{"rank", failure->rank.value_or(0)},
+                              {"host", failure->host},
+                              {"kind", name_of(failure->kind)},
+                              {"detail", failure->detail()}});
+  }
+  if (succeeded_ || interrupt_ != 0) return finish(failure);
+  if (failure) plan_restart(*failure, now);
+}
+
+void Supervisor::plan_restart(const Failure& failure, Time now) {
+  const MembershipOptions& membership = options_.membership;
+  const bool has_enough_nodes = roster_.size() >= membership.min_nodes;
+  if (failure.kind == FailureKind::kNodeLost && has_enough_nodes) {
+    actions_.emplace_back(
+        Say{strf("going on with {}", count_of(std::ssize(roster_.line_up()), "node")),
+            /*to_all_nodes=*/true});
+    return;
+  }
+  if (failure.permanent || restarts_ == options_.max_restarts ||
+      (!has_enough_nodes && !membership.nodes_can_return))
+    return finish(failure);
+  const int doublings = std::min(young_deaths_ - kImmediateRestarts - 1, 30);
+  const Duration backoff =
+      doublings < 0 ? 0s : std::min(kFirstBackoff * (1 << doublings), options_.max_backoff);
+  not_before_ = now + backoff;
+  actions_.emplace_back(Say{
+      strf("{} {}; restart {} of {}{}", failure.subject(), failure.detail(), ++restarts_,
+           options_.max_restarts, backoff > 0s ? " in " + format_seconds(to_seconds(backoff)) : ""),
+      /*to_all_nodes=*/true});
+}
+
+void Supervisor::dismiss_leavers() {
+  std::erase_if(leavers_, [this](const auto& leaver) {
+    if (finished_ || (attempt_ && attempt_->includes(leaver.first))) return false;
+    actions_.emplace_back(
+        Dismiss{leaver.first, verdict(Verdict::Status::kStopped, 128 + leaver.second)});
+    return true;
+  });
+}
+
+Verdict Supervisor::verdict(Verdict::Status status, int exit_code) const {
+  return {
+      .status = status, .exit_code = exit_code, .restarts = restarts_, .world_size = world_size_};
+}
+
+void Supervisor::finish(std::optional<Failure> failure) {
+  finished_ = true;
+  Verdict result = failure      ? verdict(Verdict::Status::kFailed, failure->exit_code)
+                   : succeeded_ ? verdict(Verdict::Status::kSucceeded, 0)
+                                : verdict(Verdict::Status::kStopped, 128 + interrupt_);
+  result.failure = std::move(failure);
+  record("job_finished", {{"status", name_of(result.status)}, {"exit_code", result.exit_code}});
+  actions_.emplace_back(Finish{std::move(result)});
+}
+
+void Supervisor::record(const std::string& event, Record::Fields fields) {
+  actions_.emplace_back(Record{event, std::max(attempts_ - 1, 0), std::move(fields)});
 }
 
 }  // namespace dtrain::launch

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -9,53 +10,83 @@
 
 namespace dtrain::launch {
 
+struct MembershipOptions {
+  int min_nodes = 1;
+  int max_nodes = 1;
+  /// Hosts that the launcher starts itself. The first attempt waits for all of them.
+  std::vector<std::string> expected;
+  /// Whether a lost node is worth waiting for, as it is when nodes bring their own launchers.
+  bool nodes_can_return = false;
+  Duration join_timeout = std::chrono::minutes(10);
+  /// How long to wait for more nodes after one has joined, if there is room for more.
+  Duration last_call = std::chrono::seconds(3);
+};
+
 struct SupervisorOptions {
-  std::vector<Node> nodes;
+  MembershipOptions membership;
   int max_restarts = 0;
   Duration max_backoff = std::chrono::seconds(1);
   Timeouts timeouts;
 };
 
-/// The one brain of a job: it holds the attempt number, the restart budget and the verdict.
+/// The one brain of a job: it holds the nodes, the attempt number, the restart budget and the
+/// verdict. Between attempts it gathers nodes; an attempt begins only when the last one is over.
 ///
 /// It does no I/O and reads no clock. Its driver tells it what happened and when, carries out
 /// `take_actions()`, and calls `on_tick` at `deadline()`.
 class Supervisor {
  public:
-  explicit Supervisor(SupervisorOptions options) : options_(std::move(options)) {}
+  Supervisor(SupervisorOptions options, Time now);
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
 
-  void start(Time now);
+  /// Returns why not, if the node cannot join.
+  std::optional<std::string> on_join(const Node& node, Time now);
   void on_report(NodeId node, const NodeReport& report, Time now);
   void on_node_lost(NodeId node, const std::string& reason, Time now);
-  /// The launcher got a signal that ends the job.
+  /// Another node's launcher got a signal. It leaves if the job can spare it, and else all stop.
+  void on_node_interrupted(NodeId node, int signal, Time now);
+  /// This launcher got a signal that ends the job.
   void on_interrupt(int signal, Time now);
-  /// The launcher got a signal that is meant for the ranks.
+  /// This launcher got a signal that is meant for all ranks.
   void forward(int signal);
+  /// Ends a job that has not begun, because some of its hosts are unfit.
+  void abandon(const std::string& problems);
   void on_tick(Time now);
 
   Time deadline() const;
   Actions take_actions() { return std::exchange(actions_, {}); }
 
  private:
-  void start_attempt(Time now);
   void advance(Time now);
-  Duration next_backoff(Time now);
-  void finish();
+  void gather(Time now);
+  int nodes_needed() const;
+  Time start_time() const;
+  void end_attempt(Time now);
+  void plan_restart(const Failure& failure, Time now);
+  void dismiss_leavers();
+  void finish(std::optional<Failure> failure);
+  Verdict verdict(Verdict::Status status, int exit_code) const;
+  void record(const std::string& event, Record::Fields fields);
 
   SupervisorOptions options_;
   Actions actions_;
+  Roster roster_;
+  std::map<NodeId, int> leavers_;  // and their signals
   std::optional<Attempt> attempt_;
   int attempts_ = 0;
+  int restarts_ = 0;
   int world_size_ = 0;
-  Time attempt_started_;
+  Time phase_began_;  // the attempt, or the gathering
+  Time not_before_;
+  Time last_join_;
+  Time tell_at_;
+  Time grow_at_ = kNever;
   int young_deaths_ = 0;  // in a row
-  Time restart_at_ = kNever;
   int interrupt_ = 0;
   Time interrupted_at_;
   bool succeeded_ = false;
-  std::optional<Failure> failure_;
+  bool finished_ = false;
 };
 
 }  // namespace dtrain::launch

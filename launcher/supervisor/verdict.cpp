@@ -22,6 +22,8 @@ const char* name_of(FailureKind kind) {
       return "left_early";
     case FailureKind::kHang:
       return "hang";
+    case FailureKind::kRendezvous:
+      return "rendezvous";
     case FailureKind::kNodeLost:
       return "node_lost";
   }
@@ -31,6 +33,10 @@ const char* name_of(FailureKind kind) {
 const char* name_of(Verdict::Status status) {
   if (status == Verdict::Status::kSucceeded) return "succeeded";
   return status == Verdict::Status::kFailed ? "failed" : "stopped";
+}
+
+std::string Failure::subject() const {
+  return strf("rank {} on {}", rank.value_or(0), printable(host));
 }
 
 std::string Failure::detail() const { return message.empty() ? how : how + ": " + message; }
@@ -51,10 +57,11 @@ std::string describe_ranks(const std::vector<int>& ranks) {
 }
 
 std::string describe(const Failure& failure, int restarts) {
+  const std::string pid = failure.pid == 0 ? "" : strf(" (pid {})", failure.pid);
   std::vector<std::string> lines{
       restarts == 0 ? "the job failed" : "the job failed after " + count_of(restarts, "restart"),
-      strf("  root cause: rank {} on {}{} {}", failure.rank, printable(failure.host),
-           failure.pid == 0 ? "" : strf(" (pid {})", failure.pid), failure.how)};
+      failure.rank ? strf("  root cause: {}{} {}", failure.subject(), pid, failure.how)
+                   : "  " + failure.how};
   for (const std::string& line : failure.quote) lines.push_back("    | " + line);
   for (const std::string& line : failure.context) lines.push_back("  " + line);
   const auto list = [&](std::string_view title, const std::vector<int>& ranks) {

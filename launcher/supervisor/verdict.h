@@ -16,6 +16,7 @@ enum class FailureKind {
   kLeftEarly,
   kHang,
   kNodeLost,
+  kRendezvous,
 };
 
 /// As in summary.json.
@@ -24,7 +25,7 @@ const char* name_of(FailureKind kind);
 /// Why an attempt failed.
 struct Failure {
   FailureKind kind = FailureKind::kExit;
-  int rank = 0;
+  std::optional<int> rank;  ///< None if the nodes never came together.
   std::string host;
   int pid = 0;
   std::string how;                   ///< Completes "rank 1 ...".
@@ -39,6 +40,9 @@ struct Failure {
   std::vector<int> also_failed;
   std::vector<int> lost_peer;
   std::vector<int> stopped;
+
+  /// "rank 1 on host".
+  std::string subject() const;
 
   /// `how` and `message` in one line.
   std::string detail() const;

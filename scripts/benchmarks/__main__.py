@@ -7,12 +7,14 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
-from benchmarks import launch, restart
+from benchmarks import launch, rendezvous, restart, store
 from benchmarks.measure import Row
 
 BENCHMARKS: dict[str, Callable[[int], Iterator[Row]]] = {
     "launch": launch.run,
     "restart": restart.run,
+    "rendezvous": rendezvous.run,
+    "store": store.run,
 }
 
 
@@ -24,7 +26,7 @@ def main() -> int:
 
     cores = len(os.sched_getaffinity(0))
     print(f"Median (range) of {arguments.rounds} interleaved rounds on {cores} cores.\n")
-    print("| Work | dtrain | PyTorch | Ratio | Target |\n|---|---|---|---|---|")
+    print("| Work | dtrain | Peer | Ratio | Target |\n|---|---|---|---|---|")
     all_met = True
     for name in arguments.names or BENCHMARKS:
         for row in BENCHMARKS[name](arguments.rounds):

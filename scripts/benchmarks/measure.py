@@ -46,7 +46,7 @@ class Row:
             self.work,
             self._cell(self.ours),
             self._cell(self.theirs),
-            f"{self.ratio:.1f}x",
+            f"{self.ratio:.3g}x",
             target,
         ]
         return f"| {' | '.join(cells)} |"

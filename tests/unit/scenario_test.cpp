@@ -58,7 +58,7 @@ std::string describe_verdict(const Verdict& verdict) {
   std::string text = strf("finish {} exit={} restarts={}", name_of(verdict.status),
                           verdict.exit_code, verdict.restarts);
   if (const auto& failure = verdict.failure)
-    text += strf(" cause={} kind={}", failure->rank, name_of(failure->kind));
+    text += strf(" cause={} kind={}", failure->rank.value_or(-1), name_of(failure->kind));
   return text;
 }
 
@@ -76,6 +76,11 @@ class Story {
       supervisor_->on_interrupt(event.signal(), now_);
     } else if (event.verb == "forward") {
       supervisor_->forward(event.signal());
+    } else if (event.verb == "join") {
+      if (supervisor_->on_join({event.integer("node"), "host", event.integer("ranks")}, now_))
+        transcript_ += "  refuse\n";
+    } else if (event.verb == "leave") {
+      supervisor_->on_node_interrupted(event.integer("node"), event.signal(), now_);
     } else if (event.verb == "lost") {
       supervisor_->on_node_lost(event.integer("node"), "gone", now_);
     } else {
@@ -91,10 +96,13 @@ class Story {
                               .timeouts = {.grace = from_seconds(event.number("grace", 30))}};
     if (event.integer("hang") > 0)
       options.timeouts.hang = std::chrono::seconds(event.integer("hang"));
-    for (int node = 0; node < event.integer("nodes", 1); ++node)
-      options.nodes.push_back({node, "host", event.integer("ranks")});
-    supervisor_ = std::make_unique<Supervisor>(options);
-    supervisor_->start(now_);
+    const int nodes = event.integer("nodes", 1);
+    options.membership = {.min_nodes = event.integer("min", nodes),
+                          .max_nodes = event.integer("max", nodes),
+                          .nodes_can_return = event.integer("max", nodes) > 1};
+    supervisor_ = std::make_unique<Supervisor>(options, now_);
+    for (int node = 0; node < nodes; ++node)
+      supervisor_->on_join({node, "host", event.integer("ranks")}, now_);
   }
 
   void wait(Duration duration) {
@@ -138,6 +146,7 @@ class Story {
                      [&](const ResetStore&) { note("empty the store"); },
                      [&](const Say&) { note("tell the user"); },
                      [&](const Record& record) { attempt_ = record.attempt; },
+                     [&](const Dismiss& dismiss) { note(strf("node {}: dismiss", dismiss.node)); },
                      [&](const Finish& finish) { note(describe_verdict(finish.verdict)); }},
           action);
     }

@@ -16,7 +16,7 @@ enum class NumaBinding { kNone, kNode, kSocket, kExclusive, kCoreComplex };
 /// The options of `dtrain launch`. Each is a flag, a PET_ variable and a key under `launch`.
 /// launch_schema.cpp says what they mean.
 struct LaunchOptions {
-  std::string nproc_per_node = "1";
+  std::string nproc_per_node;  ///< Empty for each host's slots, or else one.
   StartMethod start_method = StartMethod::kAuto;
   std::vector<std::string> preload;
   std::map<std::string, std::string> env;
@@ -61,6 +61,17 @@ struct LaunchOptions {
   std::string rdzv_id;
   std::string rdzv_conf;
   std::string local_addr;
+  fs::path secret_file;
+  double heartbeat_timeout = 10;
+
+  fs::path hostfile;
+  std::string hosts;
+  std::string include;
+  std::string exclude;
+  std::string ssh_command;
+  std::string remote_dtrain;
+
+  bool has_hosts() const { return !hostfile.empty() || !hosts.empty(); }
 };
 
 }  // namespace dtrain

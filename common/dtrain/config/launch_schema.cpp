@@ -17,11 +17,11 @@ Binding rank_count(std::string& target) {
   const std::string type = strf("a count from 1 to {}, auto, cpu or gpu", kMaxRanksPerNode);
   Binding binding = text(target, type, [type](const std::string& value) {
     const std::string word = to_lower(value);
-    if (word == "auto" || word == "cpu" || word == "gpu") return;
+    if (word.empty() || word == "auto" || word == "cpu" || word == "gpu") return;
     const auto count = parse_integer(value);
     if (!count || *count < 1 || *count > kMaxRanksPerNode) reject(type, value);
   });
-  binding.current = [&target] { return Node::scalar(target); };
+  binding.current = [&target] { return target.empty() ? Node{} : Node::scalar(target); };
   return binding;
 }
 
@@ -77,7 +77,8 @@ class Table {
 void add_job_options(Table& table, LaunchOptions& o) {
   table.group("The job");
   table.add("nproc_per_node", "N|auto|cpu|gpu", rank_count(o.nproc_per_node),
-            "Ranks to start; auto is one per GPU, or else one per core.");
+            "Ranks on each node; auto is one per GPU, or else one per core. By default the host's "
+            "slots, or 1.");
   table.add(
       "start_method", "spawn|fork", choice(o.start_method, {"auto", "spawn", "fork", "forkserver"}),
       "fork starts every rank from one warm process; auto does so for the built-in worker only.");
@@ -156,26 +157,45 @@ void add_output_options(Table& table, LaunchOptions& o) {
             "For torchrun's sake.");
 }
 
+void add_host_options(Table& table, LaunchOptions& o) {
+  table.group("Several nodes, started from here");
+  table.add("hostfile", "FILE", path(o.hostfile),
+            "Run on these hosts, through ssh; a line is 'host slots=N' or 'host:N'.");
+  table.add("hosts", "HOST:N,...", text(o.hosts), "The same without a file; n[01-04] is a range.");
+  table.add("include", "HOST[:SLOT,...]@...", text(o.include), "Use only these hosts and slots.");
+  table.add("exclude", "HOST[:SLOT,...]@...", text(o.exclude), "Use all but these.");
+  table.add("ssh_command", "COMMAND", parsed_by(o.ssh_command, split_shell_words),
+            "In place of ssh; it gets the host and a command.");
+  table.add("remote_dtrain", "PATH", text(o.remote_dtrain),
+            "Where dtrain is on the hosts; by default where it is here.");
+}
+
 void add_node_options(Table& table, LaunchOptions& o) {
-  table.group("Rendezvous");
+  table.group("Several nodes, a launcher on each");
   table.add("nnodes", "N|MIN:MAX", parsed_by(o.nnodes, parse_node_range),
-            "How many nodes the job has.");
-  table.add("node_rank", "N", integer(o.node_rank, {}), "This node's place among them.");
+            "How many nodes the job has; with a range it grows and shrinks.");
+  table.add("node_rank", "N", integer(o.node_rank, {}),
+            "This node's place among them; node 0 is the coordinator.");
   table.add("standalone", "", boolean(o.standalone),
             "One node with its store on a free loopback port, whatever the other options say.");
-  table.add("master_addr", "ADDRESS", text(o.master_addr),
-            "The address that the store listens on; by default 127.0.0.1.");
+  table.add("master_addr", "ADDRESS", parsed_by(o.master_addr, parse_endpoint),
+            "The coordinator's address; by default 127.0.0.1.");
   table.add("master_port", "PORT", integer(o.master_port, {.max = 65535}),
-            "The store's port; by default a free one.");
+            "Its port; by default 29500, or a free one where no other launcher needs it.");
   table.add("rdzv_backend", "static|c10d",
             limited_to(o.rdzv_backend, {"static", "c10d"}, "dtrain hosts its own store"),
-            "With c10d, an endpoint's port defaults to 29400.");
+            "With c10d, node ranks are dealt out and an endpoint's port defaults to 29400.");
   table.add("rdzv_endpoint", "HOST[:PORT]", parsed_by(o.rdzv_endpoint, parse_endpoint),
             "In place of --master-addr and --master-port.");
-  table.add("rdzv_id", "ID", text(o.rdzv_id), "Names the job.");
+  table.add("rdzv_id", "ID", text(o.rdzv_id), "Names the job; nodes with another id are refused.");
   table.add("rdzv_conf", "KEY=VALUE,...", parsed_by(o.rdzv_conf, parse_rendezvous_tuning),
-            "Rendezvous time limits.");
-  table.add("local_addr", "ADDRESS", text(o.local_addr), "This node's own address.");
+            "join_timeout, last_call_timeout and is_host.");
+  table.add("local_addr", "ADDRESS", text(o.local_addr),
+            "This node's own address, where the route would choose another.");
+  table.add("secret_file", "FILE", path(o.secret_file),
+            "Holds the secret that the nodes prove to each other; or set DTRAIN_SECRET.");
+  table.add("heartbeat_timeout", "SECONDS", number(o.heartbeat_timeout, kPositiveSeconds),
+            "A node that is silent for this long is given up.");
 }
 
 }  // namespace
@@ -185,6 +205,7 @@ std::vector<Field> launch_fields(LaunchOptions& options) {
   add_job_options(table, options);
   add_failure_options(table, options);
   add_output_options(table, options);
+  add_host_options(table, options);
   add_node_options(table, options);
   return table.take();
 }

@@ -81,10 +81,12 @@ std::vector<Field> fields(Config& config) {
 std::vector<Conflict> find_conflicts(const Config& config) {
   std::vector<Conflict> conflicts;
   const DataConfig& data = config.data;
+  const bool is_read_here = !config.launch.has_hosts();  // hosts check their own
   std::error_code ignored;
   if (data.format != DataFormat::kGenerated && data.path.empty()) {
     conflicts.push_back({"data", "'data.path' is missing; set it to the folder with the data"});
-  } else if (data.format != DataFormat::kGenerated && !fs::is_directory(data.path, ignored)) {
+  } else if (data.format != DataFormat::kGenerated && is_read_here &&
+             !fs::is_directory(data.path, ignored)) {
     conflicts.push_back(
         {"data.path", strf("'data.path' is {}, which is not a folder; correct the path or fetch "
                            "the data (scripts/get-data fashion-mnist)",

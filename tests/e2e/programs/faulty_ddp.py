@@ -4,10 +4,12 @@ import ctypes
 import datetime
 import os
 import signal
+import socket
 import sys
 import time
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import record
@@ -38,6 +40,15 @@ def strike():
     os.kill(os.getpid(), getattr(signal, kind))
 
 
+def close_sockets():
+    """As destroy_process_group() does once nothing else refers to the group."""
+    for connection in psutil.Process().net_connections():
+        if connection.status == psutil.CONN_ESTABLISHED:
+            socket.fromfd(connection.fd, connection.family, connection.type).shutdown(
+                socket.SHUT_RDWR
+            )
+
+
 def outlast_a_victim():
     events = Path(os.environ["DTRAIN_RUN_DIR"], "events.jsonl")
     while f'"worker_exited","attempt":{attempt},' not in events.read_text():
@@ -60,8 +71,7 @@ def main():
         if kind == "barrier_in_finally" and not is_culprit:
             dist.barrier()
         if kind in ("finally", "recorded") and is_culprit:
-            del model  # or it would keep the sockets open
-            dist.destroy_process_group()
+            close_sockets()
             outlast_a_victim()
     dist.barrier()
 

@@ -1,0 +1,280 @@
+#include "launcher/job/coordinator.h"
+
+#include <algorithm>
+
+#include "launcher/agent/agent.h"
+#include "launcher/job/frontend.h"
+#include "launcher/network/remote_nodes.h"
+#include "launcher/remote/host_starter.h"
+#include "launcher/supervisor/supervisor.h"
+#include "rendezvous/store_server.h"
+
+namespace dtrain::launch {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr NodeId kThisNode = 0;
+
+// A name may mean loopback here and something else to the other nodes, or not resolve here at all.
+// Then only listening everywhere is sure to work; the store still admits only the job's nodes.
+std::string address_to_bind(const Meeting& meeting) {
+  const bool is_alone = meeting.nodes.max == 1 && meeting.hosts.empty();
+  if (is_alone || meeting.host == "localhost") return meeting.host;
+  if (is_numeric(meeting.host) && !interface_of(resolve_host(meeting.host)[0]).empty())
+    return meeting.host;
+  const auto is_here = [](const Host& host) { return host.name == "localhost"; };
+  const bool all_are_here =
+      std::ssize(meeting.hosts) == meeting.nodes.max && std::ranges::all_of(meeting.hosts, is_here);
+  return all_are_here && meeting.host.empty() ? "127.0.0.1" : store::kEveryAddress;
+}
+
+SupervisorOptions supervisor_options(const Job& job) {
+  const LaunchOptions& options = job.options();
+  const Meeting& meeting = job.meeting();
+  MembershipOptions membership{.min_nodes = meeting.nodes.min,
+                               .max_nodes = meeting.nodes.max,
+                               .nodes_can_return = meeting.hosts.empty() && meeting.nodes.max > 1,
+                               .join_timeout = from_seconds(meeting.join_timeout),
+                               .last_call = from_seconds(meeting.last_call)};
+  for (const Host& host : meeting.hosts) membership.expected.push_back(host.name);
+  // Hosts have a time limit each, which gives the better explanation.
+  if (!meeting.hosts.empty()) membership.join_timeout = 24h;
+  return {
+      .membership = membership,
+      .max_restarts = static_cast<int>(options.max_restarts),
+      .max_backoff = from_seconds(options.max_backoff),
+      .timeouts = {.grace = from_seconds(options.shutdown_timeout),
+                   .hang = options.hang_timeout ? std::optional(from_seconds(*options.hang_timeout))
+                                                : std::nullopt,
+                   .heartbeat = from_seconds(meeting.heartbeat_timeout)}};
+}
+
+/// Connects the supervisor to the world: the store, the agents, signals, time and the run
+/// directory.
+class Coordinator {
+ public:
+  Coordinator(const KeeperProcess* keeper, Job job)
+      : job_(std::move(job)),
+        supervisor_(supervisor_options(job_), Clock::now()),
+        frontend_(job_.options(),
+                  {.on_interrupt = [this](int signal) { on_interrupt(signal); },
+                   .on_signal_for_ranks = [this](int signal) { pass_on(signal); },
+                   .on_resize = [this] { agent_ ? agent_->follow_terminal_size() : void(); }}),
+        bound_(address_to_bind(job_.meeting())),
+        store_(frontend_.io(), store_options()),
+        record_(job_, say()),
+        nodes_(frontend_.io(), node_options(), node_callbacks()),
+        alarm_(frontend_.io()) {
+    job_.paths = record_.paths();
+    for (const std::string& note : job_.notes) frontend_.console().say(note);
+    if (keeper != nullptr) {
+      start_own_agent(*keeper);
+    } else {
+      start_hosts();
+    }
+  }
+
+  Verdict run() {
+    act();
+    return frontend_.run();
+  }
+
+ private:
+  std::function<void(const std::string&)> say() {
+    return [this](const std::string& message) { frontend_.console().say(message); };
+  }
+
+  store::ServerOptions store_options() {
+    return {.host = bound_,
+            .port = job_.meeting().port,
+            .log = say(),
+            .admits = [this](int socket) { return is_from_a_node(ends_of(socket)); },
+            .knock = protocol::kKnock,
+            .on_knock = [this](UniqueFd socket) { nodes_.accept(std::move(socket)); }};
+  }
+
+  bool is_from_a_node(const SocketEnds& ends) const {
+    if (nodes_.has_member_at(ends.peer)) return true;
+    const bool is_from_here = ends.peer == ends.local || ends.peer == "127.0.0.1";
+    return is_from_here && (agent_ || nodes_.has_member_on_loopback());
+  }
+
+  RemoteNodes::Options node_options() const {
+    return {identity_of(job_.request),
+            job_.meeting().secret,
+            {.run_id = job_.run_id,
+             .run_dir = record_.is_in_temporary_folder() ? "" : record_.paths().run_dir.native(),
+             .heartbeat_timeout = job_.meeting().heartbeat_timeout,
+             .max_restarts = static_cast<int>(job_.options().max_restarts)}};
+  }
+
+  RemoteNodes::Callbacks node_callbacks() {
+    return {
+        .may_join = [this](const Node& node) { return supervisor_.on_join(node, Clock::now()); },
+        .on_joined =
+            [this](NodeId node, const protocol::Hello& hello) {
+              if (hosts_ && hello.came_through_ssh)
+                hosts_->on_joined(hello.node_rank.value_or(0), node);
+              act();
+            },
+        .on_report = [this](NodeId node, const NodeReport& report) { on_report(node, report); },
+        .on_interrupted =
+            [this](NodeId node, int signal) {
+              supervisor_.on_node_interrupted(node, signal, Clock::now());
+              act();
+            },
+        .on_lost = [this](NodeId node, const std::string& reason) { on_lost(node, reason); },
+        .say = say()};
+  }
+
+  void start_own_agent(const KeeperProcess& keeper) {
+    // Ranks get the name that the user gave, unless that stands for more than one address.
+    const std::string own = bound_ == store::kEveryAddress ? "127.0.0.1" : bound_;
+    const std::string address = bound_ == store::kEveryAddress || job_.meeting().nodes.max == 1
+                                    ? "127.0.0.1"
+                                    : resolve_host(own).at(0);
+    agent_.emplace(
+        frontend_.io(), keeper, frontend_.console(), job_, Reach{own, store_.port(), address},
+        Agent::Callbacks{[this](const NodeReport& report) { on_report(kThisNode, report); },
+                         [this](const std::string& reason) { on_lost(kThisNode, reason); }});
+    supervisor_.on_join({kThisNode, job_.machine.host, job_.ranks, job_.meeting().node_rank},
+                        Clock::now());
+  }
+
+  void start_hosts() {
+    const std::string& given = bound_ == store::kEveryAddress ? job_.meeting().host : bound_;
+    hosts_.emplace(frontend_.io(), frontend_.console(), job_,
+                   given.empty() ? own_addresses() : std::vector{given}, store_.port(),
+                   HostStarter::Callbacks{.on_unfit =
+                                              [this](const std::string& problems) {
+                                                supervisor_.abandon(problems);
+                                                act();
+                                              },
+                                          .on_disconnected =
+                                              [this](NodeId node, const std::string& reason) {
+                                                nodes_.drop(node, reason);
+                                                if (verdict_) end_when_nodes_have();
+                                              }});
+  }
+
+  void on_report(NodeId node, const NodeReport& report) {
+    supervisor_.on_report(node, report, Clock::now());
+    act();
+  }
+
+  void on_lost(NodeId node, const std::string& reason) {
+    if (verdict_) return end_when_nodes_have();
+    if (hosts_) hosts_->hang_up(node);
+    if (hosts_ && !has_begun_)
+      supervisor_.abandon("a host was lost before the job began: " + reason);
+    supervisor_.on_node_lost(node, reason, Clock::now());
+    act();
+  }
+
+  void on_interrupt(int signal) {
+    if (verdict_) return end();
+    supervisor_.on_interrupt(signal, Clock::now());
+    act();
+  }
+
+  // Where each node has its own launcher, a scheduler signals them all.
+  void pass_on(int signal) {
+    if (agent_) return agent_->execute(SignalRanks{.signal = signal});
+    supervisor_.forward(signal);
+    act();
+  }
+
+  // An action can cause a report at once, whose own actions must wait their turn.
+  void act() {
+    if (verdict_ || std::exchange(acting_, true)) return;
+    for (Actions actions; !(actions = supervisor_.take_actions()).empty();) {
+      for (const Action& action : actions)
+        std::visit([this](const auto& one) { perform(one); }, action);
+    }
+    acting_ = false;
+    if (verdict_) return;
+    alarm_.set(supervisor_.deadline(), [this] {
+      supervisor_.on_tick(Clock::now());
+      act();
+    });
+  }
+
+  void perform(Command order) {
+    if (auto* const start = std::get_if<StartRanks>(&order.command))
+      start->outside_address = nodes_.outside_address();
+    if (order.node == kThisNode) return agent_->execute(order.command);
+    nodes_.send(order.node, order.command);
+  }
+
+  void perform(const ResetStore& /*reset*/) {
+    has_begun_ = true;
+    store_.reset();
+  }
+
+  void perform(const Say& say) {
+    frontend_.console().say(say.text);
+    if (say.to_all_nodes) nodes_.send_to_all(protocol::Notice{say.text});
+  }
+
+  void perform(const Record& record) { record_.append(record); }
+  void perform(const Dismiss& dismiss) {
+    nodes_.send(dismiss.node, protocol::Farewell{dismiss.verdict});
+  }
+
+  void perform(const Finish& finish) {
+    verdict_ = finish.verdict;
+    record_.write_summary(finish.verdict);
+    nodes_.send_to_all(protocol::Farewell{finish.verdict});
+    if (agent_) agent_->release_output();
+    if (hosts_) hosts_->stop_starting();
+    wait_for_nodes();
+    end_when_nodes_have();
+  }
+
+  // The verdict should come after the hosts' last lines, which a slow reader may be holding up.
+  void wait_for_nodes() {
+    alarm_.set_in(5s, [this] {
+      const bool is_held_up =
+          hosts_ && hosts_->is_throttled() && verdict_->status == Verdict::Status::kSucceeded;
+      return is_held_up ? wait_for_nodes() : end();
+    });
+  }
+
+  void end_when_nodes_have() {
+    if (!nodes_.has_members() && (!hosts_ || hosts_->is_done())) end();
+  }
+
+  void end() {
+    if (std::exchange(has_ended_, true)) return;
+    alarm_.cancel();
+    if (hosts_ && hosts_->is_throttled())
+      frontend_.console().say("lost some of the hosts' output: nothing reads it");
+    if (verdict_->failure)
+      frontend_.console().say(describe(*verdict_->failure, verdict_->restarts));
+    frontend_.end(*verdict_, &record_);
+  }
+
+  Job job_;
+  Supervisor supervisor_;
+  Frontend frontend_;
+  std::string bound_;
+  store::Server store_;
+  RunRecord record_;
+  RemoteNodes nodes_;
+  std::optional<Agent> agent_;
+  std::optional<HostStarter> hosts_;
+  Alarm alarm_;
+  std::optional<Verdict> verdict_;
+  bool acting_ = false;
+  bool has_begun_ = false;
+  bool has_ended_ = false;
+};
+
+}  // namespace
+
+Verdict run_coordinator(const KeeperProcess* keeper, Job job) {
+  return Coordinator(keeper, std::move(job)).run();
+}
+
+}  // namespace dtrain::launch

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "launcher/supervisor/messages.h"
+#include "launcher/supervisor/verdict.h"
+
+// What a coordinator and another node's agent say to each other over a Link. No message carries a
+// command line or an environment: an agent has those from its own arguments, or through ssh.
+namespace dtrain::launch::protocol {
+
+/// Raise it with any change to what goes over a Link or through ssh.
+inline constexpr int kVersion = 1;
+
+/// An agent's first byte, which tells it from the store's clients on the port that they share.
+inline constexpr char kKnock = '\xD7';
+
+/// What all nodes of a job must have in common.
+struct Identity {
+  std::string job_id;
+  int min_nodes = 1;
+  int max_nodes = 1;
+  std::string config_digest;
+  std::string arguments_digest;  ///< A difference here is only worth a warning.
+};
+
+struct Hello {
+  Identity identity;
+  std::string host;
+  int ranks = 1;
+  std::optional<int> node_rank;
+  bool came_through_ssh = false;
+};
+
+struct Ping {
+  std::int64_t sent_at = 0;  ///< On the agent's own clock.
+};
+
+struct Interrupted {
+  int signal = 0;
+};
+
+/// The agent can do nothing more.
+struct Broken {
+  std::string reason;
+};
+
+using ToCoordinator = std::variant<Hello, Ping, NodeReport, Interrupted, Broken>;
+
+struct Welcome {
+  std::string run_id;
+  std::string run_dir;  ///< Empty if it is a temporary one.
+  double heartbeat_timeout = 0;
+  int max_restarts = 0;
+};
+
+struct Refusal {
+  std::string reason;
+};
+
+struct Pong {
+  std::int64_t sent_at = 0;
+};
+
+struct Notice {
+  std::string text;
+};
+
+/// The last message.
+struct Farewell {
+  Verdict verdict;
+};
+
+using ToAgent = std::variant<Welcome, Refusal, Pong, NodeCommand, Notice, Farewell>;
+
+/// Why a node with `theirs` does not belong to the job with `ours`, if it does not.
+std::optional<std::string> find_mismatch(const Identity& ours, const Identity& theirs);
+
+}  // namespace dtrain::launch::protocol

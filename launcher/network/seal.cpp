@@ -1,0 +1,48 @@
+#include "launcher/network/seal.h"
+
+#include <boost/hash2/sha2.hpp>
+
+#include "rendezvous/wire.h"
+
+namespace dtrain::launch {
+namespace {
+
+constexpr std::size_t kTagBytes = 32;
+
+std::string hmac(std::string_view key, std::initializer_list<std::string_view> parts) {
+  boost::hash2::hmac_sha2_256 mac(reinterpret_cast<const unsigned char*>(key.data()), key.size());
+  for (const std::string_view part : parts) mac.update(part.data(), part.size());
+  const auto tag = mac.result();
+  return {tag.begin(), tag.end()};
+}
+
+// Takes the same time wherever the first difference is.
+bool are_equal(std::string_view first, std::string_view second) {
+  volatile int difference = 0;
+  for (std::size_t i = 0; i < first.size(); ++i) difference = difference | (first[i] ^ second[i]);
+  return difference == 0;
+}
+
+}  // namespace
+
+std::string digest_of(std::string_view bytes) {
+  boost::hash2::sha2_256 hash;
+  hash.update(bytes.data(), bytes.size());
+  return to_string(hash.result());
+}
+
+Seal::Seal(std::string_view secret, std::string_view context) : key_(hmac(secret, {context})) {}
+
+std::string Seal::close(std::string_view message) { return next_tag(message).append(message); }
+
+std::optional<std::string_view> Seal::open(std::string_view sealed) {
+  if (sealed.size() < kTagBytes) return std::nullopt;
+  const std::string_view message = sealed.substr(kTagBytes);
+  return are_equal(next_tag(message), sealed) ? std::optional(message) : std::nullopt;
+}
+
+std::string Seal::next_tag(std::string_view message) {
+  return hmac(key_, {wire::encode(count_++), message});
+}
+
+}  // namespace dtrain::launch

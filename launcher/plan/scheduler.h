@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "rendezvous/rank_environment.h"
+
+namespace dtrain::launch {
+
+/// What srun or mpirun says about the launchers that it has started. Each is one node of the job.
+struct SchedulerPlace {
+  std::string name;
+  int count = 1;
+  int rank = 0;
+  std::string first_host;  ///< Empty if it does not say.
+  std::string job_id;      ///< Likewise.
+};
+
+/// Nothing unless one of them started this process. A batch script's own shell does not count.
+std::optional<SchedulerPlace> read_scheduler(const Environment& environment);
+
+}  // namespace dtrain::launch

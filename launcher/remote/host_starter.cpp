@@ -1,0 +1,253 @@
+#include "launcher/remote/host_starter.h"
+
+#include <fcntl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include <boost/asio/write.hpp>
+
+#include "dtrain/text.h"
+#include "launcher/output/rank_stream.h"
+#include "launcher/process/process_tree.h"
+#include "launcher/process/spawn.h"
+#include "launcher/remote/briefing.h"
+#include "rendezvous/descriptor_passing.h"
+
+namespace dtrain::launch {
+namespace {
+
+// An sshd, such as a jump host's, starts to drop connections when 10 are logging in at once.
+constexpr std::size_t kMostStartingAtOnce = 10;
+constexpr std::size_t kMostHeldBytes = 16 << 10;
+
+std::string explain(int wait_status, const std::string& complaints, const std::string& program) {
+  const int status =
+      WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
+  std::vector<std::string> lines;
+  for (const std::string& line : split(complaints, '\n')) {
+    if (!trim(line).empty()) lines.push_back(printable(replace_all(trim(line), "dtrain: ", "")));
+  }
+  constexpr std::ptrdiff_t kMostLines = 6;
+  if (std::ssize(lines) > kMostLines) lines.erase(lines.begin(), lines.end() - kMostLines);
+  if (status == 126 || status == 127)
+    lines.push_back(strf("put dtrain at {} there, or give --remote-dtrain", in_quotes(program)));
+  if (status == 255) lines.emplace_back("ssh must reach it without asking anything");
+  return lines.empty() ? strf("its agent ended with status {}", status) : join(lines, "; ");
+}
+
+std::string remote_program(const Job& job) {
+  return job.options().remote_dtrain.empty() ? job.machine.launcher.native()
+                                             : job.options().remote_dtrain;
+}
+
+void end_child(pid_t pid) {
+  if (pid == 0) return;
+  kill_child(pid);
+  ::waitpid(pid, nullptr, 0);
+}
+
+}  // namespace
+
+std::vector<std::string> agent_command(const Job& job, const Host& host) {
+  const std::string& custom = job.options().ssh_command;
+  if (custom.empty() && host.destination() == "localhost") return {job.machine.launcher, "agent"};
+  std::vector<std::string> command =
+      custom.empty() ? std::vector<std::string>{"ssh", "-T", "-o", "BatchMode=yes"}
+                     : split_shell_words(custom);
+  command.push_back(host.destination());
+  const std::string program = remote_program(job);
+  command.push_back(
+      (program.starts_with("~/") ? "~/" + shell_quote(program.substr(2)) : shell_quote(program)) +
+      " agent");
+  return command;
+}
+
+struct HostStarter::Session {
+  Session(asio::io_context& io, int place) : node_rank(place), input(io), alarm(io) {}
+
+  int node_rank;
+  pid_t pid = 0;  // until it is reaped
+  std::optional<NodeId> node;
+  std::string problem;
+  std::string briefing;
+  asio::posix::stream_descriptor input;
+  PerStream<std::string> held;  // until it has joined
+  PerStream<std::unique_ptr<Console::Source>> sources;
+  PerStream<std::unique_ptr<RankStream>> streams;
+  Alarm alarm;
+};
+
+HostStarter::HostStarter(asio::io_context& io, Console& console, const Job& job,
+                         std::vector<std::string> addresses, std::uint16_t port,
+                         Callbacks callbacks)
+    : io_(io),
+      console_(console),
+      job_(job),
+      addresses_(std::move(addresses)),
+      port_(port),
+      callbacks_(std::move(callbacks)),
+      child_signals_(io, SIGCHLD) {
+  for (int place = 0; place < std::ssize(job.meeting().hosts); ++place)
+    sessions_.push_back(std::make_unique<Session>(io, place));
+  await_exits();
+  asio::post(io, [this] { start_more(); });
+}
+
+HostStarter::~HostStarter() {
+  end_child(stdin_pump_);
+  for (const auto& session : sessions_) end_child(session->pid);
+}
+
+void HostStarter::start_more() {
+  while (started_ < sessions_.size() && started_ - settled_ < kMostStartingAtOnce) {
+    Session& session = *sessions_[started_++];
+    try {
+      start(session);
+    } catch (const std::system_error& error) {
+      session.problem = strf("cannot run {}: {}", in_quotes(agent_command(job_, {"host"})[0]),
+                             error.code().message());
+      ++settled_;
+    }
+  }
+  std::vector<std::string> problems;
+  for (std::size_t i = 0; settled_ == sessions_.size() && i < sessions_.size(); ++i) {
+    if (!sessions_[i]->problem.empty())
+      problems.push_back(strf("\n    {}: {}", job_.meeting().hosts[i].name, sessions_[i]->problem));
+  }
+  if (!problems.empty())
+    callbacks_.on_unfit(strf("{} of {} cannot run it:{}", problems.size(),
+                             count_of(std::ssize(sessions_), "host"), join(problems, "")));
+}
+
+void HostStarter::start(Session& session) {
+  const Host& host = job_.meeting().hosts[static_cast<std::size_t>(session.node_rank)];
+  Briefing briefing{request_for_host(job_.request, session.node_rank),
+                    addresses_,
+                    fs::current_path(),
+                    variables_to_pass_on(job_.machine.environment),
+                    {console_.terminal(Stream::kOut), console_.terminal(Stream::kErr)}};
+  briefing.request.meeting.port = port_;
+  session.briefing = encode_briefing(briefing);
+
+  auto [read_end, write_end] = make_pipe();
+  std::vector<UniqueFd> descriptors;
+  descriptors.push_back(std::move(read_end));
+  for (const Stream stream : kStreams) {
+    session.sources[stream] = console_.open(
+        stream, "", sessions_.size() == 1 ? Unfinished::kShown : Unfinished::kPromptsShown);
+    session.streams[stream] = std::make_unique<RankStream>(
+        io_, std::nullopt,
+        [this, &session, stream](std::string_view bytes) { pass_on(session, stream, bytes); },
+        [&session, stream](std::function<void()> resume) {
+          session.sources[stream]->when_ready(std::move(resume));
+        });
+    descriptors.push_back(session.streams[stream]->take_write_end());
+  }
+  session.pid = spawn(io_, {agent_command(job_, host), job_.machine.environment, descriptors});
+  session.input.assign(write_end.release());
+  asio::async_write(session.input, asio::buffer(session.briefing),
+                    [](const boost::system::error_code&, std::size_t) {});
+  const double limit = job_.meeting().join_timeout;
+  session.alarm.set_in(from_seconds(limit), [this, &session, limit] {
+    kill_child(session.pid);
+    fail(session, strf("no answer within {}", format_seconds(limit)));
+  });
+}
+
+// Before the agent has joined, its stdout is a login script's chatter and its stderr a diagnosis.
+void HostStarter::pass_on(Session& session, Stream stream, std::string_view bytes) {
+  if (session.node) return session.sources[stream]->write(bytes);
+  std::string& held = session.held[stream];
+  held += bytes;
+  held.erase(0, held.size() - std::min(held.size(), kMostHeldBytes));
+}
+
+void HostStarter::on_joined(int node_rank, NodeId node) {
+  if (node_rank >= std::ssize(sessions_)) return;
+  Session& session = *sessions_[static_cast<std::size_t>(node_rank)];
+  if (session.pid == 0 || session.node || !session.problem.empty()) return;
+  session.alarm.cancel();
+  session.node = node;
+  session.sources.err->write(session.held.err);
+  forward_stdin(session);
+  ++settled_;
+  start_more();
+}
+
+// A process of its own reads our stdin, because we must neither block on it nor be stopped for
+// reading a terminal from the background.
+void HostStarter::forward_stdin(Session& session) {
+  session.input.native_non_blocking(false);
+  std::vector<UniqueFd> descriptors;
+  descriptors.push_back(duplicate(STDIN_FILENO));
+  descriptors.emplace_back(session.input.release());
+  descriptors.push_back(open_file("/dev/null", O_WRONLY));
+  if (host_of_rank(job_, job_.options().stdin_rank.value_or(-1)) != session.node_rank) return;
+  try {
+    stdin_pump_ = spawn(io_, {{"cat"}, job_.machine.environment, descriptors});
+  } catch (const std::system_error& error) {
+    console_.say("cannot pass standard input on: cat: " + error.code().message());
+  }
+}
+
+void HostStarter::await_exits() {
+  child_signals_.async_wait([this](const boost::system::error_code& cancelled, int) {
+    if (cancelled) return;
+    await_exits();
+    if (stdin_pump_ != 0 && ::waitpid(stdin_pump_, nullptr, WNOHANG) > 0) stdin_pump_ = 0;
+    for (const auto& session : sessions_) {
+      int status = 0;
+      if (session->pid != 0 && ::waitpid(session->pid, &status, WNOHANG) > 0)
+        on_exit(*session, status);
+    }
+  });
+}
+
+void HostStarter::on_exit(Session& session, int wait_status) {
+  session.pid = 0;
+  for (const Stream stream : kStreams) {
+    session.streams[stream]->drain();
+    session.streams[stream].reset();
+    session.sources[stream].reset();
+  }
+  if (session.node) return callbacks_.on_disconnected(*session.node, "its ssh connection ended");
+  fail(session, explain(wait_status, session.held.err, remote_program(job_)));
+}
+
+void HostStarter::fail(Session& session, const std::string& problem) {
+  session.alarm.cancel();
+  if (!session.problem.empty()) return;
+  session.problem = problem;
+  ++settled_;
+  start_more();
+}
+
+void HostStarter::hang_up(NodeId node) {
+  for (const auto& session : sessions_) {
+    if (session->node == node && session->pid != 0) kill_child(session->pid);
+  }
+}
+
+void HostStarter::stop_starting() {
+  started_ = sessions_.size();
+  for (const auto& session : sessions_) {
+    if (session->node) continue;
+    end_child(std::exchange(session->pid, 0));
+    session->alarm.cancel();
+  }
+}
+
+bool HostStarter::is_done() const {
+  return std::ranges::all_of(sessions_, [](const auto& session) { return session->pid == 0; });
+}
+
+bool HostStarter::is_throttled() const {
+  return std::ranges::any_of(sessions_, [](const auto& session) {
+    return session->pid != 0 &&
+           (session->streams.out->is_throttled() || session->streams.err->is_throttled());
+  });
+}
+
+}  // namespace dtrain::launch

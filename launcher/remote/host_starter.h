@@ -1,0 +1,71 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include <boost/asio/signal_set.hpp>
+
+#include "launcher/output/console.h"
+#include "launcher/plan/job.h"
+#include "launcher/supervisor/roster.h"
+
+namespace dtrain::launch {
+
+/// The command that starts an agent on `host`.
+std::vector<std::string> agent_command(const Job& job, const Host& host);
+
+/// Starts an agent on each of a job's hosts through ssh, and brings their output to the console.
+/// The agents join over the network, as any node does; they are known here by their node rank.
+class HostStarter {
+ public:
+  struct Callbacks {
+    /// Every host has joined or failed, and some have failed.
+    std::function<void(const std::string& problems)> on_unfit;
+    /// The ssh of a host that had joined has ended.
+    std::function<void(NodeId, const std::string& reason)> on_disconnected;
+  };
+
+  /// `addresses` and `port` are where the agents may find the coordinator.
+  HostStarter(asio::io_context& io, Console& console, const Job& job,
+              std::vector<std::string> addresses, std::uint16_t port, Callbacks callbacks);
+  ~HostStarter();
+
+  void on_joined(int node_rank, NodeId node);
+
+  /// Ends the ssh of a node that was given up.
+  void hang_up(NodeId node);
+
+  /// Starts no further host, and ends the ssh of those that have not joined.
+  void stop_starting();
+
+  bool is_done() const;
+
+  /// Whether some host's output waits for the console's reader.
+  bool is_throttled() const;
+
+ private:
+  struct Session;
+
+  void start_more();
+  void start(Session& session);
+  void pass_on(Session& session, Stream stream, std::string_view bytes);
+  void forward_stdin(Session& session);
+  void await_exits();
+  void on_exit(Session& session, int wait_status);
+  void fail(Session& session, const std::string& problem);
+
+  asio::io_context& io_;
+  Console& console_;
+  const Job& job_;
+  std::vector<std::string> addresses_;
+  std::uint16_t port_;
+  Callbacks callbacks_;
+  asio::signal_set child_signals_;
+  std::vector<std::unique_ptr<Session>> sessions_;
+  std::size_t started_ = 0;
+  std::size_t settled_ = 0;  // joined or failed
+  pid_t stdin_pump_ = 0;
+};
+
+}  // namespace dtrain::launch
