@@ -17,6 +17,9 @@ dependencies:
   - python =3.13
   - pytorch-cpu =2.14.1
   - zlib
+  - libpng
+  - libjpeg-turbo
+  - xxhash
   # Tests and benchmarks
   - gtest
   - gmock
@@ -24,6 +27,8 @@ dependencies:
   - pytest-timeout
   - pytest-xdist
   - numpy
+  - pillow
+  - jsonschema
   - psutil
   - pyyaml
   - safetensors

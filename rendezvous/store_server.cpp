@@ -1,6 +1,7 @@
 #include "rendezvous/store_server.h"
 
 #include <fcntl.h>
+#include <sys/socket.h>
 
 #include <array>
 #include <optional>
@@ -71,6 +72,14 @@ tcp::acceptor listen(asio::io_context& io, const tcp::endpoint& endpoint) {
   }
 }
 
+/// Nearly every reply fits the socket's buffer, and is spared a turn of the event loop. An error
+/// shows again when the rest is written.
+std::size_t send_now(tcp::socket& socket, std::string_view bytes) {
+  const ssize_t sent =
+      ::send(socket.native_handle(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  return sent < 0 ? 0 : static_cast<std::size_t>(sent);
+}
+
 struct Connection {
   Connection(ClientId client, tcp::socket connected, tcp::endpoint from)
       : id(client),
@@ -134,6 +143,7 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
   State empty_state() {
     return State([this](ClientId client, std::string_view reply) {
       const ConnectionPtr& connection = connections_.at(client);
+      if (connection->writing.empty()) reply.remove_prefix(send_now(connection->socket, reply));
       connection->queued += reply;
       write(connection);
     });

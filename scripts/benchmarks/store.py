@@ -46,11 +46,12 @@ def run(rounds: int) -> Iterator[Row]:
         serving([DTRAIN[0], "store"]) as ours,
         serving([sys.executable, "-c", PYTORCH_SERVER]) as theirs,
     ):
-        for work, *load in (
+        for work, clients, repeats, request in (
             ("store: `add`, 64 clients, per operation", 64, 1000, "add"),
             ("store: barrier of 1,024, per client", 1024, 50, "barrier"),
         ):
             sides = [
-                functools.partial(microseconds_per_client, port, *load) for port in (ours, theirs)
+                functools.partial(microseconds_per_client, port, clients, repeats, request)
+                for port in (ours, theirs)
             ]
             yield Row(work, "µs", 1, *interleave(rounds, *sides))

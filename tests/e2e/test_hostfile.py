@@ -122,7 +122,8 @@ def test_remote_ranks_see_the_launchers_terminal(on_hosts, terminal):
 
 
 def test_a_killed_launcher_leaves_nothing_and_no_process_list_shows_the_job(on_hosts):
-    job = on_hosts("a\nb", "--env=TOKEN=hush", *bash(FOREVER), env={"DTRAIN_SECRET": "sesame"})
+    secrets = {"DTRAIN_SECRET": "sesame", "TOKEN": "hush"}
+    job = on_hosts("a\nb", "--env=TOKEN", *bash(FOREVER), env=secrets)
     job.wait_for_output("up", 2)
     shown = str([process.cmdline() for process in job.processes()])
     assert ("agent" in shown, "hush" in shown, "sesame" in shown) == (True, False, False)
