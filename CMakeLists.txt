@@ -17,6 +17,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+list(PREPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 include(cmake/Targets.cmake)
 
 find_package(Threads REQUIRED)
@@ -26,7 +27,9 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(yaml-cpp 0.8 CONFIG REQUIRED)
 if(DTRAIN_BUILD_WORKER)
   find_package(ZLIB REQUIRED)
-  include(cmake/LibTorch.cmake)
+  find_package(PNG REQUIRED)
+  find_package(libjpeg-turbo CONFIG REQUIRED)
+  find_package(LibTorch 2.10 REQUIRED)
 endif()
 
 add_subdirectory(common)

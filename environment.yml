@@ -19,7 +19,6 @@ dependencies:
   - zlib
   - libpng
   - libjpeg-turbo
-  - xxhash
   # Tests and benchmarks
   - gtest
   - gmock

@@ -1,9 +1,11 @@
 dtrain_library(dtrain_common
+  dtrain/config/conflicts.cpp
   dtrain/config/document.cpp
   dtrain/config/field.cpp
   dtrain/config/launch_schema.cpp
   dtrain/config/launch_syntax.cpp
   dtrain/config/load.cpp
+  dtrain/config/resume.cpp
   dtrain/config/scalar.cpp
   dtrain/config/schema.cpp
   dtrain/cpus.cpp

@@ -14,6 +14,7 @@ dtrain_library(dtrain_policy
   supervisor/attempt.cpp
   supervisor/blame.cpp
   supervisor/diagnosis.cpp
+  supervisor/ledger.cpp
   supervisor/roster.cpp
   supervisor/straggler.cpp
   supervisor/supervisor.cpp

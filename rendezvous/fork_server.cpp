@@ -17,8 +17,13 @@
 namespace dtrain::forking {
 namespace {
 
+int own_socket() {
+  const char* const number = std::getenv(kSocketVariable);
+  return static_cast<int>(to_integer(number == nullptr ? "" : number).value_or(-1));
+}
+
 void reply(const Reply& message) {
-  if (write_all(kSocketNumber, wire::frame(wire::encode(message)))) ::_exit(EXIT_FAILURE);
+  if (write_all(own_socket(), wire::frame(wire::encode(message)))) ::_exit(EXIT_FAILURE);
 }
 
 [[noreturn]] void refuse(const std::string& reason) {
@@ -64,7 +69,7 @@ void check_forking_is_safe() {
 void become_rank(const Request& request, const std::vector<UniqueFd>& descriptors, pid_t keeper) {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (::getppid() != keeper) ::_exit(EXIT_FAILURE);
-  ::close(kSocketNumber);
+  ::close(own_socket());
   ::unsetenv(kSocketVariable);
   int target = 0;
   for (const UniqueFd& source : descriptors) ::dup2(source.get(), target++);
@@ -107,10 +112,10 @@ void serve() {
   reply(Ready{});
   while (true) {
     std::vector<UniqueFd> descriptors;
-    const std::string header = receive(kSocketNumber, wire::kFrameHeaderBytes, descriptors);
+    const std::string header = receive(own_socket(), wire::kFrameHeaderBytes, descriptors);
     if (header.size() < wire::kFrameHeaderBytes) ::_exit(EXIT_SUCCESS);
     const std::string body =
-        receive(kSocketNumber, wire::decode<wire::FrameHeader>(header).size, descriptors);
+        receive(own_socket(), wire::decode<wire::FrameHeader>(header).size, descriptors);
     if (fork_rank(wire::decode<Request>(body), descriptors)) return;
   }
 }

@@ -43,17 +43,24 @@ const char* describe(Phase phase) {
   return "in an unknown phase";
 }
 
-ProgressSlot* map_own_progress_slot() {
-  const char* const value = std::getenv(kProgressVariable);
+std::optional<SharedSlot> open_own_slot(const char* variable, const std::string& file_name) {
+  const char* const value = std::getenv(variable);
   const auto parts = split(value == nullptr ? "" : value, ':');
-  const std::int64_t slot = parts.size() == 2 ? to_integer(parts[0]).value_or(-1) : -1;
+  const std::int64_t index = parts.size() == 2 ? to_integer(parts[0]).value_or(-1) : -1;
   // In a container with a /proc of its own, the path could be another process's file.
-  if (slot < 0 || !MemoryFile::is_named(parts[1], "dtrain-progress")) return nullptr;
-  const UniqueFd file(::open(parts[1].c_str(), O_RDWR | O_CLOEXEC));
-  const std::size_t bytes = static_cast<std::size_t>(slot + 1) * sizeof(ProgressSlot);
-  if (!file || std::cmp_less(::lseek(file.get(), 0, SEEK_END), bytes)) return nullptr;
-  ProgressSlot* const slots = map_slots(file.get(), bytes);
-  return slots == nullptr ? nullptr : slots + slot;
+  if (index < 0 || !MemoryFile::is_named(parts[1], file_name)) return std::nullopt;
+  UniqueFd file(::open(parts[1].c_str(), O_RDWR | O_CLOEXEC));
+  if (!file) return std::nullopt;
+  return SharedSlot{std::move(file), index};
+}
+
+ProgressSlot* map_own_progress_slot() {
+  const auto slot = open_own_slot(kProgressVariable, "dtrain-progress");
+  if (!slot) return nullptr;
+  const std::size_t bytes = static_cast<std::size_t>(slot->index + 1) * sizeof(ProgressSlot);
+  if (std::cmp_less(::lseek(slot->file.get(), 0, SEEK_END), bytes)) return nullptr;
+  ProgressSlot* const slots = map_slots(slot->file.get(), bytes);
+  return slots == nullptr ? nullptr : slots + slot->index;
 }
 
 ProgressBoard::ProgressBoard(int slots)

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "dtrain/files.h"
@@ -17,12 +18,42 @@ inline constexpr const char* kProgressVariable = "DTRAIN_PROGRESS";
 /// A file that any program may touch to show that it is getting on.
 inline constexpr const char* kHeartbeatFileVariable = "DTRAIN_HEARTBEAT_FILE";
 
+/// Memory that outlives the ranks, for their snapshots: "<slot>:<path>", as above. It is set only
+/// where a rank may be restarted.
+inline constexpr const char* kSnapshotVariable = "DTRAIN_SNAPSHOTS";
+inline constexpr const char* kSnapshotFileName = "dtrain-snapshots";
+
+/// What the agent means by the signal that it sends next.
+enum class StopOrder {
+  kNone,
+  kSaveFirst,
+  kAtOnce,  ///< A peer has failed, so no collective would end.
+};
+
+/// Times are nanoseconds, and moments are on the steady clock.
 struct alignas(64) ProgressSlot {
   std::atomic<std::int64_t> phases_entered;  ///< Equal on ranks that are at the same point.
   std::atomic<std::int64_t> step;
   std::atomic<Phase> phase;
-  std::atomic<std::int64_t> last_sign_of_life;  ///< Nanoseconds on the steady clock.
+  std::atomic<std::int64_t> last_sign_of_life;
+  std::atomic<std::int64_t> time_on_its_own;  ///< In phases that do not wait for other ranks.
+
+  std::atomic<std::int64_t> step_time_restored;  ///< Of the steps that a checkpoint stood for.
+  std::atomic<std::int64_t> step_time;           ///< Of the steps since.
+  std::atomic<std::int64_t> first_step_began;
+  std::atomic<std::int64_t> last_step_ended;
+
+  std::atomic<StopOrder> stop_order;  ///< The one field that the agent writes.
 };
+
+/// A rank's part of a file in memory that its agent holds.
+struct SharedSlot {
+  UniqueFd file;
+  std::int64_t index = 0;
+};
+
+/// Opens what `variable` names, if that is a MemoryFile called `file_name`.
+std::optional<SharedSlot> open_own_slot(const char* variable, const std::string& file_name);
 
 /// "in the backward pass".
 const char* describe(Phase phase);
@@ -41,7 +72,7 @@ class ProgressBoard {
   /// Clears the slot, and returns the value of kProgressVariable for it.
   std::string assign(int slot);
 
-  const ProgressSlot& operator[](int slot) const { return slots_[slot]; }
+  ProgressSlot& operator[](int slot) { return slots_[slot]; }
 
  private:
   std::size_t bytes_;

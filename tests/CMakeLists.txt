@@ -32,14 +32,30 @@ target_link_libraries(store-load PRIVATE dtrain_store)
 
 if(DTRAIN_BUILD_WORKER)
   dtrain_torch_executable(library-tests
+    worker/batch_norm_test.cpp
     worker/data_test.cpp
     worker/ddp_test.cpp
+    worker/group_test.cpp
+    worker/loader_test.cpp
+    worker/metric_test.cpp
+    worker/optimizer_test.cpp
+    worker/shared_memory_test.cpp
     worker/tcp_store_client_test.cpp
+    worker/teacher_test.cpp
     worker/training_parts_test.cpp)
   target_link_libraries(library-tests PRIVATE dtrain_contract GTest::gmock_main)
+  set_target_properties(library-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
+
+  dtrain_torch_executable(parallel-program worker/parallel_program.cpp)
+  target_link_libraries(parallel-program PRIVATE dtrain::parallel)
+  dtrain_torch_executable(all-reduce-load ${PROJECT_SOURCE_DIR}/scripts/benchmarks/all_reduce_load.cpp)
+
   # Every rank runs every test, so the tests are free to use collectives.
   add_test(NAME library-alone COMMAND library-tests --gtest_brief=1 --gtest_filter=-TcpStoreClient.*)
   add_test(NAME library-on-3-ranks
     COMMAND dtrain launch --nproc-per-node 3 --no-python $<TARGET_FILE:library-tests> --gtest_brief=1)
-  set_tests_properties(library-alone library-on-3-ranks PROPERTIES TIMEOUT 300)
+  add_test(NAME shared-memory-on-8-ranks
+    COMMAND dtrain launch --nproc-per-node 8 --start-method fork --no-python $<TARGET_FILE:library-tests>
+            --gtest_brief=1 --gtest_filter=SharedMemory.*)
+  set_tests_properties(library-alone library-on-3-ranks shared-memory-on-8-ranks PROPERTIES TIMEOUT 300)
 endif()

@@ -1,36 +1,65 @@
-dtrain_library(dtrain_train
-  dtrain/checkpoint/safetensors.cpp
-  dtrain/data/dataset.cpp
-  dtrain/data/generated.cpp
-  dtrain/data/idx.cpp
-  dtrain/data/sampler.cpp
-  dtrain/distributed/backend.cpp
-  dtrain/distributed/ddp.cpp
-  dtrain/distributed/gloo_backend.cpp
-  dtrain/distributed/group.cpp
-  dtrain/metrics/evaluate.cpp
-  dtrain/models/models.cpp
-  dtrain/optim/optimizer.cpp
-  dtrain/optim/schedule.cpp
-  dtrain/runtime/crash_handler.cpp
-  dtrain/runtime/fork.cpp
-  dtrain/runtime/liveness.cpp
-  dtrain/train/progress.cpp
-  dtrain/train/reporter.cpp
-  dtrain/train/trainer.cpp)
+# The parts of the library that need no LibTorch: file formats and logs.
+dtrain_library(dtrain_formats
+  dtrain/formats/array.cpp
+  dtrain/formats/checkpoint_folder.cpp
+  dtrain/formats/image.cpp
+  dtrain/formats/safetensors_header.cpp
+  dtrain/formats/tensorboard.cpp
+  dtrain/log/logger.cpp
+  dtrain/log/metrics_log.cpp)
+target_include_directories(dtrain_formats PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
+target_link_libraries(dtrain_formats
+  PUBLIC dtrain_common PRIVATE Boost::headers ZLIB::ZLIB PNG::PNG libjpeg-turbo::turbojpeg)
+
+dtrain_library(dtrain_train)
 add_library(dtrain::dtrain ALIAS dtrain_train)
-target_include_directories(dtrain_train PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(dtrain_train
-  PUBLIC dtrain_common dtrain::libtorch
-  PRIVATE dtrain_contract ZLIB::ZLIB)
+target_link_libraries(dtrain_train PUBLIC dtrain_formats LibTorch::LibTorch PRIVATE dtrain_contract ZLIB::ZLIB ${CMAKE_DL_LIBS})
 target_link_options(dtrain_train INTERFACE LINKER:--undefined=dtrain_fork_mark)
 target_precompile_headers(dtrain_train PRIVATE precompiled.h)
 
+# Even with that header, a file that uses LibTorch takes ten seconds before its first line. So each
+# folder is compiled as one.
+set_target_properties(dtrain_train PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+function(dtrain_add_folder folder)
+  list(TRANSFORM ARGN REPLACE .+ dtrain/${folder}/\\0.cpp)
+  target_sources(dtrain_train PRIVATE ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${folder})
+endfunction()
+
+dtrain_add_folder(checkpoint archive checkpointer safetensors snapshot_memory state_dict training_state)
+dtrain_add_folder(data arrays cifar10 dataset generated idx image_folder loader npy sampler transform)
+dtrain_add_folder(distributed backend collectives ddp gradient_reducer group shared_memory_backend shared_memory_setup)
+dtrain_add_folder(metrics evaluate metric)
+dtrain_add_folder(models layer_stack models resnet torchscript vit)
+dtrain_add_folder(nn batch_norm momentum_teacher norm_passes self_distillation sync_batch_norm)
+dtrain_add_folder(optim mixed_precision optimizer schedule shards state zero)
+dtrain_add_folder(runtime crash_handler fork liveness rank_main stop_signals threads)
+dtrain_add_folder(train folds learner objective progress reporter settings trainer)
+
+# Inner loops. Without contraction, every instruction set rounds alike.
+set(kernels dtrain/nn/norm_kernels.cpp dtrain/shared_memory/algorithms.cpp dtrain/shared_memory/reduce.cpp dtrain/shared_memory/segment.cpp)
+target_sources(dtrain_train PRIVATE ${kernels})
+set_source_files_properties(${kernels} PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O3;-ffp-contract=off")
+
 # LibTorch ships ProcessGroupGloo.hpp, but not always the Gloo headers that it includes.
 find_path(DTRAIN_GLOO_HEADERS gloo/rendezvous/store.h
-  PATHS ${TORCH_INSTALL_PREFIX}/include ${CMAKE_CURRENT_SOURCE_DIR}/gloo_shim NO_DEFAULT_PATH)
-set_source_files_properties(dtrain/distributed/gloo_backend.cpp PROPERTIES
-  INCLUDE_DIRECTORIES ${DTRAIN_GLOO_HEADERS})
+  PATHS ${LibTorch_INCLUDE_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/gloo_shim NO_DEFAULT_PATH)
+target_sources(dtrain_train PRIVATE dtrain/distributed/gloo_backend.cpp)
+set_source_files_properties(dtrain/distributed/gloo_backend.cpp PROPERTIES INCLUDE_DIRECTORIES ${DTRAIN_GLOO_HEADERS})
+
+include(Nccl.cmake)
+if(DTRAIN_NCCL_HEADERS)
+  target_sources(dtrain_train PRIVATE dtrain/distributed/nccl_backend.cpp)
+  set_source_files_properties(dtrain/distributed/nccl_backend.cpp PROPERTIES
+    SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "${DTRAIN_NCCL_HEADERS}")
+else()
+  dtrain_add_folder(distributed no_nccl)
+endif()
+
+# Parallel is apart, because it brings the whole supervisor with it.
+dtrain_library(dtrain_parallel dtrain/parallel.cpp)
+add_library(dtrain::parallel ALIAS dtrain_parallel)
+target_link_libraries(dtrain_parallel PUBLIC dtrain_train PRIVATE dtrain_supervisor)
 
 # A program of ours that uses the library, and shares its precompiled header.
 function(dtrain_torch_executable target)
@@ -43,4 +72,6 @@ dtrain_torch_executable(dtrain-worker main.cpp)
 target_link_libraries(dtrain-worker PRIVATE dtrain_contract)
 target_link_options(dtrain-worker PRIVATE -rdynamic)  # names in the stack of a crash
 
-dtrain_torch_executable(example-own-loop examples/own_loop.cpp)
+if(DTRAIN_BUILD_TESTS)
+  add_subdirectory(examples)
+endif()

@@ -1,5 +1,4 @@
 // dtrain-worker: one rank of a training job that a config describes.
-#include <malloc.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -7,17 +6,18 @@
 #include <cstdlib>
 #include <optional>
 
-#include <c10/util/Exception.h>
-
+#include "dtrain/checkpoint/checkpointer.h"
 #include "dtrain/config/load.h"
+#include "dtrain/config/resume.h"
 #include "dtrain/error.h"
+#include "dtrain/log/logger.h"
 #include "dtrain/run_directory.h"
 #include "dtrain/runtime/crash_handler.h"
 #include "dtrain/runtime/fork.h"
 #include "dtrain/runtime/liveness.h"
+#include "dtrain/runtime/rank_main.h"
 #include "dtrain/text.h"
 #include "dtrain/train/trainer.h"
-#include "rendezvous/error_file.h"
 #include "rendezvous/rank_environment.h"
 
 DTRAIN_FORKS_IN_MAIN;
@@ -26,7 +26,7 @@ namespace dtrain {
 namespace {
 
 constexpr std::string_view kUsage =
-    R"(Usage: dtrain-worker [--run-dir DIR] CONFIG.yaml [key=value ...]
+    R"(Usage: dtrain-worker [--run-dir DIR [--resume]] CONFIG.yaml [key=value ...]
 
 Runs one rank of a training job. Start several with `dtrain launch CONFIG.yaml` or
 `torchrun --no-python dtrain-worker CONFIG.yaml`; started by hand, it trains alone.
@@ -44,6 +44,8 @@ Config parse_arguments(const std::vector<std::string>& arguments) {
       set_run_dir(std::next(word) == arguments.end() ? "" : *++word);
     } else if (word->starts_with(std::string(kRunDirFlag) + "=")) {
       set_run_dir(word->substr(kRunDirFlag.size() + 1));
+    } else if (*word == "--resume") {
+      settings.push_back({"launch.resume", config::Node::scalar("true"), *word});
     } else if (word->starts_with('-')) {
       throw InputError(strf("unknown option {}\n{}", in_quotes(*word), trim(kUsage)));
     } else if (file) {
@@ -61,42 +63,19 @@ Config parse_arguments(const std::vector<std::string>& arguments) {
   return config;
 }
 
-// dtrain launch has prepared the directory. Under any other launcher that falls to rank 0.
-fs::path prepare_run_directory(const Config& config) {
-  const Environment environment = current_environment();
-  const RankEnvironment self = RankEnvironment::from(environment);
+// Under any launcher but ours, rank 0 looks after the run directory.
+RunDirectory claim_run_directory(const Config& config, const RankEnvironment& self) {
   const fs::path& asked = config.launch.run_dir;
-  fs::path prepared = value_of(environment, kRunDirVariable);
-  if (self.rank != 0) return {};
-  if (!prepared.empty() && asked.empty()) return prepared;
-  if (self.attempt > 0 && fs::is_directory(asked)) return asked;
-  const RunDirectory run =
-      asked.empty() ? RunDirectory::claim_default(config.name) : RunDirectory::claim(asked);
-  replace_file(run.config(), to_yaml(config), Durability::kProcessCrash);
-  return run.root();
-}
-
-// Exits without unwinding: a process group's destructor waits for collectives that will not end.
-[[noreturn]] void fail(const std::string& message, int status) {
-  std::ignore = write_all(STDERR_FILENO, strf("dtrain-worker: {}\n", message));
-  if (const char* const file = std::getenv(kErrorFileVariable)) {
-    const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-    const RecordedError error{
-        .message = message, .time = now.count(), .permanent = status == kExitBadInput};
-    try {
-      replace_file(file, error.to_json(), Durability::kProcessCrash);
-    } catch (const std::system_error& unwritable) {
-      std::ignore = write_all(STDERR_FILENO, strf("dtrain-worker: {}\n", unwritable.what()));
-    }
-  }
-  std::_Exit(status);
-}
-
-// Every step frees and allocates the same large tensors. Left to itself, glibc hands them back to
-// the kernel each time, and half of a convnet's step goes to page faults.
-void keep_freed_memory() {
-  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the largest that glibc allows
-  ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  if (asked.empty() && config.launch.resume) throw InputError("--resume needs --run-dir");
+  RunDirectory run = asked.empty() ? RunDirectory::claim_default(config.name)
+                     : config.launch.resume || self.attempt > 0 ? RunDirectory::reclaim(asked)
+                                                                : RunDirectory::claim(asked);
+  const std::string yaml = to_yaml(config);
+  const std::string saved = try_read_file(run.config()).value_or("");
+  for (const std::string& change : config::check_resumable(saved, yaml, shown_path(run.root())))
+    log_info(change);
+  replace_file(run.config(), yaml, Durability::kProcessCrash);
+  return run;
 }
 
 struct Inputs {
@@ -119,26 +98,23 @@ Inputs load_and_fork(const std::vector<std::string>& arguments) {
   return *inputs;
 }
 
-void run(const std::vector<std::string>& arguments) {
-  keep_freed_memory();
-  std::optional<Group> group;
-  try {
-    const auto [config, data] = load_and_fork(arguments);
-    report_phase(Phase::kStarting);
-    const fs::path run_dir = prepare_run_directory(config);
-    const std::chrono::duration<double> timeout(config.ddp.timeout);
-    report_phase(Phase::kJoining);
-    group =
-        Group::from_environment({.backend = config.ddp.backend,
-                                 .timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout)});
-    train(config, data, *group, run_dir);
-  } catch (const InputError& error) {
-    fail(error.what(), kExitBadInput);
-  } catch (const c10::Error& error) {
-    fail(error.what_without_backtrace(), EXIT_FAILURE);
-  } catch (const std::exception& error) {
-    fail(error.what(), EXIT_FAILURE);
-  }
+int run(const std::vector<std::string>& arguments) {
+  const auto [config, data] = load_and_fork(arguments);
+  report_phase(Phase::kStarting);
+  const Environment environment = current_environment();
+  const RankEnvironment self = RankEnvironment::from(environment);
+  std::string run_dir = config.launch.run_dir.empty() ? value_of(environment, kRunDirVariable) : "";
+  std::optional<RunDirectory> claim;
+  if (run_dir.empty() && self.rank == 0) claim = claim_run_directory(config, self);
+
+  report_phase(Phase::kJoining);
+  const auto timeout = std::chrono::ceil<std::chrono::milliseconds>(
+      std::chrono::duration<double>(config.ddp.timeout));
+  const Group group = detail::set_world(Group::from_environment({config.ddp.backend, timeout}));
+  if (run_dir.empty()) run_dir = group.broadcast(claim ? claim->root().native() : "");
+  if (!train(config, data, group, run_dir).was_stopped) return EXIT_SUCCESS;
+  if (claim) log_info("to go on: add --resume --run-dir ", shell_quote(shown_path(run_dir)));
+  return Checkpointer::exit_status();
 }
 
 }  // namespace
@@ -149,8 +125,9 @@ int main(int argc, char** argv) {
   if (arguments.size() == 1 && (arguments[0] == "--help" || arguments[0] == "-h")) {
     return dtrain::write_all(STDOUT_FILENO, dtrain::kUsage) ? EXIT_FAILURE : EXIT_SUCCESS;
   }
-  for (const int harmless : {SIGPIPE, SIGUSR1, SIGUSR2}) std::signal(harmless, SIG_IGN);
+  for (const int harmless : {SIGPIPE, SIGXFSZ, SIGUSR1, SIGUSR2}) std::signal(harmless, SIG_IGN);
   dtrain::install_crash_handler();
-  dtrain::run(arguments);
-  return EXIT_SUCCESS;
+  dtrain::keep_freed_memory();
+  // All is written by now, and taking LibTorch apart would only cost time.
+  std::_Exit(dtrain::run_as_rank([&] { return dtrain::run(arguments); }));
 }

@@ -55,6 +55,20 @@ bool MemoryFile::is_named(const fs::path& path, const std::string& name) {
   return fs::read_symlink(path, ignored).native().starts_with("/memfd:" + name);
 }
 
+MappedFile::MappedFile(const fs::path& path) {
+  const UniqueFd file = open_file(path, O_RDONLY);
+  std::error_code error;
+  size_ = fs::file_size(path, error);
+  if (error) throw std::system_error(error, "cannot read " + printable(path.native()));
+  if (size_ == 0) return;
+  memory_ = ::mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.get(), 0);
+  if (memory_ == MAP_FAILED) throw_errno("cannot map " + printable(path.native()));
+}
+
+MappedFile::~MappedFile() {
+  if (size_ > 0) ::munmap(memory_, size_);
+}
+
 void throw_errno(const std::string& what) { throw std::system_error(last_error(), what); }
 
 UniqueFd open_file(const fs::path& path, int flags) {
@@ -118,6 +132,24 @@ std::optional<std::string> try_read_file(const fs::path& path, std::size_t limit
   std::string content;
   if (read_up_to(path, limit, content)) return std::nullopt;
   return content;
+}
+
+bool may_grow_file_to(std::uint64_t bytes) {
+  rlimit limit{};
+  return ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes <= limit.rlim_cur;
+}
+
+std::string shown_path(const fs::path& path) {
+  std::error_code error;
+  const fs::path relative = fs::proximate(path, error);
+  return printable(
+      (error || relative.empty() || *relative.begin() == ".." ? path : relative).native());
+}
+
+void sync_directory(const fs::path& directory) {
+  // EINVAL is a file system that has no need of it.
+  if (::fsync(open_file(directory, O_RDONLY | O_DIRECTORY).get()) != 0 && errno != EINVAL)
+    throw_errno("cannot sync " + printable(directory.native()));
 }
 
 void replace_file(const fs::path& path, std::string_view bytes, Durability durability) {

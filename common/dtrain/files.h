@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <limits>
 #include <optional>
@@ -51,6 +52,22 @@ class MemoryFile {
   UniqueFd file_;
 };
 
+/// A file's content, read from the disk only as it is touched.
+class MappedFile {
+ public:
+  /// Throws std::system_error.
+  explicit MappedFile(const fs::path& path);
+  ~MappedFile();
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+
+  std::string_view bytes() const { return {static_cast<const char*>(memory_), size_}; }
+
+ private:
+  void* memory_ = nullptr;
+  std::size_t size_ = 0;
+};
+
 /// Throws std::system_error for the current errno, as "<what>: <reason>".
 [[noreturn]] void throw_errno(const std::string& what);
 
@@ -79,6 +96,15 @@ std::string read_file(const fs::path& path,
 /// As read_file, for files that may well be missing, such as those under /proc.
 std::optional<std::string> try_read_file(
     const fs::path& path, std::size_t limit = std::numeric_limits<std::size_t>::max());
+
+/// Whether `ulimit -f` lets a file grow to `bytes`. Going beyond it raises SIGXFSZ.
+bool may_grow_file_to(std::uint64_t bytes);
+
+/// `path` for a message: relative if it is under the working directory, and printable.
+std::string shown_path(const fs::path& path);
+
+/// Makes the names in a directory survive a power cut. Throws std::system_error.
+void sync_directory(const fs::path& directory);
 
 enum class Durability {
   kProcessCrash,  ///< Complete or absent however this process ends.

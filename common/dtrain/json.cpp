@@ -16,8 +16,23 @@ std::string to_text(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
+std::vector<Json> read_json_lines(const fs::path& path) {
+  std::vector<Json> objects;
+  for (const std::string& line : split(try_read_file(path).value_or(""), '\n')) {
+    Json value = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (value.is_object()) objects.push_back(std::move(value));
+  }
+  return objects;
+}
+
 JsonLines::JsonLines(fs::path path)
-    : path_(std::move(path)), file_(open_file(path_, O_WRONLY | O_CREAT | O_APPEND)) {}
+    : path_(std::move(path)), file_(open_file(path_, O_RDWR | O_CREAT | O_APPEND)) {
+  // A power cut can leave half a line, which must not swallow the next.
+  char last = '\n';
+  const off_t size = ::lseek(file_.get(), 0, SEEK_END);
+  if (size > 0 && ::pread(file_.get(), &last, 1, size - 1) == 1 && last != '\n')
+    std::ignore = write_all(file_.get(), "\n");
+}
 
 void JsonLines::append(const Json& fields) {
   const auto now = std::chrono::floor<std::chrono::microseconds>(std::chrono::system_clock::now());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include <nlohmann/json_fwd.hpp>
 
@@ -13,6 +14,9 @@ using Json = nlohmann::ordered_json;
 
 /// Serialises `value`. Bytes that are not UTF-8 become U+FFFD, where the library would throw.
 std::string to_text(const Json& value, int indent = -1);
+
+/// The objects in a file of JSON lines; none if it is missing. Damaged lines are left out.
+std::vector<Json> read_json_lines(const fs::path& path);
 
 /// Appends a JSON object per line. Each line reaches the file in one write, at once.
 class JsonLines {

@@ -24,16 +24,34 @@ class RunDirectory {
   /// Creates and claims `default_path(name)`, with a numeric suffix if that is taken.
   static RunDirectory claim_default(const std::string& name);
 
+  /// Claims `root` to continue the run in it, or to begin one if it has none. Throws InputError if
+  /// another job has it, or if a later release wrote it.
+  static RunDirectory reclaim(const fs::path& root);
+
+  bool holds_a_run() const;
+
+  /// Whether a job has claimed it. A claim lasts as long as its RunDirectory, or its process.
+  bool is_in_use() const;
+
   const fs::path& root() const { return root_; }
   fs::path config() const { return root_ / "config.yaml"; }
   fs::path events() const { return root_ / "events.jsonl"; }
   fs::path metrics() const { return root_ / "metrics.jsonl"; }
   fs::path summary() const { return root_ / "summary.json"; }
   fs::path model() const { return root_ / "model.safetensors"; }
+  fs::path folds() const { return root_ / "folds.json"; }
   fs::path logs() const { return root_ / "logs"; }
+  fs::path checkpoints() const { return root_ / "checkpoints"; }
+  fs::path tensorboard() const { return root_ / "tensorboard"; }
+
+  /// Folds count from 1. Each has its own metrics, weights and checkpoints.
+  RunDirectory fold(std::int64_t number) const;
 
  private:
+  void lock(int open_flags);
+
   fs::path root_;
+  UniqueFd claim_;
 };
 
 }  // namespace dtrain

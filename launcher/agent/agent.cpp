@@ -56,6 +56,8 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
       needs_template_(job.forks),
       stacks_alarm_(io) {
   if (job.runs_python) python_.emplace();
+  if (job.options().max_restarts > 0 || job.meeting().nodes.min < job.meeting().nodes.max)
+    snapshots_.emplace(kSnapshotFileName, "");
 }
 
 void Agent::execute(const NodeCommand& command) {
@@ -125,6 +127,7 @@ void Agent::start_template() {
 void Agent::start_rank(const OutputTargets& targets, int local_rank) {
   RankPlan plan = plan_rank(job_, placement_, store_, local_rank);
   plan.variables[kProgressVariable] = progress_.assign(local_rank);
+  if (snapshots_) plan.variables[kSnapshotVariable] = strf("{}:{}", local_rank, snapshots_->path());
   if (python_) plan.variables["DTRAIN_STACKS_FILE"] = plan.stacks_file();
   keeper::Start start{placement_.attempt,
                       local_rank,
@@ -180,7 +183,12 @@ void Agent::report_inspection(bool with_stacks) {
   callbacks_.on_report(report);
 }
 
-void Agent::handle(const StopRanks& stop) { tell_keeper(keeper::Stop{stop.attempt, stop.signal}); }
+void Agent::handle(const StopRanks& stop) {
+  for (int local_rank = 0; local_rank < job_.ranks; ++local_rank)
+    progress_[local_rank].stop_order =
+        stop.after_failure ? StopOrder::kAtOnce : StopOrder::kSaveFirst;
+  tell_keeper(keeper::Stop{stop.attempt, stop.signal});
+}
 
 void Agent::handle(const KillRanks& kill) {
   oom_.reset();  // every SIGKILL from here on is ours

@@ -67,6 +67,7 @@ class Agent {
   Callbacks callbacks_;
   Channel keeper_;
   ProgressBoard progress_;
+  std::optional<MemoryFile> snapshots_;
   std::optional<PythonSupport> python_;
   std::optional<OomWatch> oom_;
   bool needs_template_;

@@ -1,7 +1,9 @@
 #include "launcher/agent/local_rank.h"
 
 #include <sys/wait.h>
+#include <unistd.h>
 
+#include "dtrain/text.h"
 #include "launcher/process/process_tree.h"
 
 namespace dtrain::launch {
@@ -20,6 +22,23 @@ std::int64_t cpu_ticks_of_tree(int pid) {
   for (const pid_t member : with_descendants({pid}))
     ticks += status_of(member).value_or(ProcessStatus{}).cpu_ticks;
   return ticks;
+}
+
+double seconds_of(std::int64_t nanoseconds) { return static_cast<double>(nanoseconds) * 1e-9; }
+
+std::optional<WorkDone> work_in(const ProgressSlot& slot) {
+  if (slot.last_step_ended == 0) return std::nullopt;
+  const double now = to_seconds(Clock::now().time_since_epoch());
+  return WorkDone{.restored = seconds_of(slot.step_time_restored),
+                  .added = seconds_of(slot.step_time),
+                  .since_first_step = now - seconds_of(slot.first_step_began),
+                  .since_last_step = now - seconds_of(slot.last_step_ended)};
+}
+
+// Counts a page that several ranks share, as forked ones do, for each of them.
+std::int64_t resident_bytes(int pid) {
+  const auto pages = split(try_read_file(strf("/proc/{}/statm", pid)).value_or(""), ' ');
+  return pages.size() < 2 ? 0 : to_integer(pages[1]).value_or(0) * ::sysconf(_SC_PAGESIZE);
 }
 
 }  // namespace
@@ -45,7 +64,8 @@ RankEnd LocalRank::on_exited(int wait_status) {
   has_ended_ = true;
   output_.drain();
   RankEnd end{.exit_code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0,
-              .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0};
+              .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0,
+              .work = work_in(progress_)};
   if (end.succeeded()) return end;
   end.stderr_tail = output_.stderr_tail();
   end.error_file = try_read_file(plan_.error_file(), kMaxEvidenceBytes).value_or("");
@@ -76,7 +96,10 @@ RankSnapshot LocalRank::snapshot(bool cpu_counts) {
   RankSnapshot snapshot{.rank = plan_.rank,
                         .phases_entered = progress_.phases_entered,
                         .step = progress_.step,
-                        .phase = progress_.phase};
+                        .phase = progress_.phase,
+                        .taken_at = to_seconds(now.time_since_epoch()),
+                        .seconds_on_its_own = seconds_of(progress_.time_on_its_own),
+                        .memory_bytes = resident_bytes(pid_)};
   const bool may_take_long =
       (will_report_ || snapshot.phases_entered > 0) &&
       (snapshot.phase == Phase::kStarting || snapshot.phase == Phase::kSaving);

@@ -57,6 +57,34 @@ bool names_a_config(const std::string& target) {
   return lower.ends_with(".yaml") || lower.ends_with(".yml");
 }
 
+std::vector<std::string> spell_out_resume(
+    std::vector<std::string> arguments, const std::vector<Flag>& flags,
+    const std::function<bool(const std::string&)>& is_program) {
+  bool is_after_config = false;
+  for (auto word = arguments.begin(); word != arguments.end() && *word != "--"; ++word) {
+    if (word->size() < 2 || !word->starts_with('-')) {
+      is_after_config = is_after_config || names_a_config(*word);
+      if (is_after_config) continue;
+      break;
+    }
+    const auto [flag, value] = read_flag(*word, flags);
+    const auto next = std::next(word);
+    if (flag.name == "resume" && value) {
+      *word = "--run-dir=" + *value;
+      arguments.insert(word, "--resume");
+      break;
+    }
+    if (next == arguments.end()) break;
+    if (flag.name == "resume") {
+      if (!next->starts_with('-') && !names_a_config(*next) && !is_program(*next))
+        *next = "--run-dir=" + *next;
+      break;
+    }
+    if (flag.takes_value && !value) ++word;
+  }
+  return arguments;
+}
+
 SplitArguments split_arguments(const std::vector<std::string>& arguments,
                                const std::vector<Flag>& flags) {
   SplitArguments result;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,12 @@ struct SplitArguments {
 };
 
 bool names_a_config(const std::string& target);
+
+/// Rewrites `--resume DIR` and `--resume=DIR`, before the target, as `--resume --run-dir DIR`. A
+/// bare `--resume` is followed by a flag, a config, or a word that `is_program` knows.
+std::vector<std::string> spell_out_resume(
+    std::vector<std::string> arguments, const std::vector<Flag>& flags,
+    const std::function<bool(const std::string&)>& is_program);
 
 /// Finds the target, and spells each flag before it in full. As in torchrun, a flag may have
 /// underscores or be cut to a unique prefix. Everything after a program belongs to that program;

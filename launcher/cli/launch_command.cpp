@@ -7,6 +7,7 @@
 #include "dtrain/config/load.h"
 #include "dtrain/config/schema.h"
 #include "dtrain/error.h"
+#include "dtrain/run_directory.h"
 #include "dtrain/text.h"
 #include "launcher/cli/arguments.h"
 #include "launcher/cli/commands.h"
@@ -39,6 +40,7 @@ A flag beats a variable, which beats the config.
 Examples:
   dtrain launch --nproc-per-node 2 configs/fashion_mnist.yaml train.epochs=1
   dtrain launch --nproc-per-node auto --max-restarts 3 train.py --lr 0.1
+  dtrain launch --resume runs/fashion-20260101-120000 train.epochs=5
   dtrain launch --hostfile hosts configs/fashion_mnist.yaml
   dtrain launch --nproc-per-node 2 --dry-run --no-python ./my_program
 )"};
@@ -133,6 +135,29 @@ JobRequest request_from_config(const std::vector<std::string>& target,
           .data_path = config.data.format == DataFormat::kGenerated ? "" : config.data.path};
 }
 
+/// `--resume DIR` needs no config: it stands for `DIR/config.yaml --resume --run-dir DIR`.
+std::vector<std::string> name_resumed_config(const std::vector<std::string>& typed,
+                                             const std::vector<Flag>& flags) {
+  std::error_code ignored;
+  std::vector<std::string> arguments = spell_out_resume(typed, flags, [&](const std::string& word) {
+    return !fs::is_directory(word, ignored) && (contains(word, "=") || fs::exists(word, ignored) ||
+                                                !find_program(word, current_environment()).empty());
+  });
+  const auto [ours, target] = split_arguments(arguments, flags);
+  const auto flag = std::ranges::find(ours, "--run-dir");
+  if (std::ranges::count(ours, "--resume") == 0 || flag == ours.end()) return arguments;
+  const RunDirectory run(*std::next(flag));
+  const bool lacks_target =
+      target.empty() || (contains(target[0], "=") && !fs::exists(target[0], ignored));
+  if ((arguments != typed || lacks_target) && !run.holds_a_run()) {
+    throw InputError(strf("--resume: {} holds no run; name the directory that has its config.yaml",
+                          in_quotes(*std::next(flag))));
+  }
+  if (lacks_target && fs::exists(run.config(), ignored))
+    arguments.insert(arguments.begin(), run.config());
+  return arguments;
+}
+
 }  // namespace
 
 int agent_entry_command(const std::vector<std::string>& /*arguments*/) {
@@ -146,7 +171,7 @@ int launch_command(const std::vector<std::string>& arguments) {
   std::vector<Flag> flags{{"help", false, 'h'}, {"print-completion"}};
   for (const Option& option : options)
     flags.push_back({option.name, !option.value_name.empty(), option.letter});
-  const auto [ours, target] = split_arguments(arguments, flags);
+  const auto [ours, target] = split_arguments(name_resumed_config(arguments, flags), flags);
   if (std::ranges::count(ours, "--print-completion") > 0) {
     throw InputError("--print-completion cannot be honoured: dtrain has no shell completion");
   }
@@ -160,6 +185,8 @@ int launch_command(const std::vector<std::string>& arguments) {
   JobRequest request = names_a_config(target[0])
                            ? request_from_config(target, settings)
                            : JobRequest{.options = load_launch_options(settings), .target = target};
+  if (request.options.resume && request.options.run_dir.empty())
+    throw InputError("--resume needs the run's directory, as in --resume runs/NAME");
   request.meeting = arrange_meeting(request.options, machine.environment);
   Job job = resolve(std::move(request), std::move(machine));
   if (job.options().dry_run)

@@ -47,7 +47,8 @@ SupervisorOptions supervisor_options(const Job& job) {
       .timeouts = {.grace = from_seconds(options.shutdown_timeout),
                    .hang = options.hang_timeout ? std::optional(from_seconds(*options.hang_timeout))
                                                 : std::nullopt,
-                   .heartbeat = from_seconds(meeting.heartbeat_timeout)}};
+                   .heartbeat = from_seconds(meeting.heartbeat_timeout)},
+      .first_attempt = next_attempt(options)};
 }
 
 /// Connects the supervisor to the world: the store, the agents, signals, time and the run
@@ -148,7 +149,7 @@ class Coordinator {
                    given.empty() ? own_addresses() : std::vector{given}, store_.port(),
                    HostStarter::Callbacks{.on_unfit =
                                               [this](const std::string& problems) {
-                                                supervisor_.abandon(problems);
+                                                supervisor_.abandon(problems, Clock::now());
                                                 act();
                                               },
                                           .on_disconnected =
@@ -167,7 +168,7 @@ class Coordinator {
     if (verdict_) return end_when_nodes_have();
     if (hosts_) hosts_->hang_up(node);
     if (hosts_ && !has_begun_)
-      supervisor_.abandon("a host was lost before the job began: " + reason);
+      supervisor_.abandon("a host was lost before the job began: " + reason, Clock::now());
     supervisor_.on_node_lost(node, reason, Clock::now());
     act();
   }
@@ -252,6 +253,10 @@ class Coordinator {
       frontend_.console().say("lost some of the hosts' output: nothing reads it");
     if (verdict_->failure)
       frontend_.console().say(describe(*verdict_->failure, verdict_->restarts));
+    if (const std::string hint = record_.how_to_resume();
+        !hint.empty() && verdict_->status == Verdict::Status::kStopped) {
+      frontend_.console().say(hint);
+    }
     frontend_.end(*verdict_, &record_);
   }
 

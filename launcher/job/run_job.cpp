@@ -86,14 +86,14 @@ std::string describe_hosts(const Job& job) {
 
 }  // namespace
 
-Verdict run_job(Job job) {
+Verdict run_job(Job job, const std::function<void()>& rank_main) {
   const Meeting meeting = job.meeting();
   if (!meeting.hosts.empty()) {
     raise_descriptor_limit();
     return run_coordinator(nullptr, std::move(job));
   }
   const TerminalModeGuard terminal_mode;
-  const KeeperProcess keeper;
+  const KeeperProcess keeper(job.forks ? rank_main : nullptr);
   raise_descriptor_limit();
   if (meeting.role == Meeting::Role::kCoordinator) return run_coordinator(&keeper, std::move(job));
   if (meeting.role == Meeting::Role::kEither && is_this_machine(meeting.host, job.machine.host)) {

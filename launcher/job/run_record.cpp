@@ -1,5 +1,7 @@
 #include "launcher/job/run_record.h"
 
+#include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 #include <ctime>
@@ -7,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "dtrain/config/launch_syntax.h"
+#include "dtrain/config/resume.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
 #include "launcher/plan/resolve.h"
@@ -32,6 +35,7 @@ fs::path temporary_pattern(const Job& job) {
 }
 
 RunDirectory claim_directory(const Job& job) {
+  if (job.options().resume) return RunDirectory::reclaim(job.options().run_dir);
   if (!job.options().run_dir.empty()) return RunDirectory::claim(job.options().run_dir);
   if (!needs_temporary_folder(job)) return RunDirectory::claim_default(job.request.name);
   std::string root = temporary_pattern(job);
@@ -71,7 +75,43 @@ Json to_json(const Failure& failure) {
           {"stopped", failure.stopped}};
 }
 
+Json rounded(std::optional<double> value) {
+  return value ? Json(std::round(*value * 1e4) / 1e4) : Json();
+}
+
+Json to_json(const Accounts& accounts) {
+  Json failures = Json::array();
+  for (const auto& [attempt, rank, kind, seconds] : accounts.losses) {
+    failures.push_back({{"attempt", attempt},
+                        {"rank", rank ? Json(*rank) : Json()},
+                        {"kind", name_of(kind)},
+                        {"seconds_lost", rounded(seconds)}});
+  }
+  const auto& useful = accounts.useful_seconds;
+  return {{"wall_seconds", rounded(accounts.wall_seconds)},
+          {"useful_seconds", rounded(useful)},
+          {"goodput", useful ? rounded(*useful / accounts.wall_seconds) : Json()},
+          {"failures", failures}};
+}
+
+// Before anything in the directory is changed.
+std::vector<std::string> check_config_fits(const RunDirectory& directory, const Job& job) {
+  const std::optional<std::string> saved = try_read_file(directory.config());
+  if (!saved || job.request.config_yaml.empty()) return {};
+  return config::check_resumable(*saved, job.request.config_yaml, shown_path(directory.root()));
+}
+
 }  // namespace
+
+int next_attempt(const LaunchOptions& options) {
+  int next = 0;
+  if (!options.resume) return next;
+  for (const Json& event : read_json_lines(RunDirectory(options.run_dir).events())) {
+    if (event.contains("attempt") && event["attempt"].is_number_integer())
+      next = std::max(next, event["attempt"].get<int>() + 1);
+  }
+  return next;
+}
 
 JobPaths preview_paths(const Job& job) {
   fs::path root = job.options().run_dir;
@@ -100,6 +140,15 @@ RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> war
       events_(directory_.events()),
       own_error_file_(value_of(job.machine.environment, kErrorFileVariable)) {
   std::error_code error;
+  if (job.options().resume) {
+    for (const std::string& change : check_config_fits(directory_, job)) warn_(change);
+    fs::remove(directory_.summary(), error);  // the last job's verdict is not this one's
+  }
+  if (job.request.target.empty()) {
+    const bool is_alone = job.meeting().nodes.max == 1 || !job.meeting().hosts.empty();
+    resume_command_ = strf("{} --resume {}", is_alone ? "dtrain launch" : "repeat the launch with",
+                           shell_quote(shown_path(directory_.root())));
+  }
   if (paths_.logs_by_local_rank) fs::create_directories(paths_.logs, error);
   if (error) {
     remove_if_temporary();
@@ -127,12 +176,13 @@ void RunRecord::append(const Record& record) {
 }
 
 void RunRecord::write_summary(const Verdict& verdict) {
-  const Json summary{{"format_version", RunDirectory::kFormatVersion},
-                     {"status", name_of(verdict.status)},
-                     {"exit_code", verdict.exit_code},
-                     {"restarts", verdict.restarts},
-                     {"world_size", verdict.world_size},
-                     {"root_cause", verdict.failure ? to_json(*verdict.failure) : Json()}};
+  Json summary{{"format_version", RunDirectory::kFormatVersion},
+               {"status", name_of(verdict.status)},
+               {"exit_code", verdict.exit_code},
+               {"restarts", verdict.restarts},
+               {"world_size", verdict.world_size},
+               {"root_cause", verdict.failure ? to_json(*verdict.failure) : Json()}};
+  summary.update(to_json(verdict.accounts));
   write(directory_.summary(), to_text(summary, 2) + '\n');
   // As torchrun does, for a scheduler that reads the launcher's own error file.
   if (const auto& failure = verdict.failure; failure && !own_error_file_.empty()) {
@@ -151,6 +201,10 @@ void RunRecord::write(const fs::path& file, std::string_view content) const {
   } catch (const std::system_error& error) {
     warn_(error.what());
   }
+}
+
+std::string RunRecord::how_to_resume() const {
+  return resume_command_.empty() ? "" : "to go on: " + resume_command_;
 }
 
 void RunRecord::remove_if_temporary() const {

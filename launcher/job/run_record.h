@@ -18,6 +18,9 @@ JobPaths preview_paths(const Job& job);
 /// folder there. Throws InputError if it cannot be made.
 JobPaths guest_paths(const Job& job, const fs::path& run_dir);
 
+/// The number of a job's first attempt: 0, or the next of the run that it resumes.
+int next_attempt(const LaunchOptions& options);
+
 /// The launcher's files in the run directory. Once the job runs, failing to write them is
 /// reported and does not stop it.
 class RunRecord {
@@ -33,10 +36,14 @@ class RunRecord {
   void write_summary(const Verdict& verdict);
   void remove_if_temporary() const;
 
+  /// A line that ends in the command which continues the run. Empty for a script or program.
+  std::string how_to_resume() const;
+
  private:
   void write(const fs::path& file, std::string_view content) const;
 
   bool is_in_temporary_folder_;
+  std::string resume_command_;
   RunDirectory directory_;
   JobPaths paths_;
   std::function<void(const std::string&)> warn_;

@@ -50,10 +50,11 @@ struct Job {
   fs::path runner;
   bool runs_python = false;  ///< Also true of a program that is Python, or a script for it.
   bool forks = false;
-  std::vector<std::vector<int>> cpus;  ///< Of each local rank; empty without --numa-binding.
+  std::vector<std::vector<int>> cpus;  ///< Of each local rank; empty if they are not pinned.
   std::vector<std::string> devices;    ///< Of each local rank, with slots or --virtual-local-rank.
   std::vector<std::string> notes;      ///< To tell the user.
 
+  bool is_tuned() const { return kind == Kind::kWorker || options().tune; }
   const LaunchOptions& options() const { return request.options; }
   const Meeting& meeting() const { return request.meeting; }
 };

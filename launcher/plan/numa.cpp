@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 
 #include "dtrain/error.h"
 #include "dtrain/text.h"
@@ -64,6 +65,16 @@ std::vector<std::vector<int>> plan_cpus(const Topology& topology, NumaBinding bi
     }
     plan.push_back(parts_of(cpus, &Cpu::id));
   }
+  return plan;
+}
+
+std::vector<std::vector<int>> share_cpus(const Topology& topology, int ranks) {
+  std::vector<Cpu> cpus = topology.cpus;
+  std::ranges::sort(cpus, {}, [](const Cpu& cpu) { return std::tie(cpu.node, cpu.core, cpu.id); });
+  const auto share = std::ssize(cpus) / ranks;
+  std::vector<std::vector<int>> plan;
+  for (auto first = cpus.begin(); share > 0 && std::ssize(plan) < ranks; first += share)
+    plan.push_back(parts_of({first, first + share}, &Cpu::id));
   return plan;
 }
 

@@ -24,4 +24,8 @@ struct Topology {
 /// are spread evenly over the nodes. Throws InputError if `exclusive` has too few cores.
 std::vector<std::vector<int>> plan_cpus(const Topology& topology, NumaBinding binding, int ranks);
 
+/// An equal number of whole cores for each rank, in the order of the NUMA nodes. Empty if there
+/// are fewer CPUs than ranks.
+std::vector<std::vector<int>> share_cpus(const Topology& topology, int ranks);
+
 }  // namespace dtrain::launch

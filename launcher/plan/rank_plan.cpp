@@ -34,7 +34,12 @@ std::vector<std::string> plan_command(const Job& job, const std::vector<std::str
 /// Variables that apply only where the user has not set them.
 Environment plan_defaults(const Job& job, const StoreRoute& store) {
   Environment defaults{{"TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"}};
-  if (job.kind == Job::Kind::kWorker) {
+  if (job.options().tune) {
+    // Or glibc hands each step's tensors back to the kernel, and faults them in again.
+    defaults["MALLOC_MMAP_THRESHOLD_"] = std::to_string(32 << 20);
+    defaults["MALLOC_TRIM_THRESHOLD_"] = std::to_string(1 << 30);
+  }
+  if (job.is_tuned()) {
     // The same on every rank: all wait for the slowest, so spare cores would buy nothing.
     defaults["OMP_NUM_THREADS"] = std::to_string(std::max(job.machine.cores / job.ranks, 1));
   } else if (job.ranks > 1) {

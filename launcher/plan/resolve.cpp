@@ -181,6 +181,21 @@ std::vector<std::string> assign_devices(const Job& job) {
   return devices;
 }
 
+std::vector<std::vector<int>> assign_cpus(const Job& job) {
+  const LaunchOptions& options = job.options();
+  Environment environment = job.machine.environment;
+  if (!job.devices.empty()) environment["CUDA_VISIBLE_DEVICES"] = join(job.devices, ",");
+  if (options.numa_binding != NumaBinding::kNone)
+    return plan_cpus(read_topology(environment), options.numa_binding, job.ranks);
+  // Beside a GPU, the cores to prefer are those of its NUMA node, which is --numa-binding's work.
+  if (!job.is_tuned() || options.no_pinning || job.ranks == 1 || job.machine.gpus > 0) return {};
+  auto shares = share_cpus(read_topology(environment), job.ranks);
+  for (const auto& [name, value] : options.env) environment[name] = value;
+  const std::int64_t threads = to_integer(value_of(environment, "OMP_NUM_THREADS")).value_or(1);
+  if (!shares.empty() && threads > std::ssize(shares[0])) shares.clear();
+  return shares;
+}
+
 std::vector<Host> read_hosts(const LaunchOptions& options) {
   if (!options.hostfile.empty() && !options.hosts.empty())
     throw InputError("--hostfile and --hosts cannot go together; give one of them");
@@ -189,11 +204,11 @@ std::vector<Host> read_hosts(const LaunchOptions& options) {
       throw InputError("--include and --exclude need --hostfile or --hosts");
     return {};
   }
-  return select_hosts(options.hosts.empty()
-                          ? parse_hostfile(read_input(options.hostfile, "--hostfile"),
-                                           printable(fs::proximate(options.hostfile).native()))
-                          : parse_host_list(options.hosts),
-                      options.include, options.exclude);
+  return select_hosts(
+      options.hosts.empty()
+          ? parse_hostfile(read_input(options.hostfile, "--hostfile"), shown_path(options.hostfile))
+          : parse_host_list(options.hosts),
+      options.include, options.exclude);
 }
 
 }  // namespace
@@ -239,11 +254,7 @@ Job resolve(JobRequest request, Machine machine) {
                         : job.kind == Job::Kind::kPython;
   choose_start_method(job);
   job.devices = assign_devices(job);
-  if (options.numa_binding != NumaBinding::kNone) {
-    Environment environment = job.machine.environment;
-    if (!job.devices.empty()) environment["CUDA_VISIBLE_DEVICES"] = join(job.devices, ",");
-    job.cpus = plan_cpus(read_topology(environment), options.numa_binding, job.ranks);
-  }
+  job.cpus = assign_cpus(job);
   return job;
 }
 

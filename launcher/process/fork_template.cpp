@@ -6,17 +6,21 @@
 
 namespace dtrain::launch {
 
-ForkTemplate::ForkTemplate(asio::io_context& io, const keeper::StartTemplate& start,
-                           std::vector<UniqueFd> descriptors, Callbacks callbacks)
-    : callbacks_(std::move(callbacks)) {
+TemplateProcess spawn_template(asio::io_context& io, const keeper::StartTemplate& start,
+                               std::vector<UniqueFd> descriptors) {
   auto [ours, theirs] = make_socket_pair();
   descriptors.push_back(std::move(theirs));
   Environment environment = start.environment;
   environment[forking::kSocketVariable] = std::to_string(forking::kSocketNumber);
-  pid_ =
-      spawn(io, {.command = start.command, .environment = environment, .descriptors = descriptors});
+  return {
+      spawn(io, {.command = start.command, .environment = environment, .descriptors = descriptors}),
+      std::move(ours)};
+}
+
+ForkTemplate::ForkTemplate(asio::io_context& io, TemplateProcess process, Callbacks callbacks)
+    : callbacks_(std::move(callbacks)), pid_(process.pid) {
   channel_.emplace(
-      io, std::move(ours),
+      io, std::move(process.socket),
       [this](std::string_view message, const std::vector<UniqueFd>&) {
         on_reply(wire::decode<forking::Reply>(message));
       },

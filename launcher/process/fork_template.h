@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "launcher/process/channel.h"
+#include "launcher/process/keeper.h"
 #include "launcher/process/keeper_messages.h"
 
 namespace dtrain::launch {
@@ -17,6 +18,10 @@ struct PendingRank {
   std::vector<UniqueFd> descriptors;
 };
 
+/// Throws std::system_error if the program cannot start.
+TemplateProcess spawn_template(asio::io_context& io, const keeper::StartTemplate& start,
+                               std::vector<UniqueFd> descriptors);
+
 /// The keeper's side of a template process.
 class ForkTemplate {
  public:
@@ -26,9 +31,7 @@ class ForkTemplate {
     std::function<void(const std::string& reason)> on_gone;
   };
 
-  /// Throws std::system_error if the program cannot start.
-  ForkTemplate(asio::io_context& io, const keeper::StartTemplate& start,
-               std::vector<UniqueFd> descriptors, Callbacks callbacks);
+  ForkTemplate(asio::io_context& io, TemplateProcess process, Callbacks callbacks);
 
   pid_t pid() const { return pid_; }
   bool is_ready() const { return ready_; }

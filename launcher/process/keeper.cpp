@@ -26,8 +26,9 @@ constexpr Duration kTimeToDie = 10s;
 
 class Keeper {
  public:
-  Keeper(asio::io_context& io, UniqueFd lifeline)
+  Keeper(asio::io_context& io, UniqueFd lifeline, std::optional<TemplateProcess> copy)
       : io_(io),
+        copy_(std::move(copy)),
         child_signals_(io, SIGCHLD),
         alarm_(io),
         deadline_alarm_(io),
@@ -69,8 +70,10 @@ class Keeper {
       advance();
     };
     try {
-      template_.emplace(io_, start, std::move(descriptors_),
-                        ForkTemplate::Callbacks{on_forked, on_gone});
+      auto copy = std::exchange(copy_, std::nullopt);
+      template_.emplace(
+          io_, copy ? std::move(*copy) : spawn_template(io_, start, std::move(descriptors_)),
+          ForkTemplate::Callbacks{on_forked, on_gone});
     } catch (const std::system_error& error) {
       report(keeper::TemplateGone{attempt_, "it cannot start: " + error.code().message()});
     }
@@ -242,6 +245,7 @@ class Keeper {
   }
 
   asio::io_context& io_;
+  std::optional<TemplateProcess> copy_;
   asio::signal_set child_signals_;
   Alarm alarm_;
   Alarm deadline_alarm_;
@@ -259,11 +263,11 @@ class Keeper {
 
 }  // namespace
 
-void run_keeper(UniqueFd lifeline) {
+void run_keeper(UniqueFd lifeline, std::optional<TemplateProcess> copy) {
   ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   raise_descriptor_limit();
   asio::io_context io(1);
-  const Keeper keeper(io, std::move(lifeline));
+  const Keeper keeper(io, std::move(lifeline), std::move(copy));
   io.run();
 }
 

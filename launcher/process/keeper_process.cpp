@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <thread>
 
@@ -16,6 +17,8 @@
 #include "launcher/process/keeper.h"
 #include "launcher/process/process_tree.h"
 #include "rendezvous/descriptor_passing.h"
+#include "rendezvous/fork_protocol.h"
+#include "rendezvous/fork_server.h"
 
 namespace dtrain::launch {
 namespace {
@@ -23,8 +26,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // Signals that are meant for the launcher, by process group or by name, must leave the keeper be.
-void detach_from_launcher(int lifeline) {
-  ::setsid();
+void detach_from_launcher(std::vector<int> kept) {
   ::prctl(PR_SET_NAME, "dtrain-keeper");
   sigset_t blocked;
   ::sigfillset(&blocked);
@@ -32,8 +34,25 @@ void detach_from_launcher(int lifeline) {
   ::sigprocmask(SIG_SETMASK, &blocked, nullptr);
 
   boost::system::error_code ignored;
-  boost::process::v2::posix::detail::close_all({lifeline}, ignored);
+  std::ranges::sort(kept);
+  boost::process::v2::posix::detail::close_all(kept, ignored);
   for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) ::open("/dev/null", O_RDWR);
+}
+
+// Before the keeper closes its descriptors, so that the ranks have the program's open files.
+TemplateProcess fork_template(const std::function<void()>& rank_main, UniqueFd& lifeline) {
+  auto [ours, theirs] = make_socket_pair();
+  const pid_t pid = ::fork();
+  if (pid < 0) throw_errno("cannot fork");
+  if (pid > 0) return {pid, std::move(ours)};
+  ::setsid();
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  lifeline.reset();
+  ours.reset();
+  ::setenv(forking::kSocketVariable, std::to_string(theirs.release()).c_str(), 1);
+  forking::serve();
+  rank_main();
+  ::_exit(EXIT_FAILURE);
 }
 
 bool wait_for_hang_up(int socket, Duration limit) {
@@ -66,14 +85,19 @@ void kill_inherited_orphans() {
 
 }  // namespace
 
-KeeperProcess::KeeperProcess() {
+KeeperProcess::KeeperProcess(const std::function<void()>& rank_main) {
   auto [ours, theirs] = make_socket_pair();
   pid_ = ::fork();
   if (pid_ < 0) throw_errno("cannot start the keeper process");
   if (pid_ == 0) {
     try {
-      detach_from_launcher(theirs.get());
-      run_keeper(std::move(theirs));
+      ::setsid();
+      ours.reset();
+      std::optional<TemplateProcess> copy;
+      if (rank_main) copy = fork_template(rank_main, theirs);
+      detach_from_launcher(copy ? std::vector{theirs.get(), copy->socket.get()}
+                                : std::vector{theirs.get()});
+      run_keeper(std::move(theirs), std::move(copy));
     } catch (...) {
       ::_exit(EXIT_FAILURE);
     }

@@ -2,6 +2,8 @@
 
 #include <sys/types.h>
 
+#include <functional>
+
 #include "dtrain/files.h"
 
 namespace dtrain::launch {
@@ -9,7 +11,9 @@ namespace dtrain::launch {
 /// Owns a node's keeper. It is forked without exec, so create it before any thread or event loop.
 class KeeperProcess {
  public:
-  KeeperProcess();
+  /// With `rank_main`, the first template is a copy of this process as it is now, and each rank
+  /// that it forks runs that function, which must not return.
+  explicit KeeperProcess(const std::function<void()>& rank_main = {});
 
   /// Cuts the lifeline and waits, for a bounded time, until the keeper has killed what was left.
   ~KeeperProcess();

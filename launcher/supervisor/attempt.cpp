@@ -214,7 +214,7 @@ void Attempt::inspect(Time now) {
 
 void Attempt::stop(int signal, Time now) {
   if (phase_ >= Phase::kStopping) return;
-  tell_nodes(StopRanks{number_, signal});
+  tell_nodes(StopRanks{number_, signal, failed_ || lost_node_.has_value()});
   enter(busy_nodes_.empty() ? Phase::kOver : Phase::kStopping, now + timeouts_.grace);
 }
 

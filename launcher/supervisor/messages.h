@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -32,6 +33,7 @@ struct InspectRanks {
 struct StopRanks {
   int attempt = 0;
   int signal = 0;
+  bool after_failure = false;  ///< So they must not try to save together.
 };
 
 struct KillRanks {
@@ -60,13 +62,24 @@ struct RankSnapshot {
   std::int64_t phases_entered = 0;  ///< 0 for a program that does not report them.
   std::int64_t step = 0;
   Phase phase = Phase::kStarting;
-  std::string stacks;  ///< From Python's faulthandler.
+  std::string stacks;   ///< From Python's faulthandler.
+  double taken_at = 0;  ///< Seconds on its node's steady clock.
+  double seconds_on_its_own = 0;
+  std::int64_t memory_bytes = 0;
 };
 
 struct RanksInspected {
   int attempt = 0;
   bool with_stacks = false;
   std::vector<RankSnapshot> ranks;
+};
+
+/// The training that a rank did, in seconds, if its program reports that.
+struct WorkDone {
+  double restored = 0;  ///< The time of the steps that it began from.
+  double added = 0;
+  double since_first_step = 0;  ///< From its beginning until the rank ended.
+  double since_last_step = 0;   ///< From its end.
 };
 
 /// How a rank ended, with the evidence that its node could find.
@@ -77,6 +90,7 @@ struct RankEnd {
   std::string stderr_tail;
   std::string error_file;
   bool killed_for_memory = false;
+  std::optional<WorkDone> work;
 
   bool succeeded() const { return exit_code == 0 && signal == 0; }
   /// As a shell would report it.

@@ -36,6 +36,7 @@ Supervisor::Supervisor(SupervisorOptions options, Time now)
     : options_(std::move(options)),
       roster_(options_.membership.min_nodes, options_.membership.max_nodes,
               options_.membership.expected),
+      ledger_(now),
       phase_began_(now),
       not_before_(now),
       tell_at_(now + kTellAfterChange) {}
@@ -58,6 +59,11 @@ std::optional<std::string> Supervisor::on_join(const Node& node, Time now) {
 }
 
 void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
+  const auto* const ended = std::get_if<RankEnded>(&report);
+  if (attempt_ && ended != nullptr && ended->attempt == attempt_->number() && ended->rank == 0 &&
+      ended->end.work) {
+    ledger_.note_work(*ended->end.work, now);
+  }
   if (attempt_) attempt_->on_report(node, report, now);
   advance(now);
 }
@@ -101,7 +107,7 @@ void Supervisor::on_interrupt(int signal, Time now) {
   record("interrupted", {{"signal", signal_name(signal)}});
   if (!attempt_) {
     actions_.emplace_back(Say{"stopped by " + signal_name(signal)});
-    return finish(std::nullopt);
+    return finish(std::nullopt, now);
   }
   actions_.emplace_back(Say{strf("stopping on {}; the ranks have {} to end{}", signal_name(signal),
                                  format_seconds(to_seconds(options_.timeouts.grace)),
@@ -113,8 +119,8 @@ void Supervisor::forward(int signal) {
   if (attempt_) attempt_->forward(signal);
 }
 
-void Supervisor::abandon(const std::string& problems) {
-  if (!finished_ && attempts_ == 0) finish(gathering_failure(problems, kExitBadInput));
+void Supervisor::abandon(const std::string& problems, Time now) {
+  if (!finished_ && attempts_ == 0) finish(gathering_failure(problems, kExitBadInput), now);
 }
 
 void Supervisor::on_tick(Time now) {
@@ -163,15 +169,20 @@ void Supervisor::gather(Time now) {
     if (now < start_time()) return;
     phase_began_ = now;
     actions_.emplace_back(ResetStore{});
-    world_size_ = attempt_.emplace(attempts_++, roster_.line_up(), options_.timeouts, actions_, now)
+    ledger_.begin_attempt(options_.first_attempt + attempts_, now);
+    world_size_ = attempt_
+                      .emplace(options_.first_attempt + attempts_++, roster_.line_up(),
+                               options_.timeouts, actions_, now)
                       .world_size();
   } else if (attempts_ > 0 && !membership.nodes_can_return) {
-    finish(gathering_failure("too few nodes are left: " + roster_.describe(nodes_needed()), 1));
+    finish(gathering_failure("too few nodes are left: " + roster_.describe(nodes_needed()), 1),
+           now);
   } else if (now >= phase_began_ + membership.join_timeout) {
     finish(gathering_failure(
-        strf("after {}, only {}", format_seconds(to_seconds(membership.join_timeout)),
-             roster_.describe(nodes_needed())),
-        1));
+               strf("after {}, only {}", format_seconds(to_seconds(membership.join_timeout)),
+                    roster_.describe(nodes_needed())),
+               1),
+           now);
   } else if (now >= tell_at_) {
     tell_at_ = now + kTellAgain;
     actions_.emplace_back(
@@ -190,12 +201,13 @@ void Supervisor::end_attempt(Time now) {
   // A scheduler signals every process at once, and a rank's end can arrive before our own signal.
   if (failure && interrupt_ != 0 && failure->exit_code == 128 + interrupt_) failure.reset();
   if (failure) {
+    ledger_.note_failure(*failure);
     record("attempt_failed", {{"rank", failure->rank.value_or(0)},
                               {"host", failure->host},
                               {"kind", name_of(failure->kind)},
                               {"detail", failure->detail()}});
   }
-  if (succeeded_ || interrupt_ != 0) return finish(failure);
+  if (succeeded_ || interrupt_ != 0) return finish(failure, now);
   if (failure) plan_restart(*failure, now);
 }
 
@@ -210,7 +222,7 @@ void Supervisor::plan_restart(const Failure& failure, Time now) {
   }
   if (failure.permanent || restarts_ == options_.max_restarts ||
       (!has_enough_nodes && !membership.nodes_can_return))
-    return finish(failure);
+    return finish(failure, now);
   const int doublings = std::min(young_deaths_ - kImmediateRestarts - 1, 30);
   const Duration backoff =
       doublings < 0 ? 0s : std::min(kFirstBackoff * (1 << doublings), options_.max_backoff);
@@ -235,18 +247,20 @@ Verdict Supervisor::verdict(Verdict::Status status, int exit_code) const {
       .status = status, .exit_code = exit_code, .restarts = restarts_, .world_size = world_size_};
 }
 
-void Supervisor::finish(std::optional<Failure> failure) {
+void Supervisor::finish(std::optional<Failure> failure, Time now) {
   finished_ = true;
   Verdict result = failure      ? verdict(Verdict::Status::kFailed, failure->exit_code)
                    : succeeded_ ? verdict(Verdict::Status::kSucceeded, 0)
                                 : verdict(Verdict::Status::kStopped, 128 + interrupt_);
   result.failure = std::move(failure);
+  result.accounts = ledger_.close(now);
   record("job_finished", {{"status", name_of(result.status)}, {"exit_code", result.exit_code}});
   actions_.emplace_back(Finish{std::move(result)});
 }
 
 void Supervisor::record(const std::string& event, Record::Fields fields) {
-  actions_.emplace_back(Record{event, std::max(attempts_ - 1, 0), std::move(fields)});
+  actions_.emplace_back(
+      Record{event, options_.first_attempt + std::max(attempts_ - 1, 0), std::move(fields)});
 }
 
 }  // namespace dtrain::launch

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "launcher/supervisor/attempt.h"
+#include "launcher/supervisor/ledger.h"
 
 namespace dtrain::launch {
 
@@ -27,6 +28,7 @@ struct SupervisorOptions {
   int max_restarts = 0;
   Duration max_backoff = std::chrono::seconds(1);
   Timeouts timeouts;
+  int first_attempt = 0;  ///< A resumed run goes on counting.
 };
 
 /// The one brain of a job: it holds the nodes, the attempt number, the restart budget and the
@@ -51,7 +53,7 @@ class Supervisor {
   /// This launcher got a signal that is meant for all ranks.
   void forward(int signal);
   /// Ends a job that has not begun, because some of its hosts are unfit.
-  void abandon(const std::string& problems);
+  void abandon(const std::string& problems, Time now);
   void on_tick(Time now);
 
   Time deadline() const;
@@ -65,7 +67,7 @@ class Supervisor {
   void end_attempt(Time now);
   void plan_restart(const Failure& failure, Time now);
   void dismiss_leavers();
-  void finish(std::optional<Failure> failure);
+  void finish(std::optional<Failure> failure, Time now);
   Verdict verdict(Verdict::Status status, int exit_code) const;
   void record(const std::string& event, Record::Fields fields);
 
@@ -74,6 +76,7 @@ class Supervisor {
   Roster roster_;
   std::map<NodeId, int> leavers_;  // and their signals
   std::optional<Attempt> attempt_;
+  Ledger ledger_;
   int attempts_ = 0;
   int restarts_ = 0;
   int world_size_ = 0;

@@ -48,6 +48,21 @@ struct Failure {
   std::string detail() const;
 };
 
+/// Where a job's time went, in seconds. Only programs that report their steps have the optional
+/// parts.
+struct Accounts {
+  struct Loss {
+    int attempt = 0;
+    std::optional<int> rank;
+    FailureKind kind = FailureKind::kExit;
+    std::optional<double> seconds;  ///< Without steps, and in steps that had to be repeated.
+  };
+
+  double wall_seconds = 0;
+  std::optional<double> useful_seconds;  ///< In steps, each counted once.
+  std::vector<Loss> losses;
+};
+
 struct Verdict {
   enum class Status { kSucceeded, kFailed, kStopped };
 
@@ -56,6 +71,7 @@ struct Verdict {
   int restarts = 0;
   int world_size = 0;
   std::optional<Failure> failure;
+  Accounts accounts;
 };
 
 const char* name_of(Verdict::Status status);

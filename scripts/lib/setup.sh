@@ -48,3 +48,10 @@ build_jobs() {
   ((by_memory >= 1)) || by_memory=1
   echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$((cores < by_memory ? cores : by_memory))}"
 }
+
+# A further conda environment: create_environment PREFIX PACKAGE...
+create_environment() {
+  local conda
+  conda=$(find_conda) || die "found no micromamba, mamba or conda"
+  "$conda" create --yes --quiet --override-channels --channel conda-forge --prefix "$@" >&2
+}

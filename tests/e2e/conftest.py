@@ -26,8 +26,8 @@ def launch(start, tmp_path):
     """Starts `dtrain launch` on so many ranks, with a run directory of its own."""
     numbers = itertools.count()
 
-    def launch_job(ranks, *arguments, prefix=(), **options):
-        run_dir = tmp_path / f"run{next(numbers)}"
+    def launch_job(ranks, *arguments, prefix=(), run_dir=None, **options):
+        run_dir = run_dir or tmp_path / f"run{next(numbers)}"
         command = [DTRAIN, "launch", "--run-dir", run_dir, "--nproc-per-node", ranks, *arguments]
         return start(*prefix, *command, run_dir=run_dir, **options)
 
@@ -65,3 +65,26 @@ def python(launch, tmp_path):
 def terminal():
     with contextlib.closing(Terminal()) as opened:
         yield opened
+
+
+@pytest.fixture
+def data(tmp_path):
+    from reference import write_idx_folder  # PyTorch takes seconds to import
+
+    return write_idx_folder(tmp_path / "my data")
+
+
+@pytest.fixture
+def config(tmp_path, data):
+    """16 steps on `data`."""
+    path = tmp_path / "job.yaml"
+    path.write_text(
+        """
+        seed: 7
+        data: {format: idx, path: my data}
+        model: {name: mlp}
+        optimizer: {lr: 0.02, momentum: 0.9, nesterov: true, weight_decay: 1e-3}
+        train: {epochs: 2, batch_size: 50}
+        """
+    )
+    return path

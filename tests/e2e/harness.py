@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,12 +14,13 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
-BIN = ROOT / "build" / "bin"
+BIN = Path(os.environ.get("DTRAIN_TEST_BIN", ROOT / "build" / "bin"))
 DTRAIN = BIN / "dtrain"
 WORKER = BIN / "dtrain-worker"
 TORCHRUN = Path(sys.executable).with_name("torchrun")
 PROGRAMS = Path(__file__).with_name("programs")
 SMOKE = ROOT / "configs" / "smoke.yaml"
+FASHION = ROOT / "data" / "fashion-mnist"
 
 # Only ever reached when something is broken.
 PATIENCE = 120
@@ -122,6 +124,12 @@ class Job:
 
     def signal(self, number):
         self.process.send_signal(number)
+
+    def kill_rank(self, rank, attempt=0, number=signal.SIGKILL):
+        os.kill(self.pid_of(rank, attempt), number)
+
+    def wait_until_nothing_is_left(self):
+        wait_until(lambda: not self.processes(), "all of the job's processes to end")
 
     def finish(self, status=0, timeout=PATIENCE):
         """Waits for the end, and checks the status and that nothing outlived it."""

@@ -6,7 +6,11 @@ from collections import OrderedDict
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch import nn
+from torch.nn import functional
+
+torch.set_num_threads(1)
 
 IDX_NAMES = {
     "train": ("train-images-idx3-ubyte", "train-labels-idx1-ubyte"),
@@ -14,7 +18,71 @@ IDX_NAMES = {
 }
 
 
+class BasicBlock(nn.Module):
+    def __init__(self, before, after):
+        super().__init__()
+        self.conv1 = nn.Conv2d(before, after, 3, after // before, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(after)
+        self.conv2 = nn.Conv2d(after, after, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(after)
+        shortcut = [nn.Conv2d(before, after, 1, 2, bias=False), nn.BatchNorm2d(after)]
+        self.downsample = nn.Sequential(*shortcut * (before != after))
+
+    def forward(self, x):
+        branch = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu()))
+        return (branch + self.downsample(x)).relu()
+
+
+def make_resnet18(channels, classes):
+    layers = OrderedDict(
+        conv1=nn.Conv2d(channels, 64, 7, 2, 3, bias=False),
+        bn1=nn.BatchNorm2d(64),
+        relu=nn.ReLU(),
+        maxpool=nn.MaxPool2d(3, 2, 1),
+    )
+    for n, (before, after) in enumerate([(64, 64), (64, 128), (128, 256), (256, 512)], start=1):
+        layers[f"layer{n}"] = nn.Sequential(BasicBlock(before, after), BasicBlock(after, after))
+    layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, classes))
+    return nn.Sequential(layers)
+
+
+class Vit(nn.Module):
+    def __init__(self, side, classes, patch=4, width=64, depth=4, heads=4):
+        super().__init__()
+        self.heads = heads
+        self.cls_token = nn.Parameter(torch.randn(1, 1, width))
+        self.pos_embed = nn.Parameter(torch.randn(1, 1 + (side // patch) ** 2, width))
+        self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(1, width, patch, patch)})
+        self.blocks = nn.ModuleList(self.make_block(width) for _ in range(depth))
+        self.norm = nn.LayerNorm(width, 1e-6)
+        self.head = nn.Linear(width, classes)
+
+    @staticmethod
+    def make_block(width):
+        block = nn.Module()
+        block.norm1, block.norm2 = nn.LayerNorm(width, 1e-6), nn.LayerNorm(width, 1e-6)
+        block.attn, block.mlp = nn.Module(), nn.Module()
+        block.attn.qkv, block.attn.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        block.mlp.fc1, block.mlp.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        return block
+
+    def forward(self, images):
+        patches = self.patch_embed.proj(images).flatten(2).mT
+        x = torch.cat([self.cls_token.expand(len(images), -1, -1), patches], 1) + self.pos_embed
+        for block in self.blocks:
+            parts = block.attn.qkv(block.norm1(x)).chunk(3, -1)
+            q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+            mixed = (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+            x = x + block.attn.proj(mixed.transpose(1, 2).flatten(2))
+            x = x + block.mlp.fc2(functional.gelu(block.mlp.fc1(block.norm2(x))))
+        return self.head(self.norm(x[:, 0]))
+
+
 def make_model(name, side, classes):
+    if name == "resnet18":
+        return make_resnet18(1, classes)
+    if name == "vit":
+        return Vit(side, classes)
     layers = OrderedDict()
     features, hidden = side * side, [512, 256]
     if name == "convnet":
@@ -65,3 +133,18 @@ def read_split(folder, split):
 def largest_difference(first, second):
     assert first.keys() == second.keys()
     return max((first[name] - second[name]).abs().max().item() for name in first)
+
+
+def weights(job):
+    return load_file(job.run_dir / "model.safetensors")
+
+
+def batches(folder, steps, size=50, seed=7):
+    """The global batches that dtrain trains on, in order."""
+    images, labels = read_split(folder, "train")
+    orders = (
+        torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed + epoch))
+        for epoch in range(steps)
+    )
+    rows = [part for order in orders for part in order.split(size)][:steps]
+    return [(images[part], labels[part]) for part in rows]

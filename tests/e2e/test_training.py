@@ -6,33 +6,9 @@ import re
 import pytest
 import torch
 import yaml
-from harness import BIN, DTRAIN, PROGRAMS, ROOT, SMOKE, TORCHRUN, WORKER, free_port
-from reference import largest_difference, make_model, read_split, write_idx_folder
+from harness import DTRAIN, FASHION, PROGRAMS, ROOT, SMOKE, TORCHRUN, WORKER, free_port
+from reference import largest_difference, make_model, read_split, weights, write_idx_folder
 from safetensors.torch import load_file
-
-
-@pytest.fixture
-def data(tmp_path):
-    return write_idx_folder(tmp_path / "my data")
-
-
-@pytest.fixture
-def config(tmp_path, data):
-    path = tmp_path / "job.yaml"
-    path.write_text(
-        """
-        seed: 7
-        data: {format: idx, path: my data}
-        model: {name: mlp}
-        optimizer: {lr: 0.02, momentum: 0.9, nesterov: true, weight_decay: 1e-3}
-        train: {epochs: 2, batch_size: 50}
-        """
-    )
-    return path
-
-
-def weights(job):
-    return load_file(job.run_dir / "model.safetensors")
 
 
 def score(model, images, labels):
@@ -165,12 +141,6 @@ def test_a_bad_data_file_is_named_and_costs_no_restart(launch, config, data, dam
     assert job.summary["restarts"] == 0
 
 
-def test_the_library_example_learns(launch):
-    job = launch(2, "--no-python", BIN / "example-own-loop").finish()
-    assert float(job.stdout.removeprefix("accuracy ")) > 0.8
-
-
-FASHION = ROOT / "data" / "fashion-mnist"
 
 
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs scripts/get-data fashion-mnist")

@@ -1,6 +1,6 @@
 #include <ATen/ATen.h>
 
-#include "dtrain/data/idx.h"
+#include "dtrain/data/readers.h"
 #include "dtrain/data/sampler.h"
 #include "tests/support.h"
 

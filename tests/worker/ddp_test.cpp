@@ -1,9 +1,11 @@
 #include "dtrain/distributed/ddp.h"
 
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/utils.h>
 
-#include "dtrain/metrics/evaluate.h"
 #include "tests/support.h"
 #include "tests/worker/job_group.h"
 
@@ -11,6 +13,7 @@ namespace dtrain {
 namespace {
 
 namespace nn = torch::nn;
+using test::is_same_on_all_ranks;
 using test::job_group;
 
 struct TwoLayers : nn::Module {
@@ -22,21 +25,7 @@ struct TwoLayers : nn::Module {
   }
 };
 
-bool is_same_on_all_ranks(const at::Tensor& tensor) {
-  const at::Tensor lowest = tensor.detach().clone();
-  const at::Tensor highest = tensor.detach().clone();
-  job_group().all_reduce(lowest, Reduction::kMin);
-  job_group().all_reduce(highest, Reduction::kMax);
-  return lowest.equal(highest);
-}
-
 at::Tensor own_input() { return at::full({2, 4}, job_group().rank() + 1.0); }
-
-TEST(Group, ReducesAStridedViewInPlace) {
-  const at::Tensor matrix = at::ones({3, 2});
-  job_group().all_reduce(matrix.select(1, 0));
-  EXPECT_EQ(matrix.sum().item<int>(), (3 * job_group().size()) + 3);
-}
 
 TEST(Ddp, StartsFromTheWeightsOfRank0) {
   torch::manual_seed(0);
@@ -55,11 +44,12 @@ TEST(Ddp, LeavesTheMeanGradient) {
 
 TEST(Ddp, ReducesTheLastLayerWhileTheFirstIsStillComputed) {
   DistributedDataParallel model(std::make_shared<TwoLayers>(), job_group(), {.bucket_cap_mb = 0});
-  const auto collectives = [] { return job_group().process_group()->getSequenceNumberForGroup(); };
+  const auto collectives = [] {
+    return job_group().process_group()->getDefaultBackend()->getSequenceNumberForGroup();
+  };
   std::uint64_t at_first_layer = 0;
   model.module().first->weight.register_hook(
       [&](const at::Tensor&) { at_first_layer = collectives(); });
-  model.forward(own_input()).sum().backward();  // learns the order of the gradients
   const at::Tensor loss = model.forward(own_input()).sum();
   const std::uint64_t before_backward = collectives();
   loss.backward();
@@ -97,18 +87,70 @@ TEST(Ddp, EvaluatesWithTheBuffersOfRank0UnlessThatIsDisabled) {
   }
 }
 
-TEST(Evaluate, CountsEachSampleOnce) {
-  // Each input is its own class scores, and all but the first two are right.
-  const at::Tensor targets = at::arange(10, at::kLong);
-  targets.slice(0, 0, 2).fill_(9);
-  for (const std::int64_t samples : {10, 1}) {
-    const TensorDataset data(at::eye(10).slice(0, 0, samples), targets.slice(0, 0, samples));
-    const Evaluation result =
-        evaluate([](const at::Tensor& scores) { return scores; }, data, job_group(), 4);
-    EXPECT_EQ(result.samples, samples);
-    EXPECT_DOUBLE_EQ(result.accuracy, samples == 10 ? 0.8 : 0.0);
-    EXPECT_NEAR(result.loss, std::log(9 + std::numbers::e) - result.accuracy, 1e-12);
+TEST(Ddp, BroadcastsBuffersBeforeAForwardPassOnlyInThatMode) {
+  for (const BufferSync mode : {BufferSync::kBeforeEval, BufferSync::kForwardPass}) {
+    DistributedDataParallel model(nn::BatchNorm1d(4), job_group(), {.broadcast_buffers = mode});
+    model.module().running_mean.fill_(job_group().rank());
+    model.forward(at::zeros({2, 4})).sum().backward();
+    EXPECT_EQ(is_same_on_all_ranks(model.module().running_mean),
+              mode == BufferSync::kForwardPass || job_group().size() == 1);
   }
+}
+
+TEST(Ddp, NamesAnUnusedParameterBeforeAnyStepIsTaken) {
+  DistributedDataParallel model(std::make_shared<TwoLayers>(), job_group());
+  EXPECT_THAT(test::refusal([&] { model.forward(own_input(), false).sum().backward(); }),
+              testing::HasSubstr("no gradient reached second.weight, second.bias on rank"));
+}
+
+TEST(Ddp, RefusesToWrapTwiceButOnlyWhileTheFirstLives) {
+  const nn::Linear layer(4, 4);
+  const auto wrap = [&] {
+    return std::make_unique<DistributedDataParallel<nn::LinearImpl>>(layer, job_group());
+  };
+  auto first = wrap();
+  EXPECT_THAT(test::refusal(wrap), testing::HasSubstr("'weight' is already wrapped"));
+  first.reset();
+  EXPECT_EQ(test::refusal(wrap), "(accepted)");
+}
+
+TEST(Ddp, NoSyncKeepsGradientsLocalUntilTheNextSyncedPass) {
+  DistributedDataParallel model(nn::Linear(4, 1), job_group());
+  {
+    const auto local_only = model.no_sync();
+    model.forward(own_input()).sum().backward();
+  }
+  EXPECT_TRUE(model.module().weight.grad().equal(own_input().sum(0, true)));
+  model.forward(own_input()).sum().backward();
+  EXPECT_TRUE(
+      model.module().weight.grad().allclose(at::full({1, 4}, 2 * (job_group().size() + 1.0))));
+}
+
+TEST(Ddp, CompressedGradientsAreRoundedToTheirType) {
+  for (const auto& [compression, type] :
+       {std::pair(GradCompression::kFp16, at::kHalf), {GradCompression::kBf16, at::kBFloat16}}) {
+    DistributedDataParallel model(nn::Linear(4, 1), job_group(), {.grad_compress = compression});
+    model.forward(own_input() / 7).sum().backward();
+    const at::Tensor found = model.module().weight.grad();
+    EXPECT_TRUE(found.equal(found.to(type).to(at::kFloat)));
+    EXPECT_NEAR(found[0][0].item<double>(), (job_group().size() + 1) / 7.0, 1e-2);
+  }
+}
+
+TEST(Ddp, ALossWithParametersIsWrappedBesideTheModel) {
+  DistributedDataParallel model(nn::Linear(4, 4), job_group());
+  DistributedDataParallel loss(nn::Linear(4, 1), job_group());
+  loss.forward(model.forward(own_input())).square().sum().backward();
+  EXPECT_TRUE(is_same_on_all_ranks(model.module().weight.grad()));
+  EXPECT_TRUE(is_same_on_all_ranks(loss.module().weight.grad()));
+}
+
+TEST(Ddp, AveragesSparseGradients) {
+  DistributedDataParallel model(nn::Embedding(nn::EmbeddingOptions(8, 1).sparse(true)),
+                                job_group());
+  model.forward(at::full({1}, job_group().rank(), at::kLong)).sum().backward();
+  EXPECT_FLOAT_EQ(model.module().weight.grad().to_dense()[0].item<float>(),
+                  1.0F / job_group().size());
 }
 
 }  // namespace

@@ -27,7 +27,8 @@ TEST(Schedule, WarmsUpAndThenFalls) {
 }
 
 TEST(Models, AnEmptyBatchGivesEveryParameterAGradientOfZero) {
-  for (const ModelName name : {ModelName::kMlp, ModelName::kConvnet}) {
+  for (const ModelName name :
+       {ModelName::kMlp, ModelName::kConvnet, ModelName::kResnet18, ModelName::kVit}) {
     const auto model = make_model({.name = name, .dropout = 0.5}, {3, 8, 8}, 5);
     model->forward(at::empty({0, 3, 8, 8})).sum().backward();
     for (const auto& parameter : model->named_parameters()) {

@@ -34,6 +34,9 @@ std::string describe(IntegerRange range) {
 }
 
 std::string describe(NumberRange range) {
+  if (!std::isinf(range.at_most)) return strf("a number from {} to {}", range.min, range.at_most);
+  if (range.min < 0) return "a number";
+  if (range.min > 0 && range.min < 1e-20) return "a number above 0";
   if (std::isinf(range.below)) return strf("a number, {} or more", range.min);
   return strf("a number from {} to below {}", range.min, range.below);
 }
@@ -47,8 +50,55 @@ std::int64_t read(const Node& node, IntegerRange range) {
 
 double read(const Node& node, NumberRange range) {
   const auto value = parse_number(scalar_text(node, describe(range)));
-  if (!value || *value < range.min || *value >= range.below) reject_node(describe(range), node);
+  if (!value || *value < range.min || *value >= range.below || *value > range.at_most)
+    reject_node(describe(range), node);
   return *value;
+}
+
+// Editors take 1e-3, 1_000, yes and ${VAR} for text.
+std::string or_text_like(const std::string& schema, std::string_view pattern) {
+  return strf(R"({{"anyOf": [{}, {{"type": "string", "pattern": "{}|\\$\\{{"}}]}})", schema,
+              pattern);
+}
+
+constexpr std::string_view kNumeral = "^[-+]?[0-9._]+([eE][-+]?[0-9]+)?$";
+constexpr const char* kAnyScalar = R"({"type": ["string", "number", "boolean", "null"]})";
+
+std::string schema_of(IntegerRange range) {
+  return or_text_like(
+      strf(R"({{"type": "integer", "minimum": {}, "maximum": {}}})", range.min, range.max),
+      kNumeral);
+}
+
+std::string schema_of(NumberRange range) {
+  std::string bounds = strf(R"("minimum": {})", range.min);
+  if (!std::isinf(range.below)) bounds += strf(R"(, "exclusiveMaximum": {})", range.below);
+  if (!std::isinf(range.at_most)) bounds += strf(R"(, "maximum": {})", range.at_most);
+  return or_text_like(strf(R"({{"type": "number", {}}})", bounds), kNumeral);
+}
+
+std::string in_any_case(const std::vector<std::string>& words) {
+  std::string pattern;
+  for (const char letter : join(words, "|")) {
+    const std::string one(1, letter);
+    pattern += one == to_upper(one) ? one : strf("[{}{}]", one, to_upper(one));
+  }
+  return "^(" + pattern + ")$";
+}
+
+std::string schema_of(const std::vector<std::string>& names) {
+  return or_text_like(strf(R"({{"enum": ["{}"]}})", join(names, R"(", ")")), in_any_case(names));
+}
+
+std::size_t read_choice(const Node& node, const std::vector<std::string>& names) {
+  const std::string type = "one of " + join(names, ", ");
+  const std::string word = to_lower(trim(scalar_text(node, type)));
+  const auto found = std::ranges::find(names, word);
+  if (found != names.end()) return static_cast<std::size_t>(found - names.begin());
+  const std::string guess = nearest(word, names);
+  if (edit_distance(word, guess) > 2) reject_node(type, node);
+  throw InputError(
+      strf("must be {}, not {}; did you mean '{}'?", type, in_quotes(node.text), guess));
 }
 
 Node write(std::int64_t value) { return Node::scalar(std::to_string(value)); }
@@ -59,7 +109,7 @@ template <class Value, class Range>
 Binding required(Value& target, Range range) {
   return {describe(range), Shape::kScalar,
           [&target, range](const Node& node, const fs::path&) { target = read(node, range); },
-          [&target] { return write(target); }};
+          [&target] { return write(target); }, schema_of(range)};
 }
 
 template <class Value, class Range>
@@ -68,11 +118,13 @@ Binding nullable(std::optional<Value>& target, Range range) {
           [&target, range](const Node& node, const fs::path&) {
             target = node.kind == Kind::kNull ? std::nullopt : std::optional(read(node, range));
           },
-          [&target] { return target ? write(*target) : Node{}; }};
+          [&target] { return target ? write(*target) : Node{}; },
+          strf(R"({{"anyOf": [{}, {{"type": "null"}}]}})", schema_of(range))};
 }
 
 template <class Value, class ReadItem>
-Binding list(std::vector<Value>& target, const std::string& type, const ReadItem& read_item) {
+Binding list(std::vector<Value>& target, const std::string& type, const std::string& item_schema,
+             const ReadItem& read_item) {
   return {type, Shape::kList,
           [&target, type, read_item](const Node& node, const fs::path&) {
             if (node.kind != Kind::kList && node.kind != Kind::kNull) reject_node(type, node);
@@ -83,7 +135,19 @@ Binding list(std::vector<Value>& target, const std::string& type, const ReadItem
             Node node{.kind = Kind::kList};
             for (const Value& item : target) node.items.push_back(write(item));
             return node;
-          }};
+          },
+          strf(R"({{"type": ["array", "null"], "items": {}}})", item_schema)};
+}
+
+template <class Value, class ReadItem>
+Binding list_or_item(std::vector<Value>& target, const std::string& type,
+                     const std::string& item_schema, const ReadItem& read_item) {
+  Binding binding = list(target, type, item_schema, read_item);
+  binding.assign = [assign = binding.assign](const Node& node, const fs::path& base) {
+    assign(node.kind == Kind::kScalar ? Node{.kind = Kind::kList, .items = {node}} : node, base);
+  };
+  binding.json_schema = strf(R"({{"anyOf": [{}, {}]}})", binding.json_schema, item_schema);
+  return binding;
 }
 
 std::string read_text(const Node& node, const std::string& type, const Check& check) {
@@ -117,7 +181,9 @@ Binding boolean(bool& target) {
             if (!value) reject_node(type, node);
             target = *value;
           },
-          [&target] { return Node::scalar(target ? "true" : "false"); }};
+          [&target] { return Node::scalar(target ? "true" : "false"); },
+          or_text_like(R"({"enum": [true, false, 0, 1]})",
+                       in_any_case({"true", "false", "yes", "no", "on", "off"}))};
 }
 
 Binding integer(std::int64_t& target, IntegerRange range) { return required(target, range); }
@@ -130,8 +196,13 @@ Binding integer(std::optional<std::int64_t>& target, IntegerRange range) {
 Binding number(std::optional<double>& target, NumberRange range) { return nullable(target, range); }
 
 Binding integers(std::vector<std::int64_t>& target, IntegerRange range) {
-  return list(target, "a list of integers",
-              [range](const Node& item) { return read(item, range); });
+  return list_or_item(target, "a list of integers", schema_of(range),
+                      [range](const Node& item) { return read(item, range); });
+}
+
+Binding numbers(std::vector<double>& target, NumberRange range) {
+  return list_or_item(target, "a list of numbers", schema_of(range),
+                      [range](const Node& item) { return read(item, range); });
 }
 
 Binding text(std::string& target, const std::string& type, const Check& check) {
@@ -139,11 +210,11 @@ Binding text(std::string& target, const std::string& type, const Check& check) {
           [&target, type, check](const Node& node, const fs::path&) {
             target = node.kind == Kind::kNull ? "" : read_text(node, type, check);
           },
-          [&target] { return write(target); }};
+          [&target] { return write(target); }, kAnyScalar};
 }
 
 Binding texts(std::vector<std::string>& target, const Check& check) {
-  return list(target, "a list such as [a, b]",
+  return list(target, "a list such as [a, b]", kAnyScalar,
               [check](const Node& item) { return read_text(item, "a list of words", check); });
 }
 
@@ -158,6 +229,7 @@ Binding words(std::vector<std::string>& target, const Check& check) {
     }
     assign(list, base);
   };
+  binding.json_schema = strf(R"({{"anyOf": [{}, {}]}})", binding.json_schema, kAnyScalar);
   return binding;
 }
 
@@ -169,7 +241,7 @@ Binding path(fs::path& target) {
             if (scalar_text(node, type).empty()) reject_node(type, node);
             target = resolve(node.text, base);
           },
-          [&target] { return target.empty() ? Node{} : write(target.native()); }};
+          [&target] { return target.empty() ? Node{} : write(target.native()); }, kAnyScalar};
 }
 
 Binding variables(std::map<std::string, std::string>& target) {
@@ -189,23 +261,28 @@ Binding variables(std::map<std::string, std::string>& target) {
             for (const auto& [name, value] : target)
               node.items.emplace_back(write(value)).key = name;
             return node;
-          }};
+          },
+          strf(R"({{"type": ["object", "null"], "additionalProperties": {}}})", kAnyScalar)};
 }
 
 Binding choice(const std::vector<std::string>& names, const std::function<void(std::size_t)>& set,
                const std::function<std::size_t()>& get) {
-  const std::string type = names.size() == 1 ? names[0] : "one of " + join(names, ", ");
-  return {type, Shape::kScalar,
-          [names, type, set](const Node& node, const fs::path&) {
-            const std::string word = to_lower(trim(scalar_text(node, type)));
-            const auto found = std::ranges::find(names, word);
-            if (found != names.end()) return set(static_cast<std::size_t>(found - names.begin()));
-            const std::string guess = nearest(word, names);
-            if (edit_distance(word, guess) > 2) reject_node(type, node);
-            throw InputError(
-                strf("must be {}, not {}; did you mean '{}'?", type, in_quotes(node.text), guess));
-          },
-          [names, get] { return write(names.at(get())); }};
+  return {"one of " + join(names, ", "), Shape::kScalar,
+          [names, set](const Node& node, const fs::path&) { set(read_choice(node, names)); },
+          [names, get] { return write(names.at(get())); }, schema_of(names)};
+}
+
+Binding choice(std::string& target, const std::vector<std::string>& names) {
+  return choice(
+      names, [&target, names](std::size_t index) { target = names[index]; },
+      [&target, names] {
+        return static_cast<std::size_t>(std::ranges::find(names, target) - names.begin());
+      });
+}
+
+Binding choices(std::vector<std::string>& target, const std::vector<std::string>& names) {
+  return list_or_item(target, "a list of " + join(names, ", "), schema_of(names),
+                      [names](const Node& item) { return names[read_choice(item, names)]; });
 }
 
 }  // namespace dtrain::config

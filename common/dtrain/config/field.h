@@ -23,6 +23,7 @@ struct Binding {
   /// A relative path is relative to `base`.
   std::function<void(const Node& value, const fs::path& base)> assign;
   std::function<Node()> current;
+  std::string json_schema;  ///< What it takes, for editors.
 };
 
 /// How a setting appears on the command line.
@@ -48,6 +49,7 @@ struct IntegerRange {
 struct NumberRange {
   double min = 0;
   double below = std::numeric_limits<double>::infinity();
+  double at_most = std::numeric_limits<double>::infinity();
 };
 
 /// Throws InputError, as Binding::assign does, if it does not accept the text.
@@ -59,9 +61,11 @@ using Check = std::function<void(const std::string&)>;
 Binding boolean(bool& target);
 Binding integer(std::int64_t& target, IntegerRange range);
 Binding integer(std::optional<std::int64_t>& target, IntegerRange range);
+/// A list of numbers, or of `choices`, may also be written as its only item.
 Binding integers(std::vector<std::int64_t>& target, IntegerRange range);
 Binding number(double& target, NumberRange range);
 Binding number(std::optional<double>& target, NumberRange range);
+Binding numbers(std::vector<double>& target, NumberRange range);
 Binding text(std::string& target, const std::string& type = "text", const Check& check = {});
 Binding texts(std::vector<std::string>& target, const Check& check = {});
 /// A list, or one text with commas between the words. A doubled comma is part of a word.
@@ -72,6 +76,9 @@ Binding variables(std::map<std::string, std::string>& target);
 /// One of `names`, in any letter case. `set` gets its index; `get` returns that of the current one.
 Binding choice(const std::vector<std::string>& names, const std::function<void(std::size_t)>& set,
                const std::function<std::size_t()>& get);
+
+Binding choice(std::string& target, const std::vector<std::string>& names);
+Binding choices(std::vector<std::string>& target, const std::vector<std::string>& names);
 
 /// `names` lists the enumerators in order.
 template <class Enum>

@@ -21,6 +21,8 @@ struct LaunchOptions {
   std::vector<std::string> preload;
   std::map<std::string, std::string> env;
   fs::path run_dir;
+  bool resume = false;
+  bool detach = false;
   bool dry_run = false;
 
   std::vector<std::string> command;
@@ -32,6 +34,8 @@ struct LaunchOptions {
   std::string role = "default";
   bool virtual_local_rank = false;
   NumaBinding numa_binding = NumaBinding::kNone;
+  bool tune = false;
+  bool no_pinning = false;
 
   std::int64_t max_restarts = 0;
   double max_backoff = 1;

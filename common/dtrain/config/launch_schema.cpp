@@ -88,6 +88,10 @@ void add_job_options(Table& table, LaunchOptions& o) {
   table.add("run_dir", "DIR", path(o.run_dir),
             "Where the run's files go; by default runs/<name>-<time>, or a temporary folder "
             "without a config.");
+  table.add("resume", "", boolean(o.resume),
+            "Continue the run in --run-dir, or in the directory that follows this flag.");
+  table.add("detach", "", boolean(o.detach),
+            "Go on in the background once the ranks have started, and print the run directory.");
   table.add("dry_run", "", boolean(o.dry_run),
             "Print each rank's command and environment, and start nothing.");
 
@@ -111,6 +115,11 @@ void add_job_options(Table& table, LaunchOptions& o) {
   table.add("numa_binding", "MODE",
             choice(o.numa_binding, {"none", "node", "socket", "exclusive", "core-complex"}),
             "Bind each rank to cores near its device: node, socket, exclusive or core-complex.");
+  table.add("tune", "", boolean(o.tune),
+            "Give a script or program what the built-in worker gets: its own share of the cores, "
+            "and an allocator that keeps freed memory.");
+  table.add("no_pinning", "", boolean(o.no_pinning),
+            "Do not hold the built-in worker's ranks, or tuned ones, to their own cores.");
 }
 
 void add_failure_options(Table& table, LaunchOptions& o) {

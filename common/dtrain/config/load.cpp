@@ -194,6 +194,7 @@ Config load_config(const fs::path& file, const std::vector<config::Setting>& set
   if (result.launch.nproc_per_node.empty() && !result.launch.has_hosts())
     result.launch.nproc_per_node = "1";
   result.model = with_default_widths(result.model);
+  result.optimizer.lr = result.optimizer.peak_rate();
   if (!result.train.epochs && !result.train.max_steps) result.train.epochs = 1;
   return result;
 }
@@ -209,6 +210,7 @@ LaunchOptions load_launch_options(const std::vector<config::Setting>& settings) 
 std::string to_yaml(Config config) {
   using config::Node;
   config.launch.run_dir.clear();
+  config.launch.resume = config.launch.detach = false;
   Node root{.kind = Node::Kind::kMap};
   for (const config::Field& field : config::fields(config)) {
     const std::string section = config::section_of(field.key);

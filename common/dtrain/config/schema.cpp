@@ -2,68 +2,162 @@
 
 #include <limits>
 
-#include "dtrain/text.h"
-
 namespace dtrain {
 
 ModelConfig with_default_widths(ModelConfig model) {
   using Widths = std::vector<std::int64_t>;
   const bool is_convnet = model.name == ModelName::kConvnet;
   if (model.channels.empty() && is_convnet) model.channels = {16, 32};
-  if (model.hidden.empty()) model.hidden = is_convnet ? Widths{128} : Widths{512, 256};
+  if (model.hidden.empty() && (is_convnet || model.name == ModelName::kMlp))
+    model.hidden = is_convnet ? Widths{128} : Widths{512, 256};
   return model;
 }
 
 namespace config {
+namespace {
 
-std::vector<Field> fields(Config& config) {
-  constexpr IntegerRange kPositive{.min = 1};
-  constexpr IntegerRange kWidth{.min = 1, .max = 1 << 20};
+using Fields = std::vector<Field>;
+
+constexpr IntegerRange kPositive{.min = 1};
+constexpr IntegerRange kWidth{.min = 1, .max = 1 << 20};
+constexpr NumberRange kBelowOne{.below = 1};
+constexpr NumberRange kUpToOne{.at_most = 1};
+constexpr NumberRange kAboveZero{.min = 1e-30};
+
+Fields data_fields(DataConfig& data) {
   constexpr IntegerRange kSamples{.min = 1, .max = 10'000'000};
-  auto& [name, seed, launch, data, model, optimizer, schedule, train, ddp] = config;
-
-  std::vector<Field> all{
-      {"name", text(name), "Names the run directory; by default the file's own name."},
-      {"seed", integer(seed, {.max = std::numeric_limits<std::int64_t>::max()}),
-       "Decides the initial weights, the order of samples and dropout."},
-
-      {"data.format", choice(data.format, {"idx", "generated"}),
-       "idx reads MNIST-style files; generated is a small built-in image task."},
+  return {
+      {"data.format", choice(data.format, {"idx", "cifar10", "image_folder", "npy", "generated"}),
+       "How the data is stored; generated is a small built-in image task."},
       {"data.path", path(data.path), "The folder that holds the data."},
       {"data.train_samples", integer(data.train_samples, kSamples),
        "Training images that the generated format makes."},
       {"data.test_samples", integer(data.test_samples, kSamples),
        "Test images that the generated format makes."},
+      {"data.channels", integer(data.channels, {.min = 1, .max = 3}),
+       "1 or 3: what an image folder's pictures are converted to."},
+      {"data.resize", integers(data.resize, {.min = 1, .max = 1 << 14}),
+       "[height, width], or one number for both. An image folder's default is the size of its "
+       "first picture."},
+      {"data.mean", numbers(data.mean, {.min = -1e30}),
+       "Subtracted from each channel, after bytes are scaled to 0..1."},
+      {"data.std", numbers(data.std, kAboveZero), "Then divides each channel."},
+      {"data.augment", choices(data.augment, {"flip", "pad_crop", "resized_crop", "jitter"}),
+       "Random changes to training images."},
+      {"data.pad", integer(data.pad, {.max = 1 << 14}),
+       "Black pixels that pad_crop adds on each side."},
+      {"data.min_area", number(data.min_area, {.min = 0.001, .at_most = 1}),
+       "The smallest share of an image that resized_crop keeps."},
+      {"data.workers", integer(data.workers, {.max = 256}),
+       "Threads of each rank that prepare batches ahead; by default 2 for an image folder or a "
+       "GPU, else 0."},
+  };
+}
 
-      {"model.name", choice(model.name, {"mlp", "convnet"}), "The architecture."},
+Fields model_fields(ModelConfig& model) {
+  return {
+      {"model.name", choice(model.name, {"mlp", "convnet", "resnet18", "vit", "torchscript"}),
+       "The architecture. It must be given."},
       {"model.channels", integers(model.channels, kWidth),
        "Channels of each convnet block; by default [16, 32]."},
       {"model.hidden", integers(model.hidden, kWidth),
        "Widths of the hidden layers; by default [512, 256] for mlp and [128] for convnet."},
-      {"model.dropout", number(model.dropout, {.below = 1}), "Dropout before the last layer."},
+      {"model.dropout", number(model.dropout, kBelowOne), "Dropout before the last layer."},
+      {"model.patch", integer(model.patch, kWidth), "The side of a vit's patches."},
+      {"model.width", integer(model.width, kWidth), "The width of a vit's tokens."},
+      {"model.depth", integer(model.depth, {.min = 1, .max = 1000}), "A vit's blocks."},
+      {"model.heads", integer(model.heads, kWidth), "A vit's attention heads."},
+      {"model.drop_path", number(model.drop_path, kBelowOne),
+       "Stochastic depth of a vit's last block; it rises linearly from 0."},
+      {"model.path", path(model.path), "The TorchScript file."},
+      {"model.weights", path(model.weights), "A safetensors file with the initial weights."},
+  };
+}
 
-      {"optimizer.name", choice(optimizer.name, {"sgd"}), "The algorithm."},
+Fields loss_fields(LossConfig& loss, TeacherConfig& teacher) {
+  return {
+      {"loss.name", choice(loss.name, {"cross_entropy", "dino", "swav"}),
+       "dino and swav learn without labels, from a momentum teacher."},
+      {"loss.label_smoothing", number(loss.label_smoothing, kBelowOne), "For cross_entropy."},
+      {"loss.learn_temperature", boolean(loss.learn_temperature),
+       "cross_entropy scales the scores by a parameter that is trained with the model."},
+      {"loss.hidden", integer(loss.hidden, kWidth), "The width of the dino or swav head."},
+      {"loss.outputs", integer(loss.outputs, kWidth), "The head's prototypes."},
+      {"loss.temperature", number(loss.temperature, kAboveZero), "The student's temperature."},
+      {"loss.teacher_temperature", number(loss.teacher_temperature, kAboveZero),
+       "The teacher's temperature; in swav, Sinkhorn's epsilon."},
+      {"loss.final_teacher_temperature", number(loss.final_teacher_temperature, kAboveZero),
+       "If set, the teacher's temperature moves here linearly over the run."},
+      {"teacher.momentum", number(teacher.momentum, kUpToOne),
+       "The share of its weights that the teacher keeps at each step."},
+      {"teacher.final_momentum", number(teacher.final_momentum, kUpToOne),
+       "If set, the momentum moves here along a cosine over the run."},
+      {"teacher.buffers", choice(teacher.buffers, {"own", "copy", "average"}),
+       "The teacher's BatchNorm statistics: its own, the student's, or their moving average."},
+      {"teacher.weights", path(teacher.weights),
+       "A checkpoint's teacher.safetensors to start from, in place of the student."},
+  };
+}
+
+Fields optimizer_fields(OptimizerConfig& optimizer, ScheduleConfig& schedule) {
+  return {
+      {"optimizer.name", choice(optimizer.name, {"sgd", "adam", "adamw"}),
+       "The algorithm, as in torch.optim."},
       {"optimizer.lr", number(optimizer.lr, {}),
-       "The peak learning rate. It is never scaled by the rank count."},
-      {"optimizer.momentum", number(optimizer.momentum, {.below = 1}), "SGD's momentum."},
+       "The peak learning rate, never scaled by the rank count; by default 0.05 for sgd, else "
+       "0.001."},
+      {"optimizer.momentum", number(optimizer.momentum, kBelowOne), "SGD's momentum."},
       {"optimizer.nesterov", boolean(optimizer.nesterov), "Use Nesterov momentum."},
-      {"optimizer.weight_decay", number(optimizer.weight_decay, {}), "L2 penalty."},
-
+      {"optimizer.weight_decay", number(optimizer.weight_decay, {}),
+       "An L2 penalty; in adamw, decoupled decay."},
+      {"optimizer.betas", numbers(optimizer.betas, kBelowOne), "Adam's two decay rates."},
+      {"optimizer.eps", number(optimizer.eps, {}), "Added to Adam's denominator."},
+      {"optimizer.zero", boolean(optimizer.zero), "Each rank keeps only its share of the state."},
       {"schedule.name", choice(schedule.name, {"constant", "linear", "cosine"}),
        "How the learning rate falls to 0 after the warm-up, if it does."},
       {"schedule.warmup_epochs", number(schedule.warmup_epochs, {.below = 1e6}),
        "Epochs over which the learning rate rises linearly to its peak."},
+  };
+}
 
+Fields train_fields(TrainConfig& train, EvalConfig& eval) {
+  return {
       {"train.epochs", integer(train.epochs, kPositive),
        "Passes over the training data; by default as many as max_steps needs, or else 1."},
       {"train.max_steps", integer(train.max_steps, kPositive),
        "Stop after this many steps. If epochs is set, the schedule still spans all of them."},
       {"train.batch_size", integer(train.batch_size, kPositive),
        "Samples per optimizer step, all ranks together."},
+      {"train.drop_last", boolean(train.drop_last), "Leave out an epoch's last, smaller batch."},
+      {"train.accumulate", integer(train.accumulate, kPositive),
+       "Work through each batch in this many parts, to save memory."},
+      {"train.precision", choice(train.precision, {"fp32", "bf16", "fp16"}),
+       "bf16 and fp16 use autocast; fp16 also scales the loss."},
+      {"train.clip_grad_norm", number(train.clip_grad_norm, kAboveZero),
+       "The largest norm of all gradients together."},
       {"train.log_every", integer(train.log_every, kPositive),
        "Steps between training lines in metrics.jsonl."},
+      {"eval.every_epochs", integer(eval.every_epochs, kPositive),
+       "Epochs between evaluations. There is always one at the end."},
+      {"eval.metrics",
+       choices(eval.metrics, {"top_k", "precision", "recall", "f1", "confusion_matrix"}),
+       "To report besides loss and accuracy."},
+      {"eval.top_k", integer(eval.top_k, kPositive), "The k of top_k."},
+      {"eval.neighbours", integer(eval.neighbours, kPositive),
+       "The k of the k-NN vote that evaluates dino and swav."},
+      {"eval.bank_samples", integer(eval.bank_samples, kPositive),
+       "Training samples, evenly spaced, among which neighbours are sought."},
+  };
+}
 
-      {"ddp.backend", choice(ddp.backend, {"auto", "gloo", "nccl"}), "The collective back end."},
+Fields ddp_fields(DdpConfig& ddp) {
+  return {
+      {"ddp.backend", choice(ddp.backend, {"auto", "gloo", "nccl"}),
+       "auto is NCCL with a GPU per rank, else shared memory within a node and Gloo between."},
+      {"ddp.sync_batchnorm", boolean(ddp.sync_batchnorm),
+       "BatchNorm uses the statistics of the whole batch."},
+      {"ddp.sync_batchnorm_group", integer(ddp.sync_batchnorm_group, {.min = -1}),
+       "Consecutive ranks that share those statistics: 0 for all, -1 for each node's."},
       {"ddp.broadcast_buffers",
        choice(ddp.broadcast_buffers, {"disabled", "forward_pass", "before_eval"}),
        "When rank 0's buffers replace those of the other ranks."},
@@ -71,35 +165,50 @@ std::vector<Field> fields(Config& config) {
        "Allow parameters that a step does not use."},
       {"ddp.bucket_cap_mb", number(ddp.bucket_cap_mb, {.below = 1e6}),
        "MiB of gradients that are reduced in one call."},
+      {"ddp.grad_compress", choice(ddp.grad_compress, {"none", "fp16", "bf16"}),
+       "The type in which gradients travel."},
+      {"ddp.sharded", boolean(ddp.sharded),
+       "Reduce each gradient only to its owner. Needs optimizer.zero."},
       {"ddp.timeout", number(ddp.timeout, {.min = 0.001, .below = 1e7}),
        "Seconds that a rank waits for the others in a collective."},
   };
-  for (Field& field : launch_fields(launch)) all.push_back(std::move(field));
-  return all;
 }
 
-std::vector<Conflict> find_conflicts(const Config& config) {
-  std::vector<Conflict> conflicts;
-  const DataConfig& data = config.data;
-  const bool is_read_here = !config.launch.has_hosts();  // hosts check their own
-  std::error_code ignored;
-  if (data.format != DataFormat::kGenerated && data.path.empty()) {
-    conflicts.push_back({"data", "'data.path' is missing; set it to the folder with the data"});
-  } else if (data.format != DataFormat::kGenerated && is_read_here &&
-             !fs::is_directory(data.path, ignored)) {
-    conflicts.push_back(
-        {"data.path", strf("'data.path' is {}, which is not a folder; correct the path or fetch "
-                           "the data (scripts/get-data fashion-mnist)",
-                           in_quotes(data.path.native()))});
+Fields checkpoint_fields(CheckpointConfig& checkpoint) {
+  return {
+      {"checkpoint.enabled", boolean(checkpoint.enabled),
+       "Without checkpoints, a restart trains from the beginning."},
+      {"checkpoint.every_steps", integer(checkpoint.every_steps, kPositive),
+       "Save at every multiple of this. One is always saved after an evaluation."},
+      {"checkpoint.every_seconds", number(checkpoint.every_seconds, {.below = 1e7}),
+       "Save when the last checkpoint is this old; 0 for never."},
+      {"checkpoint.keep", integer(checkpoint.keep, kPositive),
+       "How many of the latest checkpoints stay."},
+      {"checkpoint.best",
+       choice(checkpoint.best, {"accuracy", "loss", "top_k", "precision", "recall", "f1", "none"}),
+       "The checkpoint with the best test figure of this kind stays too."},
+  };
+}
+
+}  // namespace
+
+std::vector<Field> fields(Config& config) {
+  Fields all{
+      {"name", text(config.name), "Names the run directory; by default the file's own name."},
+      {"seed", integer(config.seed, {.max = std::numeric_limits<std::int64_t>::max()}),
+       "Decides the initial weights, the order of samples, augmentation and dropout."},
+      {"folds", integer(config.folds, {.min = 2, .max = 1000}),
+       "Cross-validate on this many folds of the training data."},
+  };
+  for (const Fields& section :
+       {data_fields(config.data), model_fields(config.model),
+        loss_fields(config.loss, config.teacher),
+        optimizer_fields(config.optimizer, config.schedule),
+        train_fields(config.train, config.eval), ddp_fields(config.ddp),
+        checkpoint_fields(config.checkpoint), launch_fields(config.launch)}) {
+    all.insert(all.end(), section.begin(), section.end());
   }
-  if (config.model.name != ModelName::kConvnet && !config.model.channels.empty()) {
-    conflicts.push_back({"model.channels", "'model.channels' is only for convnet; remove it"});
-  }
-  if (config.optimizer.nesterov && config.optimizer.momentum == 0) {
-    conflicts.push_back(
-        {"optimizer.nesterov", "'optimizer.nesterov' needs an 'optimizer.momentum' above 0"});
-  }
-  return conflicts;
+  return all;
 }
 
 }  // namespace config

@@ -1,72 +1,109 @@
 #include "dtrain/checkpoint/safetensors.h"
 
 #include <algorithm>
-#include <bit>
-
-#include <nlohmann/json.hpp>
+#include <array>
 
 #include "dtrain/error.h"
-#include "dtrain/json.h"
+#include "dtrain/formats/safetensors_header.h"
 #include "dtrain/text.h"
 
 namespace dtrain {
 namespace {
 
-static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
+// In the order of formats::Element.
+constexpr std::array kElementTypes{at::kDouble, at::kFloat, at::kHalf, at::kBFloat16, at::kLong,
+                                   at::kInt,    at::kShort, at::kChar, at::kByte,     at::kBool};
 
-const std::string& type_name(const std::string& name, at::ScalarType type) {
-  static const std::map<at::ScalarType, std::string> kNames{
-      {at::kDouble, "F64"}, {at::kFloat, "F32"}, {at::kHalf, "F16"},  {at::kBFloat16, "BF16"},
-      {at::kLong, "I64"},   {at::kInt, "I32"},   {at::kShort, "I16"}, {at::kChar, "I8"},
-      {at::kByte, "U8"},    {at::kBool, "BOOL"}};
-  const auto found = kNames.find(type);
-  if (found == kNames.end()) {
-    throw InputError(
-        strf("cannot save {}: safetensors has no type {}", in_quotes(name), c10::toString(type)));
-  }
-  return found->second;
+formats::Element element_of(const std::string& name, at::ScalarType type) {
+  const auto* const found = std::ranges::find(kElementTypes, type);
+  if (found != kElementTypes.end())
+    return static_cast<formats::Element>(found - kElementTypes.begin());
+  throw InputError(
+      strf("cannot save {}: safetensors has no type {}", in_quotes(name), c10::toString(type)));
 }
 
 }  // namespace
 
-TensorMap state_dict(const torch::nn::Module& module) {
-  TensorMap tensors;
-  for (const auto& named : {module.named_parameters(), module.named_buffers()}) {
-    for (const auto& item : named) {
-      if (item->defined()) tensors[item.key()] = item->detach();
-    }
-  }
-  return tensors;
-}
+namespace detail {
 
-void save_safetensors(const fs::path& file, const TensorMap& tensors,
-                      const std::map<std::string, std::string>& metadata) {
+SafetensorsImage::SafetensorsImage(const TensorMap& tensors, const Metadata& metadata) {
   // The format allows no gaps, so the widest types go first to keep every tensor aligned.
   std::vector<std::pair<std::string, at::Tensor>> ordered(tensors.begin(), tensors.end());
   std::ranges::stable_sort(ordered, std::greater(),
                            [](const auto& item) { return item.second.element_size(); });
-
-  Json header{{"__metadata__", metadata}};
-  header["__metadata__"]["format"] = "pt";
-  std::size_t data_size = 0;
+  formats::SafetensorsHeader header{.metadata = metadata};
+  header.metadata["format"] = "pt";
+  std::uint64_t offset = 0;
   for (const auto& [name, tensor] : ordered) {
-    header[name] = {{"dtype", type_name(name, tensor.scalar_type())},
-                    {"shape", tensor.sizes().vec()},
-                    {"data_offsets", {data_size, data_size + tensor.nbytes()}}};
-    data_size += tensor.nbytes();
+    header.arrays[name] = {element_of(name, tensor.scalar_type()), tensor.sizes().vec(), offset,
+                           tensor.nbytes()};
+    offset += tensor.nbytes();
+    data_.push_back(tensor.detach().cpu().contiguous());
   }
-  std::string header_text = to_text(header);
-  header_text.append((8 - (header_text.size() % 8)) % 8, ' ');
-  const std::uint64_t header_size = header_text.size();
+  header_ = formats::write_safetensors_header(header);
+}
 
+std::vector<std::string_view> SafetensorsImage::pieces() const {
+  std::vector<std::string_view> all{header_};
+  std::ranges::transform(data_, std::back_inserter(all), view_of);
+  return all;
+}
+
+std::string SafetensorsImage::joined() const {
+  std::size_t size = header_.size();
+  for (const at::Tensor& tensor : data_) size += tensor.nbytes();
   std::string bytes;
-  bytes.reserve(sizeof header_size + header_size + data_size);
-  bytes.append(reinterpret_cast<const char*>(&header_size), sizeof header_size).append(header_text);
-  for (const auto& item : ordered) {
-    const at::Tensor dense = item.second.detach().cpu().contiguous();
-    bytes.append(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes());
+  bytes.reserve(size);
+  for (const std::string_view piece : pieces()) bytes += piece;
+  return bytes;
+}
+
+DecodedSafetensors decode_safetensors(std::string_view content, const fs::path& name) {
+  formats::SafetensorsHeader header = formats::parse_safetensors(content, name);
+  DecodedSafetensors decoded{.metadata = std::move(header.metadata)};
+  for (const auto& [key, array] : header.arrays) decoded.tensors[key] = tensor_over(content, array);
+  return decoded;
+}
+
+at::Tensor tensor_over(std::string_view content, const formats::Array& array,
+                       std::shared_ptr<const void> owner) {
+  const at::ScalarType type = kElementTypes.at(static_cast<std::size_t>(array.element));
+  const char* const first = content.data() + array.offset;
+  if (reinterpret_cast<std::uintptr_t>(first) % formats::size_of(array.element) != 0) {
+    const auto aligned = std::make_shared<std::vector<char>>(first, first + array.bytes);
+    formats::Array moved = array;
+    moved.offset = 0;
+    return tensor_over({aligned->data(), aligned->size()}, moved, aligned);
   }
-  replace_file(file, bytes, Durability::kPowerLoss);
+  std::vector<std::int64_t> strides(array.shape.size());
+  std::int64_t stride = 1;
+  for (std::size_t i = 0; i < strides.size(); ++i) {
+    const std::size_t dim = array.is_column_major ? i : strides.size() - 1 - i;
+    strides[dim] = std::exchange(stride, stride * std::max<std::int64_t>(array.shape[dim], 1));
+  }
+  return at::from_blob(
+      const_cast<char*>(first), array.shape, strides, [owner = std::move(owner)](void*) {}, type);
+}
+
+std::shared_ptr<const MappedFile> map_input(const fs::path& file) {
+  try {
+    return std::make_shared<const MappedFile>(file);
+  } catch (const std::system_error& error) {
+    throw InputError(error.what());
+  }
+}
+
+}  // namespace detail
+
+void save_safetensors(const fs::path& file, const TensorMap& tensors, const Metadata& metadata) {
+  replace_file(file, detail::SafetensorsImage(tensors, metadata).joined(), Durability::kPowerLoss);
+}
+
+TensorMap load_safetensors(const fs::path& file) {
+  const auto mapped = detail::map_input(file);
+  TensorMap tensors = detail::decode_safetensors(mapped->bytes(), file).tensors;
+  for (auto& entry : tensors) entry.second = entry.second.clone();
+  return tensors;
 }
 
 }  // namespace dtrain

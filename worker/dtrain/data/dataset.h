@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
 
 #include "dtrain/config/config.h"
+#include "dtrain/data/transform.h"
 
 namespace dtrain {
 
@@ -14,30 +16,48 @@ struct Batch {
   at::Tensor targets;  ///< int64 class indices.
 };
 
-/// Labelled samples that are held in memory.
-class TensorDataset {
+/// Labelled samples, read a batch at a time. Copies are cheap, and threads may share one.
+class Dataset {
  public:
-  /// `inputs` has a row per sample. Bytes are kept as they are and scaled to [0, 1] per batch.
-  TensorDataset(at::Tensor inputs, const at::Tensor& targets);
+  /// Returns new tensors with the samples at `indices`, which may be empty. They may be of any
+  /// type; bytes stand for 0 to 1.
+  using Reader = std::function<Batch(const at::Tensor& indices)>;
 
-  std::int64_t size() const { return inputs_.size(0); }
-  std::vector<std::int64_t> sample_shape() const { return inputs_.sizes().slice(1).vec(); }
+  Dataset(std::int64_t size, std::vector<std::int64_t> sample_shape, Reader reader);
 
-  /// `indices` may be empty.
-  Batch batch(const at::Tensor& indices) const;
+  std::int64_t size() const { return size_; }
+
+  /// Of one view, after the transform.
+  std::vector<std::int64_t> sample_shape() const;
+
+  /// `epoch` matters only to random transforms.
+  Batch batch(const at::Tensor& indices, std::int64_t epoch = 0) const;
+
+  Dataset subset(const at::Tensor& indices) const;
+
+  /// With `transform` in place of its own. Throws InputError if that does not fit the samples.
+  Dataset with(Transform transform) const;
 
  private:
-  at::Tensor inputs_;
-  at::Tensor targets_;
+  std::int64_t size_;
+  std::vector<std::int64_t> stored_shape_;
+  Reader reader_;
+  Transform transform_;
+};
+
+/// Samples that are held in memory, or mapped into it. `inputs` has a row for each.
+struct TensorDataset : Dataset {
+  TensorDataset(const at::Tensor& inputs, const at::Tensor& targets);
 };
 
 struct DataSplits {
-  TensorDataset train;
-  TensorDataset test;
+  Dataset train;
+  Dataset test;
   std::int64_t classes;
 };
 
-/// Throws InputError naming the file that is missing or damaged.
+/// Reads the configured data, without transforms. It starts no thread, so it may come before a
+/// fork. Throws InputError naming the file that is missing or damaged.
 DataSplits load_data(const DataConfig& config);
 
 }  // namespace dtrain

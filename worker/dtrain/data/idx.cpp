@@ -1,27 +1,20 @@
-#include "dtrain/data/idx.h"
-
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <cstring>
 #include <memory>
 #include <span>
 
-#include <ATen/ATen.h>
-#include <c10/util/StringUtil.h>
 #include <zlib.h>
 
-#include "dtrain/error.h"
+#include "dtrain/checkpoint/safetensors.h"
+#include "dtrain/data/readers.h"
+#include "dtrain/formats/array.h"
 #include "dtrain/text.h"
 
 namespace dtrain {
 namespace {
 
-using Bytes = std::vector<std::uint8_t>;
-
-[[noreturn]] void refuse(const fs::path& file, std::string_view problem) {
-  throw InputError(strf("{}: {}", printable(file.native()), problem));
-}
+using formats::refuse;
 
 /// zlib reads plain files as they are, so the content decides, not the suffix.
 class MaybeGzipped {
@@ -32,10 +25,10 @@ class MaybeGzipped {
     gzbuffer(file_.get(), 1 << 17);
   }
 
-  /// Up to `count` bytes. Memory grows with what the file holds, not with what its header claims.
-  Bytes read(std::uint64_t count) {
+  /// Until there are `count` bytes. Memory grows with what the file holds, not with what its header
+  /// claims.
+  void read_into(std::string& bytes, std::uint64_t count) {
     constexpr std::uint64_t kStep = 64 << 20;
-    Bytes bytes;
     while (bytes.size() < count) {
       const std::size_t have = bytes.size();
       const auto wanted = static_cast<unsigned>(std::min(count - have, kStep));
@@ -45,7 +38,6 @@ class MaybeGzipped {
       bytes.resize(have + static_cast<std::size_t>(std::max(got, 0)));
       if (std::cmp_less(got, wanted)) break;
     }
-    return bytes;
   }
 
   /// After a read has run into the end of the file.
@@ -71,28 +63,6 @@ class MaybeGzipped {
   std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
   bool is_cut_short_ = false;
 };
-
-std::vector<std::int64_t> read_shape(MaybeGzipped& input, const fs::path& file) {
-  constexpr std::uint8_t kUnsignedByte = 0x08;
-  constexpr std::string_view kCutHeader = "is truncated: it ends inside its header; fetch it again";
-  const Bytes magic = input.read(4);
-  if (magic.size() < 4) refuse(file, kCutHeader);
-  if (magic[0] != 0 || magic[1] != 0 || magic[3] == 0) {
-    refuse(file, "is not an IDX file; a failed download may have left something else here");
-  }
-  if (magic[2] != kUnsignedByte) {
-    refuse(file,
-           strf("holds IDX type {:#04x}; only unsigned bytes (0x08) are supported", int{magic[2]}));
-  }
-  std::vector<std::int64_t> shape;
-  while (shape.size() < magic[3]) {
-    const Bytes big_endian = input.read(4);
-    if (big_endian.size() < 4) refuse(file, kCutHeader);
-    shape.push_back(0);
-    for (const std::uint8_t byte : big_endian) shape.back() = (shape.back() << 8) | byte;
-  }
-  return shape;
-}
 
 // Publishers differ on `t10k` or `test`, on `-idx3` or `.idx3`, and on a prefix such as `emnist-`.
 fs::path find_file(const fs::path& folder, const std::vector<std::string>& splits,
@@ -128,74 +98,30 @@ fs::path find_file(const fs::path& folder, const std::vector<std::string>& split
   return matches[0];
 }
 
-struct Split {
-  fs::path image_file;
-  at::Tensor images;
-  at::Tensor labels;
-
-  std::int64_t classes() const {
-    const auto* const first = labels.const_data_ptr<std::uint8_t>();
-    return 1 + *std::max_element(first, first + labels.numel());
-  }
-};
-
-Split read_split(const fs::path& folder, const std::vector<std::string>& names) {
-  const fs::path image_file = find_file(folder, names, "images-idx3");
-  const fs::path label_file = find_file(folder, names, "labels-idx1");
-  const at::Tensor images = read_idx(image_file);
-  const at::Tensor labels = read_idx(label_file);
-  if (images.dim() != 3 && images.dim() != 4) {
-    refuse(image_file, c10::str("should hold images, but has the shape ", images.sizes()));
-  }
-  if (labels.dim() != 1) {
-    refuse(label_file, c10::str("should hold labels, but has the shape ", labels.sizes()));
-  }
-  if (labels.size(0) != images.size(0)) {
-    refuse(label_file,
-           strf("has {}, but {} has {}", count_of(labels.size(0), "label"),
-                printable(image_file.filename().native()), count_of(images.size(0), "image")));
-  }
-  return {image_file, images.dim() == 3 ? images.unsqueeze(1) : images.permute({0, 3, 1, 2}),
-          labels};
+detail::LabelledArrays read_idx_split(const fs::path& folder,
+                                      const std::vector<std::string>& names) {
+  const fs::path images = find_file(folder, names, "images-idx3");
+  const fs::path labels = find_file(folder, names, "labels-idx1");
+  return {images, read_idx(images), labels, read_idx(labels)};
 }
 
 }  // namespace
 
 at::Tensor read_idx(const fs::path& file) {
   MaybeGzipped input(file);
-  const std::vector<std::int64_t> shape = read_shape(input, file);
-  const std::string shape_text = c10::str(at::IntArrayRef(shape));
-  std::uint64_t size = 1;
-  for (const std::int64_t extent : shape) {
-    if (__builtin_mul_overflow(size, extent, &size)) {
-      refuse(file, "is damaged: its header declares the impossible shape " + shape_text);
-    }
-  }
-  if (size == 0) refuse(file, "holds no samples: its shape is " + shape_text);
-
+  const auto bytes = std::make_shared<std::string>();
+  input.read_into(*bytes, formats::kLongestIdxHeader);
+  const formats::Array array = formats::parse_idx_header(*bytes, file);
   // Asking for one byte too many is also what makes zlib verify its trailer.
-  const auto bytes = std::make_shared<Bytes>(input.read(size + 1));
-  if (bytes->size() > size)
-    refuse(file, "holds more data than its header declares; fetch it again");
-  if (bytes->size() < size) {
-    refuse(file, strf("is truncated: its shape {} needs {} bytes, but it holds {}; fetch it again",
-                      shape_text, size, bytes->size()));
-  }
+  input.read_into(*bytes, array.offset + array.bytes + 1);
+  formats::check_ends_with(array, bytes->size(), file);
   input.expect_clean_end();
-  return at::from_blob(bytes->data(), shape, [bytes](void*) {}, at::kByte);
+  return detail::tensor_over(*bytes, array, bytes);
 }
 
 DataSplits load_idx_folder(const fs::path& folder) {
-  const Split train = read_split(folder, {"train"});
-  const Split test = read_split(folder, {"t10k", "test"});
-  if (train.images.sizes().slice(1) != test.images.sizes().slice(1)) {
-    refuse(test.image_file,
-           c10::str("has images of the shape ", test.images.sizes().slice(1),
-                    ", but the training images are ", train.images.sizes().slice(1)));
-  }
-  return {{train.images, train.labels},
-          {test.images, test.labels},
-          std::max(train.classes(), test.classes())};
+  const detail::LabelledArrays train = read_idx_split(folder, {"train"});
+  return detail::splits_from_arrays(train, read_idx_split(folder, {"t10k", "test"}));
 }
 
 }  // namespace dtrain

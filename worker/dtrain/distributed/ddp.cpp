@@ -1,13 +1,14 @@
 #include "dtrain/distributed/ddp.h"
 
-#include <limits>
+#include <mutex>
 #include <unordered_set>
 
-#include <c10/util/StringUtil.h>
-#include <torch/csrc/distributed/c10d/reducer.hpp>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/nn/modules/embedding.h>
 
+#include "dtrain/distributed/gradient_reducer.h"
 #include "dtrain/error.h"
+#include "dtrain/optim/zero.h"
 #include "dtrain/runtime/liveness.h"
 #include "dtrain/text.h"
 
@@ -46,31 +47,17 @@ std::string describe_layout(const torch::nn::Module& module) {
   return join(lines, "\n");
 }
 
-std::string broadcast_text(const Group& group, const std::string& text, int source) {
-  const auto on_device = at::TensorOptions(group.device());
-  const at::Tensor length = at::full({1}, std::ssize(text), on_device.dtype(at::kLong));
-  group.broadcast(length, source);
-  at::Tensor bytes = at::zeros({length.item<std::int64_t>()}, at::kByte);
-  if (group.rank() == source) text.copy(static_cast<char*>(bytes.data_ptr()), text.size());
-  bytes = bytes.to(group.device());
-  group.broadcast(bytes, source);
-  bytes = bytes.cpu();
-  return {static_cast<const char*>(bytes.data_ptr()), bytes.nbytes()};
-}
-
 // Unlike c10d's own check, this covers buffers and types, names the tensor, and fails on every
 // rank rather than leaving rank 0 to wait.
 void check_same_layout(const torch::nn::Module& module, const Group& group) {
   const std::string own = describe_layout(module);
-  const std::string reference = broadcast_text(group, own, 0);
-  const at::Tensor odd = at::full({1}, own == reference ? group.size() : group.rank(),
-                                  at::TensorOptions(group.device()).dtype(at::kInt));
-  group.all_reduce(odd, Reduction::kMin);
-  const int odd_rank = odd.item<int>();
+  const std::string reference = group.broadcast(own);
+  const int odd_rank =
+      group.all_reduce(own == reference ? group.size() : group.rank(), Reduction::kMin);
   if (odd_rank == group.size()) return;
 
   const auto expected = split(reference, '\n');
-  const auto found = split(broadcast_text(group, own, odd_rank), '\n');
+  const auto found = split(group.broadcast(own, odd_rank), '\n');
   const auto [left, right] = std::ranges::mismatch(expected, found);
   throw InputError(strf("the model differs between ranks: rank 0 has {} where rank {} has {}",
                         left == expected.end() ? "nothing" : *left, odd_rank,
@@ -98,49 +85,53 @@ std::unordered_set<const void*> sparse_weights(torch::nn::Module& module) {
   return weights;
 }
 
-std::unique_ptr<c10d::Reducer> make_reducer(torch::nn::Module& module, const Group& group,
-                                            const DdpOptions& options) {
-  const auto [all_names, all] = distinct(module.named_parameters());
+detail::TrainableParameters trainable_parameters(torch::nn::Module& module) {
+  const auto [names, all] = distinct(module.named_parameters());
   const auto sparse = sparse_weights(module);
-  std::vector<at::Tensor> parameters;
-  std::vector<bool> expect_sparse;
-  std::unordered_map<std::size_t, std::string> names;
+  detail::TrainableParameters trainable;
   for (std::size_t i = 0; i < all.size(); ++i) {
     if (!all[i].requires_grad()) continue;
-    names[parameters.size()] = all_names[i];
-    expect_sparse.push_back(sparse.contains(all[i].unsafeGetTensorImpl()));
-    parameters.push_back(all[i]);
+    trainable.names.push_back(names[i]);
+    trainable.tensors.push_back(all[i]);
+    trainable.is_sparse.push_back(sparse.contains(all[i].unsafeGetTensorImpl()));
   }
-  if (parameters.empty()) {
+  if (trainable.tensors.empty())
     throw InputError("DistributedDataParallel needs a module with a trainable parameter");
-  }
+  return trainable;
+}
 
-  const auto cap = static_cast<std::int64_t>(options.bucket_cap_mb * (1 << 20));
-  const auto first_cap = std::min<std::int64_t>(cap, c10d::kDefaultFirstBucketBytes);
-  // The reducer re-forms its buckets once it has seen the order in which gradients arrive, so one
-  // bucket will do until then. With unused parameters there is no such order.
-  std::vector<std::size_t> limits{std::numeric_limits<std::int64_t>::max()};
-  if (options.find_unused_parameters) {
-    limits = {static_cast<std::size_t>(first_cap), static_cast<std::size_t>(cap)};
+/// Marks the parameters as wrapped while the result lives.
+std::shared_ptr<void> claim(const detail::TrainableParameters& parameters) {
+  struct Wrapped {
+    std::mutex mutex;
+    std::unordered_set<const void*> tensors;
+  };
+  static const auto kWrapped = std::make_shared<Wrapped>();
+  const std::scoped_lock lock(kWrapped->mutex);
+  for (std::size_t i = 0; i < parameters.tensors.size(); ++i) {
+    if (!kWrapped->tensors.contains(parameters.tensors[i].unsafeGetTensorImpl())) continue;
+    throw InputError(strf("{} is already wrapped in a DistributedDataParallel; wrap a model once",
+                          in_quotes(parameters.names[i])));
   }
-  auto buckets =
-      std::get<0>(c10d::compute_bucket_assignment_by_size(parameters, limits, expect_sparse));
-  std::ranges::reverse(buckets);  // backward reaches the last layers first
-  return std::make_unique<c10d::Reducer>(
-      parameters, buckets, group.process_group(), expect_sparse, cap,
-      options.find_unused_parameters,
-      /*gradient_as_bucket_view=*/false, names, first_cap, /*skip_all_reduce_unused_params=*/false,
-      /*use_python_reducer=*/false, /*bucket_bytes_cap_list=*/std::vector<std::int64_t>{});
+  for (const at::Tensor& tensor : parameters.tensors)
+    kWrapped->tensors.insert(tensor.unsafeGetTensorImpl());
+  return {nullptr, [wrapped = kWrapped, tensors = parameters.tensors](void*) {
+            const std::scoped_lock releasing(wrapped->mutex);
+            for (const at::Tensor& tensor : tensors)
+              wrapped->tensors.erase(tensor.unsafeGetTensorImpl());
+          }};
 }
 
 }  // namespace
 
 DdpBase::DdpBase(std::shared_ptr<torch::nn::Module> module, Group group, const DdpOptions& options)
     : module_(std::move(module)), group_(std::move(group)), options_(options) {
+  const detail::TrainableParameters trainable = trainable_parameters(*module_);
+  claim_ = claim(trainable);
   check_same_layout(*module_, group_);
   broadcast_from_rank_0(group_, distinct(module_->named_parameters()).tensors);
   broadcast_buffers();
-  reducer_ = make_reducer(*module_, group_, options_);
+  reducer_ = std::make_shared<detail::GradientReducer>(trainable, group_, options_);
 }
 
 DdpBase::~DdpBase() = default;
@@ -150,19 +141,63 @@ void DdpBase::eval() {
   broadcast_buffers();
 }
 
+std::shared_ptr<void> DdpBase::no_sync() {
+  return {nullptr, [this, before = std::exchange(syncs_, false)](void*) { syncs_ = before; }};
+}
+
+void DdpBase::shard_gradients(const torch::optim::Optimizer& optimizer) {
+  const auto* const zero = dynamic_cast<const ZeroOptimizer*>(&optimizer);
+  if (zero == nullptr || zero->group().size() != group_.size()) {
+    throw InputError(
+        "sharded gradients need a ZeroOptimizer on the same ranks: any other would update the "
+        "weights from gradients that it does not have");
+  }
+  reducer_->reduce_to_owners();
+  is_sharded_ = true;
+}
+
+at::Tensor DdpBase::clip_grad_norm(double limit) {
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> gradients;
+  const at::Tensor squares = at::zeros({}, at::TensorOptions(group_.device()).dtype(at::kDouble));
+  for (const at::Tensor& parameter : distinct(module_->named_parameters()).tensors) {
+    const at::Tensor& gradient = parameter.grad();
+    if (!gradient.defined()) continue;
+    gradients.push_back(gradient);
+    squares.add_((gradient.is_sparse() ? gradient.coalesce().values() : gradient).square().sum());
+  }
+  if (is_sharded_) group_.all_reduce(squares);
+  at::Tensor norm = squares.sqrt();
+  const at::Tensor factor = (limit / (norm + 1e-6)).clamp_max(1);
+  for (const at::Tensor& gradient : gradients) gradient.mul_(factor);
+  return norm;
+}
+
 void DdpBase::before_forward() {
   if (!at::GradMode::is_enabled()) return report_alive();
   report_phase(Phase::kForward);
-  reducer_->prepare_for_forward();
-  reducer_->rebuild_buckets();
-  if (options_.broadcast_buffers == BufferSync::kForwardPass) broadcast_buffers();
+  if (syncs_) reducer_->prepare_for_forward();
+  if (std::exchange(last_forward_synced_, syncs_) &&
+      options_.broadcast_buffers == BufferSync::kForwardPass) {
+    broadcast_buffers();
+  }
 }
 
 void DdpBase::after_forward(const std::vector<at::Tensor>& outputs) {
   if (!at::GradMode::is_enabled()) return;
   report_phase(Phase::kBackward);
-  reducer_->prepare_for_backward(options_.find_unused_parameters ? outputs
-                                                                 : std::vector<at::Tensor>{});
+  if (!syncs_) return;
+  reducer_->expect_backward(outputs);
+  // Python's DDP complains only at the next forward pass, after a step on unreduced gradients.
+  const auto check = [weak = std::weak_ptr(reducer_)] {
+    if (const auto reducer = weak.lock()) reducer->check_all_were_used();
+  };
+  for (const at::Tensor& output : outputs) {
+    if (!output.defined() || !output.grad_fn()) continue;
+    output.register_hook([check](const at::Tensor&) {
+      torch::autograd::Engine::get_default_engine().queue_callback(check);
+    });
+  }
 }
 
 void DdpBase::broadcast_buffers() {

@@ -10,16 +10,21 @@
 
 #include "dtrain/distributed/group.h"
 
-namespace c10d {
-class Reducer;
+namespace torch::optim {
+class Optimizer;
 }
 
 namespace dtrain {
+namespace detail {
+class GradientReducer;
+}
 
 struct DdpOptions {
   BufferSync broadcast_buffers = BufferSync::kForwardPass;
+  /// Without it, `backward` throws an InputError that names the parameters it did not reach.
   bool find_unused_parameters = false;
   double bucket_cap_mb = 25;
+  GradCompression grad_compress = GradCompression::kNone;
 };
 
 /// The part of DistributedDataParallel that does not depend on the module's type.
@@ -30,11 +35,25 @@ class DdpBase {
 
   const Group& group() const { return group_; }
 
+  std::vector<at::Tensor> parameters() const { return module_->parameters(); }
+
   void train() { module_->train(); }
 
   /// Switches the module to evaluation and, unless that is disabled, gives every rank the buffers
   /// of rank 0. A collective; forward passes after it are not, so shards may differ in length.
   void eval();
+
+  /// While the result lives, gradients add up on each rank without being reduced. It must cover
+  /// the forward pass. The next backward pass outside it reduces their sum.
+  [[nodiscard]] std::shared_ptr<void> no_sync();
+
+  /// Reduces each gradient only to the rank that updates it; elsewhere it is left zero. Throws
+  /// InputError unless `optimizer` is a ZeroOptimizer.
+  void shard_gradients(const torch::optim::Optimizer& optimizer);
+
+  /// Scales the gradients down so that their joint norm is at most `limit`, and returns what it
+  /// was. With sharded gradients this is a collective.
+  at::Tensor clip_grad_norm(double limit);
 
  protected:
   DdpBase(std::shared_ptr<torch::nn::Module> module, Group group, const DdpOptions& options);
@@ -61,14 +80,19 @@ class DdpBase {
   std::shared_ptr<torch::nn::Module> module_;
   Group group_;
   DdpOptions options_;
-  std::unique_ptr<c10d::Reducer> reducer_;
+  std::shared_ptr<void> claim_;
+  std::shared_ptr<detail::GradientReducer> reducer_;
+  bool syncs_ = true;
+  bool last_forward_synced_ = true;
+  bool is_sharded_ = false;
 };
 
 /// PyTorch's DistributedDataParallel for a C++ module. After `backward`, each parameter's gradient
 /// is the mean over the ranks; buckets of gradients are reduced while the rest are still computed.
 ///
 /// Construction is a collective: it checks that all ranks have the same shapes, and gives them
-/// the parameters and buffers of rank 0. The module must already be on `group.device()`.
+/// the parameters and buffers of rank 0. The module must already be on `group.device()`, and not
+/// be wrapped yet. Each step reuses the gradients' memory, so clone one that you want to keep.
 template <class Module>
 class DistributedDataParallel : public DdpBase {
  public:

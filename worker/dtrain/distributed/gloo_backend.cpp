@@ -12,11 +12,11 @@
 
 namespace dtrain::detail {
 
-c10::intrusive_ptr<c10d::Backend> connect_gloo(const BackendRequest& request) {
+BackendPtr connect_gloo(const BackendRequest& request) {
   using Gloo = c10d::ProcessGroupGloo;
   const auto options = Gloo::Options::create(request.timeout);
   const char* const interfaces = std::getenv("GLOO_SOCKET_IFNAME");
-  if (request.size == 1) {
+  if (request.size() == 1) {
     options->devices.push_back(Gloo::createDeviceForHostname("127.0.0.1"));
   } else if (interfaces != nullptr && *interfaces != '\0') {
     for (const std::string& name : split(interfaces, ',')) {
@@ -26,7 +26,7 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo(const BackendRequest& request) {
     options->devices.push_back(Gloo::createDefaultDevice());
   }
   options->threads = 2 * static_cast<int>(options->devices.size());
-  return c10::make_intrusive<Gloo>(request.store, request.rank, request.size, options);
+  return c10::make_intrusive<Gloo>(request.store, request.rank, request.size(), options);
 }
 
 }  // namespace dtrain::detail

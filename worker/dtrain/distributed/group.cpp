@@ -1,14 +1,19 @@
 #include "dtrain/distributed/group.h"
 
+#include <algorithm>
 #include <atomic>
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <set>
 
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "dtrain/distributed/backend.h"
+#include "dtrain/error.h"
 #include "dtrain/text.h"
-#include "rendezvous/rank_environment.h"
 
 namespace dtrain {
 namespace {
@@ -29,60 +34,108 @@ c10::intrusive_ptr<c10d::Store> connect_store(const RankEnvironment& self,
   return c10::make_intrusive<c10d::PrefixStore>(strf("dtrain/{}/{}", self.attempt, joins++), store);
 }
 
-c10d::ReduceOp::RedOpType to_c10d(Reduction reduction) {
-  switch (reduction) {
-    case Reduction::kProduct:
-      return c10d::ReduceOp::PRODUCT;
-    case Reduction::kMin:
-      return c10d::ReduceOp::MIN;
-    case Reduction::kMax:
-      return c10d::ReduceOp::MAX;
-    case Reduction::kSum:
-      break;
-  }
-  return c10d::ReduceOp::SUM;
-}
-
-// Back ends read a tensor's memory as one block, so a strided view goes through a copy.
-template <class Collective>
-void run_in_place(const at::Tensor& tensor, const Collective& collective) {
-  const at::Tensor target = tensor.detach();
-  std::vector<at::Tensor> dense{target.contiguous()};
-  collective(dense)->wait();
-  if (!target.is_contiguous()) target.copy_(dense[0]);
-}
+std::atomic<const Group*> current_world = nullptr;
 
 }  // namespace
 
+struct Group::State {
+  State(detail::BackendRequest asked, const detail::BackendChoice& chosen)
+      : request(std::move(asked)),
+        choice(chosen),
+        process_group(
+            c10::make_intrusive<c10d::ProcessGroup>(request.store, request.rank, request.size())) {
+    process_group->setDefaultBackend(choice.type);
+    process_group->setBackend(choice.device.type(), choice.type, choice.connect(request));
+  }
+
+  detail::BackendRequest request;
+  detail::BackendChoice choice;
+  c10::intrusive_ptr<c10d::ProcessGroup> process_group;
+  std::mutex mutex;
+  std::map<std::vector<int>, int> subgroups_made;
+};
+
 Group Group::from_environment(const GroupOptions& options) {
   const RankEnvironment self = RankEnvironment::from(current_environment());
-  const detail::BackendChoice choice = detail::choose_backend(options.backend);
-  const auto store = connect_store(self, options.timeout);
-
-  Group group;
-  group.process_group_ = c10::make_intrusive<c10d::ProcessGroup>(store, self.rank, self.world_size);
-  group.process_group_->setDefaultBackend(choice.type);
-  group.process_group_->setBackend(
-      choice.device.type(), choice.type,
-      choice.connect({store, self.rank, self.world_size, options.timeout}));
-  group.device_ = choice.device;
-  group.backend_name_ = choice.name;
-  group.local_rank_ = self.local_rank;
-  return group;
+  detail::BackendRequest request{.self = self,
+                                 .rank = self.rank,
+                                 .job_ranks = std::vector<int>(self.world_size),
+                                 .timeout = options.timeout};
+  std::iota(request.job_ranks.begin(), request.job_ranks.end(), 0);
+  detail::check_available(options.backend, self);
+  request.store = connect_store(self, options.timeout);
+  const detail::BackendChoice choice = detail::choose_backend(options.backend, request);
+  request.device = choice.device;
+  return Group(std::make_shared<State>(request, choice));
 }
 
-void Group::barrier() const { process_group_->barrier()->wait(); }
-
-void Group::all_reduce(const at::Tensor& tensor, Reduction reduction) const {
-  c10d::AllreduceOptions options;
-  options.reduceOp = to_c10d(reduction);
-  run_in_place(tensor, [&](auto& tensors) { return process_group_->allreduce(tensors, options); });
+Group Group::alone(c10::Device device) {
+  const detail::BackendRequest request{.store = c10::make_intrusive<c10d::HashStore>(),
+                                       .job_ranks = {0},
+                                       .device = device,
+                                       .timeout = GroupOptions{}.timeout};
+  return Group(std::make_shared<State>(request, detail::backend_for(device)));
 }
 
-void Group::broadcast(const at::Tensor& tensor, int source) const {
-  c10d::BroadcastOptions options;
-  options.rootRank = source;
-  run_in_place(tensor, [&](auto& tensors) { return process_group_->broadcast(tensors, options); });
+int Group::rank() const { return state_->request.rank; }
+int Group::size() const { return state_->request.size(); }
+int Group::job_rank() const { return state_->request.self.rank; }
+int Group::local_rank() const { return state_->request.self.local_rank; }
+int Group::local_size() const { return state_->request.self.local_world_size; }
+int Group::node_rank() const { return state_->request.self.node_rank; }
+int Group::node_count() const { return state_->request.self.node_count; }
+c10::Device Group::device() const { return state_->choice.device; }
+
+std::string Group::backend_name() const {
+  return process_group()->getDefaultBackend()->getBackendName();
+}
+
+const c10::intrusive_ptr<c10d::ProcessGroup>& Group::process_group() const {
+  return state_->process_group;
+}
+
+Group Group::subgroup(const std::vector<int>& ranks,
+                      std::optional<std::chrono::milliseconds> timeout) const {
+  const std::set<int> distinct(ranks.begin(), ranks.end());
+  const std::string listed = c10::Join(",", ranks);
+  if (!distinct.contains(rank()) || distinct.size() < ranks.size() || *distinct.begin() < 0 ||
+      *distinct.rbegin() >= size()) {
+    throw InputError(
+        strf("rank {} cannot form the subgroup {{{}}}: it must list the caller, and "
+             "only ranks below {}, each once",
+             rank(), listed, size()));
+  }
+  detail::BackendRequest request = state_->request;
+  request.rank = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
+  request.timeout = timeout.value_or(request.timeout);
+  request.job_ranks.clear();
+  for (const int member : ranks) request.job_ranks.push_back(state_->request.job_ranks[member]);
+  {
+    const std::scoped_lock lock(state_->mutex);
+    request.store = c10::make_intrusive<c10d::PrefixStore>(
+        strf("{}/{}", listed, state_->subgroups_made[ranks]++), request.store);
+  }
+  return Group(std::make_shared<State>(request, state_->choice));
+}
+
+Group Group::split(std::int64_t colour) const {
+  const std::vector<std::int64_t> colours = all_gather(colour);
+  std::vector<int> ranks;
+  for (int member = 0; member < size(); ++member) {
+    if (colours[member] == colour) ranks.push_back(member);
+  }
+  return subgroup(ranks);
+}
+
+const Group& world() {
+  static std::mutex joining;
+  const std::scoped_lock lock(joining);
+  return current_world != nullptr ? *current_world : detail::set_world(Group::from_environment());
+}
+
+// It is never closed: that would wait for collectives, at exit, when LibTorch is half gone.
+const Group& detail::set_world(Group group) {
+  return *(current_world = new Group(std::move(group)));
 }
 
 }  // namespace dtrain

@@ -2,22 +2,45 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <string>
 
 #include "dtrain/data/dataset.h"
-#include "dtrain/distributed/group.h"
+#include "dtrain/metrics/metric.h"
 
 namespace dtrain {
+
+/// Runs without gradients, on this rank's device, and must not be a collective.
+using Predict = std::function<at::Tensor(const at::Tensor& inputs)>;
+
+struct EvaluateOptions {
+  std::int64_t batch_size = 128;          ///< Of all ranks together.
+  std::int64_t workers = 0;               ///< As in LoaderOptions.
+  std::map<std::string, Metric> metrics;  ///< Besides loss and accuracy; each starts from zero.
+};
 
 struct Evaluation {
   double loss = 0;      ///< Mean cross-entropy.
   double accuracy = 0;  ///< From 0 to 1.
   std::int64_t samples = 0;
+  std::map<std::string, double> figures;  ///< What each further metric computes, and its totals.
+  TensorMap totals;
 };
 
 /// Scores every sample of `data` exactly once, shared between the ranks without padding, and
-/// returns the same totals on all of them. A collective. `predict` runs without gradients, on at
-/// most `batch_size` samples across the ranks, and must not itself be a collective.
-Evaluation evaluate(const std::function<at::Tensor(const at::Tensor&)>& predict,
-                    const TensorDataset& data, const Group& group, std::int64_t batch_size);
+/// returns the same figures on all of them. A collective.
+Evaluation evaluate(const Predict& predict, const Dataset& data, const Group& group = world(),
+                    const EvaluateOptions& options = {});
+
+struct KnnOptions {
+  std::int64_t classes = 0;
+  std::int64_t neighbours = 20;
+  double temperature = 0.07;
+};
+
+/// A classifier from `features` alone, for `evaluate`: the nearest samples of `bank` vote, each
+/// with the weight exp(cosine / temperature), as in DINO. Making it is a collective.
+Predict knn_classifier(const Predict& features, const Dataset& bank, const KnnOptions& knn,
+                       const Group& group = world(), const EvaluateOptions& options = {});
 
 }  // namespace dtrain

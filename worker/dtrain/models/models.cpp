@@ -1,80 +1,96 @@
 #include "dtrain/models/models.h"
 
-#include <c10/util/accumulate.h>
-#include <torch/nn/modules/batchnorm.h>
-#include <torch/nn/modules/conv.h>
-#include <torch/nn/modules/linear.h>
-
+#include "dtrain/checkpoint/safetensors.h"
+#include "dtrain/checkpoint/state_dict.h"
 #include "dtrain/error.h"
+#include "dtrain/log/logger.h"
+#include "dtrain/models/architectures.h"
 #include "dtrain/text.h"
 
 namespace dtrain {
 namespace {
 
-namespace nn = torch::nn;
-
-/// Convolution blocks and then fully connected layers. An mlp is the case of no blocks.
-class LayerStack final : public Classifier {
- public:
-  LayerStack(const ModelConfig& config, std::vector<std::int64_t> shape, std::int64_t classes)
-      : dropout_(config.dropout) {
-    for (const std::int64_t channels : config.channels) {
-      add_block(shape[0], channels);
-      shape = {channels, shape[1] / 2, shape[2] / 2};
-    }
-    std::int64_t width = c10::multiply_integers(shape);
-    for (const std::int64_t next : config.hidden) {
-      hidden_.push_back(add_linear(std::exchange(width, next), next));
-    }
-    output_ = add_linear(width, classes);
+std::shared_ptr<Classifier> build(const detail::ModelRequest& request) {
+  switch (request.config.name) {
+    case ModelName::kResnet18:
+      return detail::make_resnet18(request);
+    case ModelName::kVit:
+      return detail::make_vit(request);
+    case ModelName::kTorchScript:
+      return detail::load_torchscript(request);
+    case ModelName::kMlp:
+    case ModelName::kConvnet:
+      break;
   }
+  return detail::make_layer_stack(request);
+}
 
-  at::Tensor forward(const at::Tensor& inputs) override {
-    at::Tensor x = inputs;
-    for (auto& [conv, norm] : blocks_) x = at::max_pool2d(norm(conv(x)).relu_(), 2);
-    x = x.flatten(1);
-    for (auto& layer : hidden_) x = layer(x).relu_();
-    return output_(at::dropout(x, dropout_, is_training()));
+// Weights for other classes, or for none, are how fine-tuning begins.
+void load_initial_weights(Classifier& model, const fs::path& file) {
+  TensorMap saved = load_safetensors(file);
+  const TensorMap own = state_dict(model);
+  const std::string last = model.output_layer + ".weight";
+  if (own.contains(last) &&
+      (!saved.contains(last) || saved[last].sizes() != own.at(last).sizes())) {
+    for (const std::string& name : {last, model.output_layer + ".bias"}) saved[name] = own.at(name);
+    log_info(shown_path(file), " has no ", model.output_layer,
+             " for these classes, so that layer starts anew");
   }
-
- private:
-  void add_block(std::int64_t in, std::int64_t out) {
-    const std::size_t number = blocks_.size() + 1;
-    // BatchNorm would cancel a bias, leaving it a gradient of pure rounding noise.
-    const auto options = nn::Conv2dOptions(in, out, 3).padding(1).bias(false);
-    auto conv = register_module(strf("conv{}", number), nn::Conv2d(options));
-    auto norm = register_module(strf("bn{}", number), nn::BatchNorm2d(out));
-    blocks_.emplace_back(conv, norm);
-  }
-
-  nn::Linear add_linear(std::int64_t in, std::int64_t out) {
-    return register_module(strf("fc{}", hidden_.size() + 1), nn::Linear(in, out));
-  }
-
-  std::vector<std::pair<nn::Conv2d, nn::BatchNorm2d>> blocks_;
-  std::vector<nn::Linear> hidden_;
-  nn::Linear output_{nullptr};
-  double dropout_;
-};
-
-void check_fits_blocks(const std::vector<std::int64_t>& shape, std::size_t blocks) {
-  if (blocks == 0) return;
-  if (shape.size() != 3 || blocks > 62 || (std::min(shape[1], shape[2]) >> blocks) == 0) {
-    throw InputError(c10::str("samples of the shape ", at::IntArrayRef(shape),
-                              " do not fit a convnet of ", blocks,
-                              " blocks, each of which halves the height and width; list "
-                              "fewer model.channels, or use mlp"));
-  }
+  load_state_dict(model, saved, printable(file.native()));
 }
 
 }  // namespace
 
+namespace detail {
+
+void ModelRequest::require(bool fits, const std::string& what) const {
+  if (!fits)
+    throw InputError(
+        c10::str("samples of the shape ", at::IntArrayRef(sample_shape), " do not fit ", what));
+}
+
+at::Tensor Backbone::forward(const at::Tensor& inputs) {
+  const at::Tensor x = dropout_->forward(features(inputs));
+  return output_ ? output_(x) : x;
+}
+
+void Backbone::add_output(const std::string& name, std::int64_t width,
+                          const ModelRequest& request) {
+  feature_width = width;
+  dropout_ = register_module("dropout", std::make_shared<Dropout>(request.config.dropout));
+  if (request.classes == 0) return;
+  output_layer = name;
+  output_ = register_module(name, torch::nn::Linear(width, request.classes));
+}
+
+torch::nn::Conv2d convolution(std::int64_t in, std::int64_t out, std::int64_t side,
+                              std::int64_t stride) {
+  return torch::nn::Conv2d(
+      torch::nn::Conv2dOptions(in, out, side).stride(stride).padding(side / 2).bias(false));
+}
+
+std::shared_ptr<torch::nn::Module> add_container(torch::nn::Module& parent,
+                                                 const std::string& name) {
+  return parent.register_module(name, std::make_shared<torch::nn::Module>());
+}
+
+}  // namespace detail
+
 std::shared_ptr<Classifier> make_model(const ModelConfig& config,
                                        const std::vector<std::int64_t>& sample_shape,
-                                       std::int64_t classes) {
-  const ModelConfig complete = with_default_widths(config);
-  check_fits_blocks(sample_shape, complete.channels.size());
-  return std::make_shared<LayerStack>(complete, sample_shape, classes);
+                                       std::int64_t classes, c10::Device device) {
+  std::shared_ptr<Classifier> model =
+      build({with_default_widths(config), sample_shape, classes, device});
+  if (!config.weights.empty()) load_initial_weights(*model, config.weights);
+  model->to(device);
+  if (config.name == ModelName::kTorchScript) return model;  // it may rely on the usual layout
+  // A convolution's output is laid out as its weight is, and channels-last is the fast way.
+  for (const at::Tensor& weight : model->parameters()) {
+    if (weight.dim() == 4)
+      weight.set_data(
+          at::empty_like(weight, at::MemoryFormat::ChannelsLast).copy_(weight.detach()));
+  }
+  return model;
 }
 
 }  // namespace dtrain

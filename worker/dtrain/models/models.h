@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include <torch/nn/module.h>
@@ -14,12 +15,18 @@ namespace dtrain {
 class Classifier : public torch::nn::Module {
  public:
   virtual at::Tensor forward(const at::Tensor& inputs) = 0;
+
+  /// The name of the layer that gives the scores; empty if there is none, or it is not known.
+  std::string output_layer;
+  /// The width of what that layer takes, or would take.
+  std::int64_t feature_width = 0;
 };
 
-/// Builds the configured model with PyTorch's default initialisation. Its layers are named
-/// conv1, bn1, conv2, ... and fc1, fc2, .... Throws InputError if the samples do not fit it.
+/// Builds the configured model, with the initialisation and the names that it has in PyTorch
+/// (docs/models.md), and loads `config.weights`. With 0 `classes` it has no last layer, and gives
+/// features. Throws InputError if the samples or the weights do not fit it.
 std::shared_ptr<Classifier> make_model(const ModelConfig& config,
                                        const std::vector<std::int64_t>& sample_shape,
-                                       std::int64_t classes);
+                                       std::int64_t classes, c10::Device device = c10::kCPU);
 
 }  // namespace dtrain

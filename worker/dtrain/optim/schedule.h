@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "dtrain/config/config.h"
+#include "dtrain/config/choices.h"
 
 namespace dtrain {
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 
 #include "dtrain/phase.h"
@@ -17,5 +18,12 @@ void report_step(std::int64_t step);
 
 /// The current phase is getting on. Ranks may call this as often as each likes.
 void report_alive();
+
+// For the goodput in summary.json. A Checkpointer calls them.
+namespace detail {
+void report_restored_steps(std::chrono::duration<double> time);
+void report_step_done(std::chrono::steady_clock::time_point began,
+                      std::chrono::steady_clock::time_point ended);
+}  // namespace detail
 
 }  // namespace dtrain

@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include <nlohmann/json.hpp>
+#include <cmath>
 
 #include "dtrain/terminal.h"
 #include "dtrain/text.h"
@@ -19,22 +19,24 @@ double seconds(std::chrono::steady_clock::duration duration) {
 
 }  // namespace
 
-Reporter::Reporter(const fs::path& metrics_file, std::int64_t epochs, std::int64_t steps)
-    : metrics_(metrics_file),
-      progress_{.epochs = epochs, .steps = steps},
-      on_terminal_(can_redraw(STDOUT_FILENO)) {}
+Reporter::Reporter(const fs::path& run_dir, const Progress& start, std::string label)
+    : metrics_(run_dir, start.step, /*writes=*/true),
+      progress_(start),
+      first_step_(start.step + 1),
+      label_(std::move(label)),
+      on_terminal_(label_.empty() && can_redraw(STDOUT_FILENO)) {}
 
 Reporter::~Reporter() { erase_bar(); }
 
 void Reporter::say(const std::string& line) {
   erase_bar();
-  print(line + '\n');
+  print(label_ + line + '\n');
   step_started_ = Clock::now();
 }
 
 void Reporter::advance(std::int64_t epoch, std::int64_t step, std::int64_t samples) {
   // The first steps pay for one-time set-up, and are soon forgotten.
-  const double memory = step <= 3 ? 0 : 0.98;
+  const double memory = step < first_step_ + 3 ? 0 : 0.98;
   const auto now = Clock::now();
   recent_seconds_ = (memory * recent_seconds_) + seconds(now - std::exchange(step_started_, now));
   recent_samples_ = (memory * recent_samples_) + static_cast<double>(samples);
@@ -48,14 +50,15 @@ void Reporter::advance(std::int64_t epoch, std::int64_t step, std::int64_t sampl
   if (now >= next_draw_) draw_bar();
 }
 
-void Reporter::record_training(double loss, double learning_rate) {
+void Reporter::record_training(double loss, double running_loss, double learning_rate) {
   progress_.loss = loss;
-  metrics_.append({{"split", "train"},
-                   {"step", progress_.step},
-                   {"epoch", progress_.epoch},
-                   {"loss", loss},
+  metrics_.write({"train",
+                  progress_.step,
+                  progress_.epoch,
+                  {{"loss", loss},
+                   {"running_loss", running_loss},
                    {"lr", learning_rate},
-                   {"samples_per_second", std::round(progress_.samples_per_second)}});
+                   {"samples_per_second", std::round(progress_.samples_per_second)}}});
   if (on_terminal_) {
     draw_bar();
   } else {
@@ -64,14 +67,22 @@ void Reporter::record_training(double loss, double learning_rate) {
 }
 
 void Reporter::record_test(const Evaluation& evaluation) {
-  metrics_.append({{"split", "test"},
-                   {"step", progress_.step},
-                   {"epoch", progress_.epoch},
-                   {"loss", evaluation.loss},
-                   {"accuracy", evaluation.accuracy},
-                   {"samples", evaluation.samples}});
-  say(strf("epoch {}/{}  test loss {:.4f}  accuracy {:.2f}% on {}", progress_.epoch,
-           progress_.epochs, evaluation.loss, 100 * evaluation.accuracy,
+  Figures figures{"test",
+                  progress_.step,
+                  progress_.epoch,
+                  evaluation.figures,
+                  {{"samples", evaluation.samples}}};
+  if (figures.values.erase("confusion_matrix") > 0) {
+    for (const at::Tensor& row : evaluation.totals.at("confusion_matrix").to(at::kLong).unbind())
+      figures.confusion_matrix.emplace_back(row.const_data_ptr<std::int64_t>(),
+                                            row.const_data_ptr<std::int64_t>() + row.numel());
+  }
+  std::string more;
+  for (const auto& [name, value] : figures.values) more += strf("  {} {:.4f}", name, value);
+  figures.values.insert({{"loss", evaluation.loss}, {"accuracy", evaluation.accuracy}});
+  metrics_.write(figures);
+  say(strf("epoch {}/{}  test loss {:.4f}{}  accuracy {:.2f}% on {}", progress_.epoch,
+           progress_.epochs, evaluation.loss, more, 100 * evaluation.accuracy,
            count_of(evaluation.samples, "sample")));
 }
 

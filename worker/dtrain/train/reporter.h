@@ -3,16 +3,17 @@
 #include <chrono>
 #include <string>
 
-#include "dtrain/json.h"
+#include "dtrain/log/metrics_log.h"
 #include "dtrain/metrics/evaluate.h"
 #include "dtrain/train/progress.h"
 
 namespace dtrain::detail {
 
-/// Tells the user, and metrics.jsonl, how training goes. Only rank 0 has one.
+/// Tells the user, and the metrics log, how training goes. Only rank 0 has one.
 class Reporter {
  public:
-  Reporter(const fs::path& metrics_file, std::int64_t epochs, std::int64_t steps);
+  /// With a `label` it is one of several, and begins each line with that in place of drawing a bar.
+  Reporter(const fs::path& run_dir, const Progress& start, std::string label);
   ~Reporter();
   Reporter(const Reporter&) = delete;
   Reporter& operator=(const Reporter&) = delete;
@@ -23,7 +24,7 @@ class Reporter {
   void advance(std::int64_t epoch, std::int64_t step, std::int64_t samples);
 
   /// The mean `loss` over all ranks since the previous call.
-  void record_training(double loss, double learning_rate);
+  void record_training(double loss, double running_loss, double learning_rate);
 
   void record_test(const Evaluation& evaluation);
 
@@ -35,8 +36,10 @@ class Reporter {
   void draw_bar();
   void erase_bar();
 
-  JsonLines metrics_;
+  MetricsLog metrics_;
   Progress progress_;
+  std::int64_t first_step_;
+  std::string label_;
   bool on_terminal_;
   bool bar_is_shown_ = false;
   Clock::time_point started_ = Clock::now();

@@ -1,168 +1,200 @@
 #include "dtrain/train/trainer.h"
 
 #include <cmath>
-#include <optional>
 
-#include <torch/utils.h>
+#include <ATen/Parallel.h>
 
 #include "dtrain/checkpoint/safetensors.h"
-#include "dtrain/data/sampler.h"
-#include "dtrain/distributed/ddp.h"
-#include "dtrain/models/models.h"
-#include "dtrain/optim/optimizer.h"
-#include "dtrain/optim/schedule.h"
+#include "dtrain/checkpoint/state_dict.h"
+#include "dtrain/nn/sync_batch_norm.h"
 #include "dtrain/run_directory.h"
 #include "dtrain/runtime/liveness.h"
 #include "dtrain/text.h"
+#include "dtrain/train/learner.h"
 #include "dtrain/train/reporter.h"
+#include "dtrain/train/settings.h"
 
 namespace dtrain {
+namespace detail {
 namespace {
 
-std::shared_ptr<Classifier> seeded_model(const Config& config, const DataSplits& data,
-                                         const Group& group) {
-  const auto seed = static_cast<std::uint64_t>(config.seed);
-  torch::manual_seed(seed);
-  auto model = make_model(config.model, data.train.sample_shape(), data.classes);
-  model->to(group.device());
-  // From here on each rank draws its own numbers, or all would drop out the same units.
-  torch::manual_seed(seed + 1 + static_cast<std::uint64_t>(group.rank()));
-  return model;
-}
+/// The training loss on its way to the next line of the log. It is the same on every rank.
+class LossTally {
+ public:
+  void expect(std::int64_t samples) { batch_sizes_.push_back(samples); }
 
-Schedule plan_schedule(const Config& config, std::int64_t steps_per_epoch) {
-  const auto& [epochs, max_steps] = std::tie(config.train.epochs, config.train.max_steps);
-  return {.name = config.schedule.name,
-          .warmup_steps =
-              std::llround(config.schedule.warmup_epochs * static_cast<double>(steps_per_epoch)),
-          .total_steps = epochs ? *epochs * steps_per_epoch : max_steps.value_or(steps_per_epoch)};
-}
+  void add(std::span<const double> losses) {
+    constexpr double kDecay = 0.98;
+    for (std::size_t i = 0; i < losses.size(); ++i) {
+      const auto samples = static_cast<double>(batch_sizes_.at(i));
+      sum_ += losses[i];
+      samples_ += samples;
+      running_ = std::isnan(running_) ? losses[i] / samples
+                                      : std::lerp(losses[i] / samples, running_, kDecay);
+    }
+    batch_sizes_.clear();
+  }
+
+  double take_mean() { return std::exchange(sum_, 0) / std::exchange(samples_, 0); }
+  double running_average() const { return running_; }
+
+  TensorMap state_dict() const {
+    return {{"values", at::tensor({sum_, samples_, running_}, at::kDouble)}};
+  }
+
+  void load_state_dict(const TensorMap& state) {
+    const auto values = state.at("values").accessor<double, 1>();
+    std::tie(sum_, samples_, running_) = std::tuple(values[0], values[1], values[2]);
+  }
+
+ private:
+  std::vector<std::int64_t> batch_sizes_;
+  double sum_ = 0;
+  double samples_ = 0;
+  double running_ = std::nan("");
+};
 
 class Trainer {
  public:
   Trainer(const Config& config, const DataSplits& data, const Group& group, const fs::path& run_dir)
       : config_(config),
-        data_(data),
         group_(group),
-        model_(seeded_model(config, data, group), group,
-               {.broadcast_buffers = config.ddp.broadcast_buffers,
-                .find_unused_parameters = config.ddp.find_unused_parameters,
-                .bucket_cap_mb = config.ddp.bucket_cap_mb}),
-        optimizer_(make_optimizer(config.optimizer, model_.module().parameters())),
-        sampler_({.samples = data.train.size(),
-                  .batch_size = config.train.batch_size,
-                  .rank = group.rank(),
-                  .world_size = group.size(),
-                  .seed = static_cast<std::uint64_t>(config.seed)}),
-        schedule_(plan_schedule(config, sampler_.steps_per_epoch())),
+        run_(run_dir),
+        train_samples_(data.train.size()),
+        test_data_(data.test.with(plain_transform(config))),
+        evaluating_(evaluate_options(config, group, data.classes)),
+        loader_(data.train.with(training_transform(config)), loader_options(config, group), group),
+        schedule_(plan_schedule(config, loader_.steps_per_epoch())),
         steps_(std::min(schedule_.total_steps,
                         config.train.max_steps.value_or(schedule_.total_steps))),
-        loss_sum_(at::zeros({}, at::TensorOptions(group.device()).dtype(at::kDouble))) {
-    if (group.rank() != 0) return;
-    run_.emplace(run_dir);
-    reporter_.emplace(run_->metrics(), ((steps_ - 1) / sampler_.steps_per_epoch()) + 1, steps_);
+        learner_({config, data.train.with(plain_transform(config)), data.classes,
+                  schedule_.total_steps, group,
+                  sync_batchnorm_group(group, config.ddp.sync_batchnorm_group)}),
+        checkpoints_(checkpoint_options(config, run_dir), group) {
+    learner_.track_in(checkpoints_);
+    checkpoints_.track("data", loader_);
+    checkpoints_.track("metrics", tally_);
   }
 
-  Evaluation run() {
-    announce();
-    Evaluation evaluation;
-    for (std::int64_t step = 1; step <= steps_; ++step) {
-      report_step(step);
-      report_phase(Phase::kLoadingBatch);
-      const Shard shard = sampler_.next();
-      const double rate = config_.optimizer.lr * schedule_.factor(step - 1);
-      train_step(shard, rate);
-      if (reporter_) reporter_->advance(shard.epoch + 1, step, shard.batch_size);
-
-      const bool is_last = step == steps_;
-      if (step == 1 || step % config_.train.log_every == 0 || is_last) log_training(rate);
-      if (shard.ends_epoch || is_last) evaluation = test();
+  TrainResult run(const std::string& label) {
+    std::int64_t step = checkpoints_.restore();
+    begin_reporting(step, label);
+    // A network that learns without labels is judged against what it was at first.
+    if (step == 0 && config_.loss.name != LossName::kCrossEntropy) test();
+    while (step < steps_) {
+      if (!train_step(++step)) return stop(step);
     }
-    save();
-    return evaluation;
+    checkpoints_.save();
+    // Only a run that was already complete has had no evaluation, and its log has that line.
+    if (!evaluation_) evaluation_ = learner_.evaluate(test_data_, evaluating_);
+    save_weights();
+    return {*evaluation_};
   }
 
  private:
-  // A rank without samples runs the same step on an empty batch, and so takes part in every
-  // collective with gradients of zero.
-  void train_step(const Shard& shard, double rate) {
-    const Batch batch = data_.train.batch(shard.indices);
-    set_learning_rate(*optimizer_, rate);
-    optimizer_->zero_grad();
-    const at::Tensor scores = model_.forward(batch.inputs.to(group_.device()));
-    const at::Tensor loss =
-        at::cross_entropy_loss(scores, batch.targets.to(group_.device()), {}, at::Reduction::Sum);
-    (loss * shard.loss_scale).backward();
-    report_phase(Phase::kUpdating);
-    optimizer_->step();
-    loss_sum_.add_(loss.detach());
-    loss_samples_ += shard.batch_size;
+  bool train_step(std::int64_t step) {
+    report_step(step);
+    const LoadedBatch batch = loader_.next();
+    const double rate = config_.optimizer.peak_rate() * schedule_.factor(step - 1);
+    const at::Tensor loss = learner_.learn(batch, step - 1, rate);
+    const std::int64_t epoch = batch.shard.epoch + 1;
+    tally_.expect(batch.shard.batch_size);
+    if (reporter_) reporter_->advance(epoch, step, batch.shard.batch_size);
+
+    const bool logs = step == 1 || step % config_.train.log_every == 0 || step == steps_;
+    const bool tests =
+        step == steps_ || (batch.shard.ends_epoch && epoch % config_.eval.every_epochs == 0);
+    const auto on_check_in = [&](std::span<const double> losses) {
+      tally_.add(losses);
+      if (logs) log_training(rate);
+      return tests ? score_of(config_, test()) : std::nullopt;
+    };
+    return checkpoints_.after_step(step, {loss, /*check_in=*/logs, /*save=*/tests, on_check_in});
   }
 
   void log_training(double rate) {
-    report_phase(Phase::kWaiting);
-    group_.all_reduce(loss_sum_);
-    const double loss =
-        loss_sum_.item<double>() / static_cast<double>(std::exchange(loss_samples_, 0));
-    loss_sum_.zero_();
-    if (reporter_) reporter_->record_training(loss, rate);
+    const double loss = tally_.take_mean();
+    if (reporter_) reporter_->record_training(loss, tally_.running_average(), rate);
   }
 
-  Evaluation test() {
-    model_.eval();
-    const Evaluation evaluation =
-        evaluate([this](const at::Tensor& inputs) { return model_.forward(inputs); }, data_.test,
-                 group_, std::max<std::int64_t>(config_.train.batch_size, group_.size()));
-    model_.train();
-    if (reporter_) reporter_->record_test(evaluation);
-    return evaluation;
+  const Evaluation& test() {
+    evaluation_ = learner_.evaluate(test_data_, evaluating_);
+    if (reporter_) reporter_->record_test(*evaluation_);
+    return *evaluation_;
   }
 
-  void announce() {
-    if (!reporter_) return;
+  void begin_reporting(std::int64_t resumed_step, const std::string& label) {
+    if (group_.rank() != 0) return;
+    const auto epoch_of = [this](std::int64_t step) {
+      return (step + loader_.steps_per_epoch() - 1) / loader_.steps_per_epoch();
+    };
+    reporter_.emplace(run_.root(),
+                      Progress{epoch_of(resumed_step), epoch_of(steps_), resumed_step, steps_},
+                      label);
+    if (resumed_step > 0) {
+      return reporter_->say(strf("resuming after step {} of {} on {}", resumed_step, steps_,
+                                 count_of(group_.size(), "rank")));
+    }
     std::int64_t parameters = 0;
-    for (const at::Tensor& parameter : model_.module().parameters())
+    for (const at::Tensor& parameter : learner_.objective().parameters())
       parameters += parameter.numel();
     reporter_->say(strf("training {} on {}: {} of {}, {} ({}, {}, {} each)",
-                        count_of(parameters, "parameter"), count_of(data_.train.size(), "sample"),
+                        count_of(parameters, "parameter"), count_of(train_samples_, "sample"),
                         count_of(steps_, "step"), config_.train.batch_size,
                         count_of(group_.size(), "rank"),
                         c10::DeviceTypeName(group_.device().type(), /*lower_case=*/true),
                         group_.backend_name(), count_of(at::get_num_threads(), "thread")));
   }
 
-  void save() {
-    report_phase(run_ ? Phase::kSaving : Phase::kWaiting);
-    if (run_ && reporter_) {
-      save_safetensors(run_->model(), state_dict(model_.module()));
+  TrainResult stop(std::int64_t step) {
+    const std::int64_t saved = checkpoints_.saved_step();
+    if (reporter_)
+      reporter_->say(
+          strf("stopped after step {}, which is {}saved", step, saved == step ? "" : "not "));
+    return {evaluation_.value_or(Evaluation{}), /*was_stopped=*/true};
+  }
+
+  void save_weights() {
+    report_phase(reporter_ ? Phase::kSaving : Phase::kWaiting);
+    if (reporter_) {
+      save_safetensors(run_.model(), state_dict(*learner_.objective().model));
       reporter_->say(strf("trained in {}; the weights are in {}",
-                          format_seconds(reporter_->elapsed_seconds()),
-                          printable(fs::proximate(run_->model()).native())));
+                          format_seconds(reporter_->elapsed_seconds()), shown_path(run_.model())));
     }
     report_phase(Phase::kWaiting);
     group_.barrier();
   }
 
   const Config& config_;
-  const DataSplits& data_;
-  const Group& group_;
-  DistributedDataParallel<Classifier> model_;
-  std::unique_ptr<torch::optim::Optimizer> optimizer_;
-  ShardedSampler sampler_;
+  Group group_;
+  RunDirectory run_;
+  std::int64_t train_samples_;
+  Dataset test_data_;
+  EvaluateOptions evaluating_;
+  DataLoader loader_;
   Schedule schedule_;
   std::int64_t steps_;
-  at::Tensor loss_sum_;  // this rank's, since the last log line
-  std::int64_t loss_samples_ = 0;
-  std::optional<RunDirectory> run_;
-  std::optional<detail::Reporter> reporter_;
+  Learner learner_;
+  LossTally tally_;
+  Checkpointer checkpoints_;
+  std::optional<Evaluation> evaluation_;
+  std::optional<Reporter> reporter_;
 };
 
 }  // namespace
 
-Evaluation train(const Config& config, const DataSplits& data, const Group& group,
-                 const fs::path& run_dir) {
+TrainResult train_once(const Config& config, const DataSplits& data, const Group& group,
+                       const fs::path& run_dir, const std::string& label) {
   report_phase(Phase::kStarting);
-  return Trainer(config, data, group, run_dir).run();
+  return Trainer(config, data, group, run_dir).run(label);
+}
+
+}  // namespace detail
+
+TrainResult train(const Config& config, const DataSplits& data, const Group& group,
+                  const fs::path& run_dir) {
+  return config.folds ? detail::cross_validate(config, data, group, run_dir)
+                      : detail::train_once(config, data, group, run_dir, "");
 }
 
 }  // namespace dtrain

@@ -7,10 +7,28 @@
 
 namespace dtrain {
 
-/// Trains the configured model and returns its last evaluation. Every rank of `group` calls this.
-/// Rank 0 prints progress and writes metrics.jsonl and model.safetensors into `run_dir`, which
-/// must exist there; the other ranks ignore it.
-Evaluation train(const Config& config, const DataSplits& data, const Group& group,
-                 const fs::path& run_dir);
+struct TrainResult {
+  /// The last evaluation; with folds, their mean, and the samples of all.
+  Evaluation evaluation;
+  /// A signal ended the run early, with its state saved. `Checkpointer::exit_status` says which.
+  bool was_stopped = false;
+};
+
+/// Trains as `config` says, going on from the checkpoints in `run_dir` if it has any. Every rank of
+/// `group` calls this with the same arguments. Its rank 0 prints progress and writes the metrics,
+/// checkpoints and weights; with folds, the first rank of each fold does.
+///
+/// Threads may each call this with a `Group::alone()` and a directory of their own.
+TrainResult train(const Config& config, const DataSplits& data, const Group& group,
+                  const fs::path& run_dir);
+
+namespace detail {
+/// One model, whatever `config.folds` is. `label` begins each line that it prints.
+TrainResult train_once(const Config& config, const DataSplits& data, const Group& group,
+                       const fs::path& run_dir, const std::string& label);
+
+TrainResult cross_validate(const Config& config, const DataSplits& data, const Group& group,
+                           const fs::path& run_dir);
+}  // namespace detail
 
 }  // namespace dtrain

@@ -1,0 +1,118 @@
+#include <algorithm>
+
+#include "dtrain/config/schema.h"
+#include "dtrain/text.h"
+
+namespace dtrain::config {
+namespace {
+
+class Findings {
+ public:
+  explicit Findings(bool files_are_here) : files_are_here_(files_are_here) {}
+
+  /// The message follows the key's name.
+  void refuse_if(bool is_wrong, const std::string& key, const std::string& message) {
+    if (is_wrong) conflicts_.push_back({key, strf("'{}' {}", key, message)});
+  }
+
+  void expect(const fs::path& path, fs::file_type type, const std::string& key,
+              std::string_view mend = "") {
+    std::error_code ignored;
+    refuse_if(files_are_here_ && !path.empty() && fs::status(path, ignored).type() != type, key,
+              strf("is {}, which is not a {}; correct the path{}", in_quotes(path.native()),
+                   type == fs::file_type::directory ? "folder" : "file", mend));
+  }
+
+  std::vector<Conflict> take() { return std::move(conflicts_); }
+
+ private:
+  bool files_are_here_;
+  std::vector<Conflict> conflicts_;
+};
+
+void check_data(const DataConfig& data, Findings& findings) {
+  if (data.format != DataFormat::kGenerated) {
+    findings.refuse_if(data.path.empty(), "data.path",
+                       "is missing; set it to the folder with the data");
+    findings.expect(data.path, fs::file_type::directory, "data.path",
+                    data.format == DataFormat::kIdx
+                        ? " or fetch the data (scripts/get-data fashion-mnist)"
+                        : "");
+  }
+  findings.refuse_if(data.channels == 2, "data.channels", "must be 1 or 3");
+  findings.refuse_if(data.resize.size() > 2, "data.resize",
+                     "must be [height, width] or one number");
+}
+
+void check_model(const Config& config, Findings& findings) {
+  const ModelConfig& model = config.model;
+  const bool is_script = model.name == ModelName::kTorchScript;
+  findings.refuse_if(model.name != ModelName::kConvnet && !model.channels.empty(), "model.channels",
+                     "is only for convnet; remove it");
+  findings.refuse_if(
+      model.name != ModelName::kConvnet && model.name != ModelName::kMlp && !model.hidden.empty(),
+      "model.hidden", "is only for mlp and convnet; remove it");
+  findings.refuse_if(model.name != ModelName::kVit && model.drop_path > 0, "model.drop_path",
+                     "is only for vit; remove it");
+  findings.refuse_if(model.width % model.heads != 0, "model.heads",
+                     strf("must divide 'model.width', which is {}", model.width));
+  findings.refuse_if(is_script && model.dropout > 0, "model.dropout",
+                     "does not reach into a TorchScript file; remove it");
+  findings.refuse_if(is_script && model.path.empty(), "model.path",
+                     "is missing; set it to the file that torch.jit.save wrote");
+  findings.refuse_if(!is_script && !model.path.empty(), "model.path",
+                     "is only for torchscript; initial weights go in 'model.weights'");
+  findings.expect(model.path, fs::file_type::regular, "model.path");
+  findings.expect(model.weights, fs::file_type::regular, "model.weights");
+}
+
+void check_loss(const Config& config, Findings& findings) {
+  const bool has_teacher = config.loss.name != LossName::kCrossEntropy;
+  const std::string only_supervised = "is only for cross_entropy; remove it";
+  findings.refuse_if(has_teacher && config.loss.learn_temperature, "loss.learn_temperature",
+                     only_supervised);
+  findings.refuse_if(has_teacher && config.loss.label_smoothing > 0, "loss.label_smoothing",
+                     only_supervised);
+  findings.refuse_if(has_teacher && config.data.augment.empty(), "loss.name",
+                     "compares two views of each image, so it needs 'data.augment', such as "
+                     "[resized_crop, flip, jitter]");
+  findings.refuse_if(has_teacher && config.model.name == ModelName::kTorchScript, "loss.name",
+                     "needs a built-in model, whose last layer can be left out");
+  findings.refuse_if(!has_teacher && !config.teacher.weights.empty(), "teacher.weights",
+                     "needs a 'loss.name' of dino or swav");
+  findings.expect(config.teacher.weights, fs::file_type::regular, "teacher.weights");
+}
+
+void check_training(const Config& config, Findings& findings) {
+  const OptimizerConfig& optimizer = config.optimizer;
+  findings.refuse_if(optimizer.name != OptimizerName::kSgd && optimizer.momentum > 0,
+                     "optimizer.momentum",
+                     "is only for sgd; set it to 0, and use 'optimizer.betas'");
+  findings.refuse_if(optimizer.nesterov && optimizer.momentum == 0, "optimizer.nesterov",
+                     "needs an 'optimizer.momentum' above 0");
+  findings.refuse_if(optimizer.betas.size() != 2, "optimizer.betas",
+                     "must be two numbers, such as [0.9, 0.999]");
+  findings.refuse_if(config.ddp.sharded && !optimizer.zero, "ddp.sharded",
+                     "leaves each rank only its share of the gradients, so it needs "
+                     "'optimizer.zero: true'");
+  findings.refuse_if(
+      config.train.accumulate > config.train.batch_size, "train.accumulate",
+      strf("cannot be more than 'train.batch_size', which is {}", config.train.batch_size));
+  const std::string& best = config.checkpoint.best;
+  findings.refuse_if(best != "accuracy" && best != "loss" && best != "none" &&
+                         std::ranges::count(config.eval.metrics, best) == 0,
+                     "checkpoint.best", strf("is {}; add that to 'eval.metrics'", best));
+}
+
+}  // namespace
+
+std::vector<Conflict> find_conflicts(const Config& config) {
+  Findings findings(!config.launch.has_hosts());  // hosts check their own
+  check_data(config.data, findings);
+  check_model(config, findings);
+  check_loss(config, findings);
+  check_training(config, findings);
+  return findings.take();
+}
+
+}  // namespace dtrain::config

@@ -1,0 +1,42 @@
+#include "launcher/supervisor/ledger.h"
+
+#include <algorithm>
+
+namespace dtrain::launch {
+
+void Ledger::begin_attempt(int number, Time now) { entries_.push_back({number, now, now}); }
+
+void Ledger::note_work(const WorkDone& work, Time rank_ended) {
+  Entry& entry = entries_.back();
+  entry.work = work;
+  entry.steps_began = rank_ended - from_seconds(work.since_first_step);
+  entry.steps_ended = rank_ended - from_seconds(work.since_last_step);
+}
+
+void Ledger::note_failure(const Failure& failure) {
+  entries_.back().loss = {entries_.back().attempt, failure.rank, failure.kind};
+}
+
+Accounts Ledger::close(Time now) const {
+  Accounts accounts{.wall_seconds = to_seconds(now - job_began_)};
+  const auto has_work = [](const Entry& entry) { return entry.work.has_value(); };
+  const auto first = std::ranges::find_if(entries_, has_work);
+  for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+    const auto next = std::next(entry);
+    double repeated = 0;
+    if (entry->work) {
+      const double reached = entry->work->restored + entry->work->added;
+      accounts.useful_seconds = std::max(reached - first->work->restored, 0.0);
+      const auto heir = std::find_if(next, entries_.end(), has_work);
+      if (heir != entries_.end()) repeated = std::max(reached - heir->work->restored, 0.0);
+    }
+    if (!entry->loss) continue;
+    accounts.losses.push_back(*entry->loss);
+    if (first == entries_.end()) continue;
+    const Time recovered = next == entries_.end() ? now : next->steps_began;
+    accounts.losses.back().seconds = to_seconds(recovered - entry->steps_ended) + repeated;
+  }
+  return accounts;
+}
+
+}  // namespace dtrain::launch

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include "dtrain/files.h"
+#include "dtrain/tensors.h"
+
+namespace dtrain {
+
+/// A module's parameters and buffers, under the names that Python's state_dict() would give them.
+TensorMap state_dict(const torch::nn::Module& module);
+
+/// Copies `tensors` into the module. If any is missing, left over or of another shape, it changes
+/// nothing and throws an InputError that lists them and calls their origin `source`.
+void load_state_dict(torch::nn::Module& module, const TensorMap& tensors,
+                     const std::string& source = "the state");
+
+/// The same from a safetensors file.
+void load_weights(torch::nn::Module& module, const fs::path& file);
+
+}  // namespace dtrain

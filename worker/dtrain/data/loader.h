@@ -1,0 +1,91 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <future>
+#include <iterator>
+#include <memory>
+
+#include "dtrain/data/dataset.h"
+#include "dtrain/data/sampler.h"
+#include "dtrain/distributed/group.h"
+
+namespace c10 {
+class ThreadPool;
+}
+
+namespace dtrain {
+
+struct LoaderOptions {
+  std::int64_t batch_size = 1;  ///< Of all ranks together.
+  bool shuffle = true;
+  std::uint64_t seed = 0;
+  bool drop_last = false;
+  std::int64_t workers = 0;  ///< Threads that prepare batches ahead. They read side by side.
+};
+
+/// This rank's part of a global batch, on its device.
+struct LoadedBatch {
+  at::Tensor data;
+  at::Tensor target;
+  Shard shard;
+  /// Multiply the *mean* loss of this part by this, to make uneven parts exact. It is 1 for even
+  /// ones.
+  double weight = 1;
+};
+
+/// A ShardedSampler with the reading of its shards. Every rank gets the same number of batches.
+/// For a GPU they go through pinned memory, and are copied without waiting.
+class DataLoader {
+ public:
+  using Fetch = std::function<Batch(const at::Tensor& indices, std::int64_t epoch)>;
+
+  DataLoader(const Dataset& data, const LoaderOptions& options, const Group& group = world());
+
+  /// `samples` and `order` are as in SamplerOptions.
+  DataLoader(Fetch fetch, std::int64_t samples, const LoaderOptions& options,
+             const Group& group = world(), std::function<at::Tensor(std::int64_t)> order = {});
+
+  std::int64_t steps_per_epoch() const { return sampler_.steps_per_epoch(); }
+
+  /// The epoch of the next batch, from 0.
+  std::int64_t epoch() const { return sampler_.position() / steps_per_epoch(); }
+
+  /// After an epoch's last batch the next epoch begins. Rethrows what reading this batch threw.
+  LoadedBatch next();
+
+  class Iterator {
+   public:
+    explicit Iterator(DataLoader& loader) : loader_(&loader), batch_(loader.next()) {}
+    const LoadedBatch& operator*() const { return batch_; }
+    bool operator==(std::default_sentinel_t /*end*/) const { return loader_ == nullptr; }
+
+    Iterator& operator++() {
+      if (batch_.shard.ends_epoch) loader_ = nullptr;
+      if (loader_ != nullptr) batch_ = loader_->next();
+      return *this;
+    }
+
+   private:
+    DataLoader* loader_;
+    LoadedBatch batch_;
+  };
+
+  /// A range-for goes through what is left of the current epoch.
+  Iterator begin() { return Iterator(*this); }
+  static std::default_sentinel_t end() { return {}; }
+
+  TensorMap state_dict() const { return sampler_.state_dict(); }
+  void load_state_dict(const TensorMap& state);
+
+ private:
+  std::future<Batch> begin_reading(const Shard& shard);
+
+  Fetch fetch_;
+  c10::Device device_;
+  ShardedSampler sampler_;
+  std::deque<std::future<Batch>> ahead_;
+  std::shared_ptr<c10::ThreadPool> workers_;
+};
+
+}  // namespace dtrain

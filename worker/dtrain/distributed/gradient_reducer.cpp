@@ -1,0 +1,164 @@
+#include "dtrain/distributed/gradient_reducer.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+
+#include <torch/version.h>
+
+#include "dtrain/error.h"
+#include "dtrain/optim/shards.h"
+#include "dtrain/text.h"
+
+// Arguments that later releases of LibTorch added to the Reducer's constructor.
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 11
+#define DTRAIN_LATER_REDUCER_ARGUMENTS , /*bucket_bytes_cap_list=*/std::vector<std::int64_t>()
+#else
+#define DTRAIN_LATER_REDUCER_ARGUMENTS
+#endif
+
+namespace dtrain::detail {
+namespace {
+
+constexpr std::int64_t kNotReached = std::numeric_limits<std::int64_t>::min();
+
+std::int64_t bucket_cap(const DdpOptions& options) {
+  return static_cast<std::int64_t>(options.bucket_cap_mb * (1 << 20));
+}
+
+std::int64_t first_bucket_cap(const DdpOptions& options) {
+  return std::min<std::int64_t>(bucket_cap(options), c10d::kDefaultFirstBucketBytes);
+}
+
+// Backward reaches the last layers first, and a small first bucket gets reduction going early.
+std::vector<std::vector<std::size_t>> plan_buckets(const TrainableParameters& parameters,
+                                                   const DdpOptions& options) {
+  std::vector<std::int64_t> indices;
+  for (auto index = std::ssize(parameters.tensors); index-- > 0;) indices.push_back(index);
+  return std::get<0>(c10d::compute_bucket_assignment_by_size(
+      {parameters.tensors.rbegin(), parameters.tensors.rend()},
+      {static_cast<std::size_t>(first_bucket_cap(options)),
+       static_cast<std::size_t>(bucket_cap(options))},
+      parameters.is_sparse, indices));
+}
+
+}  // namespace
+
+/// Starts a bucket's collective when the bucket is ready, and finishes it at the end of backward.
+class GradientReducer::Hook final : public c10d::CommHookInterface {
+ public:
+  explicit Hook(const GradientReducer& reducer) : reducer_(reducer) {}
+
+  c10::intrusive_ptr<c10::ivalue::Future> runHook(c10d::GradBucket& bucket) override {
+    const Group& group = reducer_.group_;
+    const at::Tensor& buffer = bucket.getBuffer();
+    Flight flight{.buffer = buffer};
+    at::Tensor sent = buffer;
+    if (to_owners && !buffer.is_sparse()) {
+      const Bucket& layout = reducer_.buckets_.at(bucket.getIndex());
+      for (const at::Tensor& view : layout.bucket_views_in)
+        flight.gradients.push_back(flat_view(view));
+      sent = pack_shares(flight.gradients, group.size()).flatten();
+    }
+    if (reducer_.compression_ != GradCompression::kNone && !buffer.is_sparse())
+      sent = sent.to(reducer_.compression_ == GradCompression::kFp16 ? at::kHalf : at::kBFloat16);
+    sent.div_(group.size());
+    if (flight.gradients.empty()) {
+      std::vector<at::Tensor> tensors{flight.received = sent};
+      flight.work = group.process_group()->allreduce(tensors);
+    } else {
+      flight.received = sent.new_empty({sent.numel() / group.size()});
+      flight.work =
+          group.process_group()->getDefaultBackend()->_reduce_scatter_base(flight.received, sent);
+    }
+    const auto index = static_cast<std::int64_t>(bucket.getIndex());
+    flights_[index] = std::move(flight);
+    auto ticket = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
+    ticket->markCompleted(index);
+    return ticket;
+  }
+
+  at::Tensor parseHookResult(const c10::IValue& ticket) override {
+    const Flight flight = std::move(flights_.extract(ticket.toInt()).mapped());
+    flight.work->wait();
+    if (flight.gradients.empty())
+      return flight.buffer.is_same(flight.received) ? flight.buffer
+                                                    : flight.buffer.copy_(flight.received);
+    flight.buffer.zero_();
+    unpack_own_shares(flight.received, flight.gradients, reducer_.group_.rank(),
+                      reducer_.group_.size());
+    return flight.buffer;
+  }
+
+  bool to_owners = false;
+
+ private:
+  struct Flight {
+    at::Tensor buffer;
+    std::vector<at::Tensor> gradients;  // only if they go to their owners
+    at::Tensor received;
+    c10::intrusive_ptr<c10d::Work> work;
+  };
+
+  const GradientReducer& reducer_;
+  std::map<std::int64_t, Flight> flights_;
+};
+
+GradientReducer::GradientReducer(const TrainableParameters& parameters, const Group& group,
+                                 const DdpOptions& options)
+    : c10d::Reducer(parameters.tensors, plan_buckets(parameters, options), group.process_group(),
+                    parameters.is_sparse, bucket_cap(options), options.find_unused_parameters,
+                    /*gradient_as_bucket_view=*/true, /*param_names=*/{}, first_bucket_cap(options),
+                    /*skip_all_reduce_unused_params=*/false,
+                    /*use_python_reducer=*/false DTRAIN_LATER_REDUCER_ARGUMENTS),
+      names_(parameters.names),
+      group_(group),
+      compression_(options.grad_compress) {
+  has_rebuilt_bucket_ = true;
+  // LibTorch's zero_grad throws on a gradient that autograd knows as a view. These share the
+  // bucket's memory without being one.
+  for (Bucket& bucket : buckets_) {
+    for (std::size_t i = 0; i < bucket.bucket_views_in.size(); ++i) {
+      bucket.bucket_views_in[i] = bucket.bucket_views_in[i].variable_data();
+      if (bucket.variables[i].grad().defined())
+        bucket.variables[i].mutable_grad() = bucket.bucket_views_in[i];
+    }
+  }
+  if (compression_ != GradCompression::kNone) hook();
+}
+
+GradientReducer::Hook& GradientReducer::hook() {
+  if (hook_ == nullptr) {
+    auto made = std::make_unique<Hook>(*this);
+    hook_ = made.get();
+    register_comm_hook(std::move(made));
+  }
+  return *hook_;
+}
+
+void GradientReducer::reduce_to_owners() { hook().to_owners = true; }
+
+void GradientReducer::expect_backward(const std::vector<at::Tensor>& outputs) {
+  prepare_for_backward(find_unused_parameters_ ? outputs : std::vector<at::Tensor>{});
+  std::ranges::fill(backward_stats_, kNotReached);  // each gradient leaves its time here
+}
+
+void GradientReducer::check_all_were_used() {
+  if (!require_finalize_ || next_bucket_ == buckets_.size()) return;
+  constexpr std::size_t kMostNamed = 8;
+  std::vector<std::string> unused;
+  for (std::size_t i = 0; i < names_.size(); ++i) {
+    if (backward_stats_[i] == kNotReached) unused.push_back(names_[i]);
+  }
+  if (const std::size_t count = unused.size(); count > kMostNamed) {
+    unused.resize(kMostNamed);
+    unused.push_back(strf("and {} more", count - kMostNamed));
+  }
+  throw InputError(
+      strf("no gradient reached {} on rank {}, so the ranks' gradients were not averaged; {}",
+           printable(join(unused, ", ")), group_.job_rank(),
+           find_unused_parameters_ ? "let the loss use every output of the model"
+                                   : "use or freeze them, or set find_unused_parameters"));
+}
+
+}  // namespace dtrain::detail

@@ -1,0 +1,59 @@
+#include "dtrain/nn/momentum_teacher.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <unordered_set>
+
+#include "dtrain/checkpoint/state_dict.h"
+#include "dtrain/error.h"
+#include "dtrain/nn/dropout.h"
+#include "dtrain/nn/sync_batch_norm.h"
+
+namespace dtrain {
+namespace {
+
+void blend(const std::vector<at::Tensor>& into, const std::vector<at::Tensor>& from, double share) {
+  std::unordered_set<const void*> done;  // tied weights are listed twice
+  for (std::size_t i = 0; i < into.size(); ++i) {
+    if (!into[i].defined() || !done.insert(into[i].unsafeGetTensorImpl()).second) continue;
+    into[i].is_floating_point() ? into[i].lerp_(from[i], share) : into[i].copy_(from[i]);
+  }
+}
+
+}  // namespace
+
+MomentumTeacher::MomentumTeacher(std::shared_ptr<torch::nn::Module> student,
+                                 std::shared_ptr<torch::nn::Module> teacher,
+                                 const TeacherOptions& options, const Group& group)
+    : student_(std::move(student)), teacher_(std::move(teacher)), options_(options) {
+  if (student_ == teacher_) throw InputError("a momentum teacher must be a model of its own");
+  teacher_->to(group.device());
+  load_state_dict(*teacher_, state_dict(*student_), "the student");
+  if (!options_.weights.empty()) load_weights(*teacher_, options_.weights);
+  for (const at::Tensor& parameter : teacher_->parameters()) parameter.set_requires_grad(false);
+  teacher_->apply([](torch::nn::Module& part) {
+    auto* const dropout = part.as<Dropout>();
+    if (dropout != nullptr && dropout->unit == Dropout::Unit::kSample) dropout->rate = 0;
+  });
+  convert_sync_batchnorm(*teacher_, group);
+  teacher_->train(options_.buffers == TeacherBuffers::kOwn);
+}
+
+double MomentumTeacher::momentum(std::int64_t step) const {
+  const double done =
+      std::min(static_cast<double>(step) / static_cast<double>(options_.total_steps), 1.0);
+  return std::lerp(options_.momentum, options_.final_momentum.value_or(options_.momentum),
+                   (1 - std::cos(std::numbers::pi * done)) / 2);
+}
+
+void MomentumTeacher::update(std::int64_t step) {
+  const at::NoGradGuard no_grad;
+  const double share = 1 - momentum(step);
+  blend(teacher_->parameters(), student_->parameters(), share);
+  if (options_.buffers == TeacherBuffers::kOwn) return;
+  blend(teacher_->buffers(), student_->buffers(),
+        options_.buffers == TeacherBuffers::kCopy ? 1 : share);
+}
+
+}  // namespace dtrain

@@ -1,0 +1,191 @@
+#include "dtrain/optim/state.h"
+
+#include <unordered_map>
+
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>
+
+#include "dtrain/error.h"
+#include "dtrain/optim/shards.h"
+#include "dtrain/optim/zero.h"
+#include "dtrain/text.h"
+
+namespace dtrain {
+namespace {
+
+namespace optim = torch::optim;
+
+/// The members of one parameter's state.
+struct StateFields {
+  std::map<std::string, at::Tensor*> tensors;
+  std::int64_t* step = nullptr;
+};
+
+template <class State>
+StateFields adam_fields(State& state) {
+  return {{{"exp_avg", &state.exp_avg()},
+           {"exp_avg_sq", &state.exp_avg_sq()},
+           {"max_exp_avg_sq", &state.max_exp_avg_sq()}},
+          &state.step()};
+}
+
+StateFields fields_of(optim::OptimizerParamState& state) {
+  if (auto* const adam = dynamic_cast<optim::AdamParamState*>(&state)) return adam_fields(*adam);
+  if (auto* const adamw = dynamic_cast<optim::AdamWParamState*>(&state)) return adam_fields(*adamw);
+  return {{{"momentum_buffer", &dynamic_cast<optim::SGDParamState&>(state).momentum_buffer()}}};
+}
+
+/// An optimizer's parameters, each with the tensor whose state stands for it on this rank.
+class Holdings {
+ public:
+  struct Item {
+    at::Tensor whole;
+    at::Tensor held;
+  };
+
+  explicit Holdings(optim::Optimizer& optimizer)
+      : zero_(dynamic_cast<ZeroOptimizer*>(&optimizer)),
+        holder_(zero_ != nullptr ? zero_->inner() : optimizer) {
+    new_state();  // refuses an unknown optimizer before it has any state
+    auto held_group = holder_.param_groups().begin();
+    for (const auto& group : optimizer.param_groups()) {
+      auto held = (held_group++)->params().begin();
+      for (const at::Tensor& whole : group.params()) items_.push_back({whole, *held++});
+    }
+  }
+
+  const std::vector<Item>& items() const { return items_; }
+  const Group* sharded_over() const { return zero_ != nullptr ? &zero_->group() : nullptr; }
+
+  /// Without those that it does not have.
+  StateFields fields(const Item& item) const {
+    const auto found = holder_.state().find(item.held.unsafeGetTensorImpl());
+    if (found == holder_.state().end()) return {};
+    StateFields all = fields_of(*found->second);
+    std::erase_if(all.tensors, [](const auto& field) { return !field.second->defined(); });
+    return all;
+  }
+
+  std::unique_ptr<optim::OptimizerParamState> new_state() const {
+    if (dynamic_cast<optim::SGD*>(&holder_) != nullptr)
+      return std::make_unique<optim::SGDParamState>();
+    if (dynamic_cast<optim::Adam*>(&holder_) != nullptr)
+      return std::make_unique<optim::AdamParamState>();
+    if (dynamic_cast<optim::AdamW*>(&holder_) != nullptr)
+      return std::make_unique<optim::AdamWParamState>();
+    throw InputError("only the state of SGD, Adam and AdamW can be saved by parameter name");
+  }
+
+  void set(const Item& item, std::unique_ptr<optim::OptimizerParamState> state) const {
+    holder_.state().erase(item.held.unsafeGetTensorImpl());
+    if (state) holder_.state()[item.held.unsafeGetTensorImpl()] = std::move(state);
+  }
+
+ private:
+  ZeroOptimizer* zero_;
+  optim::Optimizer& holder_;
+  std::vector<Item> items_;
+};
+
+class ParameterNames {
+ public:
+  explicit ParameterNames(const TensorMap& parameters) {
+    for (const auto& [name, tensor] : parameters)
+      names_.emplace(tensor.unsafeGetTensorImpl(), name);
+  }
+
+  std::string key(const at::Tensor& parameter, std::string_view field) const {
+    const auto found = names_.find(parameter.unsafeGetTensorImpl());
+    if (found != names_.end()) return strf("{}.{}", found->second, field);
+    throw InputError(c10::str("the optimizer has a parameter of the shape ", parameter.sizes(),
+                              " without a name; track the module that owns it as well"));
+  }
+
+ private:
+  std::unordered_map<const void*, std::string> names_;
+};
+
+/// Fills `wholes` on rank 0 from every rank's `shares` of them.
+void assemble_on_rank_0(const Group& group, const std::vector<at::Tensor>& shares,
+                        const std::vector<at::Tensor>& wholes) {
+  if (shares.empty()) return;
+  std::vector<at::Tensor> bytes;
+  std::ranges::transform(shares, std::back_inserter(bytes), as_bytes);
+  int rank = 0;
+  for (const at::Tensor& received : group.gather(at::cat(bytes))) {
+    std::int64_t offset = 0;
+    for (const at::Tensor& whole : wholes) {
+      const at::Tensor place = as_bytes(detail::share_of(flat_view(whole), rank, group.size()));
+      place.copy_(received.narrow(0, std::exchange(offset, offset + place.numel()), place.numel()));
+    }
+    ++rank;
+  }
+}
+
+}  // namespace
+
+TensorMap optimizer_state(optim::Optimizer& optimizer, const TensorMap& parameters) {
+  const at::NoGradGuard no_grad;
+  const Holdings holdings(optimizer);
+  const ParameterNames names(parameters);
+  const Group* const group = holdings.sharded_over();
+  TensorMap state;
+  std::vector<at::Tensor> shares;
+  std::vector<at::Tensor> wholes;
+  for (const auto& item : holdings.items()) {
+    const auto [tensors, step] = holdings.fields(item);
+    if (step != nullptr) state[names.key(item.whole, "step")] = at::scalar_tensor(*step, at::kLong);
+    for (const auto& [field, tensor] : tensors) {
+      at::Tensor& entry = state[names.key(item.whole, field)] = *tensor;
+      if (group == nullptr) continue;
+      shares.push_back(*tensor);
+      if (group->rank() == 0) wholes.push_back(entry = at::empty_like(item.whole));
+    }
+  }
+  if (group != nullptr) assemble_on_rank_0(*group, shares, wholes);
+  return group == nullptr || group->rank() == 0 ? state : TensorMap{};
+}
+
+void load_optimizer_state(optim::Optimizer& optimizer, const TensorMap& parameters,
+                          const TensorMap& state) {
+  const at::NoGradGuard no_grad;
+  const Holdings holdings(optimizer);
+  const ParameterNames names(parameters);
+  const Group* const group = holdings.sharded_over();
+  std::size_t used = 0;
+  for (const auto& item : holdings.items()) {
+    const std::size_t used_before = used;
+    const auto take = [&](std::string_view field) {
+      const auto found = state.find(names.key(item.whole, field));
+      used += found == state.end() ? 0 : 1;
+      return found == state.end() ? at::Tensor() : found->second;
+    };
+    auto restored = holdings.new_state();
+    const auto [tensors, step] = fields_of(*restored);
+    if (const at::Tensor saved = step != nullptr ? take("step") : at::Tensor(); saved.defined())
+      *step = saved.item<std::int64_t>();
+    for (const auto& [field, tensor] : tensors) {
+      const at::Tensor saved = take(field);
+      if (!saved.defined()) continue;
+      *tensor = at::empty_like(item.whole).copy_(saved);
+      if (group != nullptr)
+        *tensor = detail::share_of(flat_view(*tensor), group->rank(), group->size()).clone();
+    }
+    holdings.set(item, used > used_before ? std::move(restored) : nullptr);
+  }
+  if (used < state.size())
+    throw InputError("the saved optimizer state is of another optimizer, or of other parameters");
+}
+
+std::int64_t optimizer_state_bytes(optim::Optimizer& optimizer) {
+  const Holdings holdings(optimizer);
+  std::size_t bytes = 0;
+  for (const auto& item : holdings.items()) {
+    for (const auto& field : holdings.fields(item).tensors)
+      bytes += field.second->storage().nbytes();
+  }
+  return static_cast<std::int64_t>(bytes);
+}
+
+}  // namespace dtrain

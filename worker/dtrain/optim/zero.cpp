@@ -1,0 +1,74 @@
+#include "dtrain/optim/zero.h"
+
+#include <map>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "dtrain/error.h"
+#include "dtrain/optim/shards.h"
+
+namespace dtrain {
+
+ZeroOptimizer::ZeroOptimizer(std::shared_ptr<torch::optim::Optimizer> inner, Group group)
+    : Optimizer(std::vector<torch::optim::OptimizerParamGroup>{}, inner->defaults().clone()),
+      inner_(std::move(inner)),
+      group_(std::move(group)) {
+  if (!inner_->state().empty() || dynamic_cast<ZeroOptimizer*>(inner_.get()) != nullptr)
+    throw InputError("ZeroOptimizer needs a new optimizer: not sharded already, and without state");
+  for (auto& parameters : inner_->param_groups()) {
+    param_groups_.push_back(parameters);
+    for (at::Tensor& parameter : parameters.params())
+      parameter = at::empty({0}, parameter.options());
+  }
+  hand_shares_to_inner();
+}
+
+// Done at every step, because a parameter's memory changes when its model moves.
+void ZeroOptimizer::hand_shares_to_inner() {
+  if (param_groups_.size() != inner_->param_groups().size())
+    throw InputError(
+        "add all parameter groups to an optimizer before it goes into a ZeroOptimizer");
+  const auto own_share = [this](const at::Tensor& whole) {
+    return detail::share_of(flat_view(whole.detach()), group_.rank(), group_.size())
+        .variable_data();
+  };
+  auto inner_group = inner_->param_groups().begin();
+  for (const auto& parameters : param_groups_) {
+    inner_group->set_options(parameters.options().clone());
+    auto share = (inner_group++)->params().begin();
+    for (const at::Tensor& whole : parameters.params()) {
+      const at::Tensor& gradient = whole.grad();
+      if (gradient.defined() && gradient.is_sparse())
+        throw InputError("ZeroOptimizer cannot shard sparse gradients; make the embedding dense");
+      share->set_data(own_share(whole));
+      (share++)->mutable_grad() =
+          gradient.defined() ? own_share(laid_out_like(whole, gradient)) : at::Tensor();
+    }
+  }
+}
+
+void ZeroOptimizer::exchange_weights() {
+  std::map<at::ScalarType, std::vector<at::Tensor>> by_type;
+  for (const auto& parameters : param_groups_) {
+    for (const at::Tensor& whole : parameters.params()) {
+      if (whole.requires_grad()) by_type[whole.scalar_type()].push_back(flat_view(whole.detach()));
+    }
+  }
+  for (const auto& [type, wholes] : by_type) {
+    at::Tensor own = detail::pack_own_shares(wholes, group_.rank(), group_.size());
+    at::Tensor all = own.new_empty({group_.size() * own.numel()});
+    group_.process_group()->getDefaultBackend()->_allgather_base(all, own)->wait();
+    detail::unpack_shares(all.view({group_.size(), own.numel()}), wholes);
+  }
+}
+
+at::Tensor ZeroOptimizer::step(LossClosure closure) {
+  at::Tensor loss = closure ? closure() : at::Tensor();
+  const at::NoGradGuard no_grad;
+  hand_shares_to_inner();
+  inner_->step();
+  exchange_weights();
+  return loss;
+}
+
+}  // namespace dtrain

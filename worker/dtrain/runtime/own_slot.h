@@ -1,0 +1,10 @@
+#pragma once
+
+#include "rendezvous/progress.h"
+
+namespace dtrain::detail {
+
+/// The memory that this rank shares with its agent, or a stand-in where there is none.
+ProgressSlot& own_slot();
+
+}  // namespace dtrain::detail

@@ -1,0 +1,71 @@
+#include "dtrain/runtime/rank_main.h"
+
+#include <malloc.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <chrono>
+#include <cstdio>
+#include <thread>
+
+#include "dtrain/checkpoint/checkpointer.h"
+#include "dtrain/error.h"
+#include "dtrain/text.h"
+#include "rendezvous/error_file.h"
+#include "rendezvous/rank_environment.h"
+
+namespace dtrain {
+namespace {
+
+void complain(std::string_view message) {
+  std::ignore =
+      write_all(STDERR_FILENO, strf("{}: {}\n", printable(program_invocation_short_name), message));
+}
+
+// Exits at once: the destructor of a process group waits for collectives that will not end.
+[[noreturn]] void end_with(const std::string& message, int status, bool is_permanent) {
+  std::fflush(nullptr);
+  complain(message);
+  if (const char* const file = std::getenv(kErrorFileVariable)) {
+    const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+    try {
+      replace_file(file,
+                   RecordedError{.message = message, .time = now.count(), .permanent = is_permanent}
+                       .to_json(),
+                   Durability::kProcessCrash);
+    } catch (const std::system_error& unwritable) {
+      complain(unwritable.what());
+    }
+  }
+  std::_Exit(status);
+}
+
+// The launcher blames the first to fail, and then stops this rank.
+void let_the_culprit_go_first() { std::this_thread::sleep_for(std::chrono::seconds(2)); }
+
+}  // namespace
+
+int run_as_rank(const std::function<int()>& body) {
+  try {
+    return body();
+  } catch (const InputError& error) {
+    end_with(error.what(), kExitBadInput, /*is_permanent=*/true);
+  } catch (const NonFiniteError& error) {
+    if (error.rank != RankEnvironment::from(current_environment()).rank) let_the_culprit_go_first();
+    end_with(error.what(), EXIT_FAILURE, /*is_permanent=*/true);
+  } catch (const PeerError& error) {
+    let_the_culprit_go_first();
+    end_with(error.what(), EXIT_FAILURE, /*is_permanent=*/false);
+  } catch (const c10::Error& error) {
+    end_with(error.what_without_backtrace(), EXIT_FAILURE, /*is_permanent=*/false);
+  } catch (const std::exception& error) {
+    end_with(error.what(), EXIT_FAILURE, /*is_permanent=*/false);
+  }
+}
+
+void keep_freed_memory() {
+  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);  // the largest that glibc allows
+  ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
+}
+
+}  // namespace dtrain

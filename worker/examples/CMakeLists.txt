@@ -1,0 +1,5 @@
+foreach(example IN ITEMS serial distributed own_loop threads)
+  string(REPLACE _ - name example-${example})
+  dtrain_torch_executable(${name} ${example}.cpp)
+endforeach()
+target_link_libraries(example-distributed PRIVATE dtrain::parallel)
