@@ -5,15 +5,19 @@ dtrain_library(dtrain_common
   dtrain/config/launch_schema.cpp
   dtrain/config/launch_syntax.cpp
   dtrain/config/load.cpp
+  dtrain/config/reference.cpp
   dtrain/config/resume.cpp
   dtrain/config/scalar.cpp
   dtrain/config/schema.cpp
+  dtrain/config/variables.cpp
   dtrain/cpus.cpp
+  dtrain/encoding.cpp
   dtrain/files.cpp
   dtrain/json.cpp
   dtrain/run_directory.cpp
   dtrain/signals.cpp
   dtrain/terminal.cpp
   dtrain/text.cpp)
-target_include_directories(dtrain_common PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(dtrain_common PUBLIC nlohmann_json::nlohmann_json PRIVATE yaml-cpp::yaml-cpp)
+target_include_directories(dtrain_common PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}> $<INSTALL_INTERFACE:include>)
+target_link_libraries(dtrain_common
+  PUBLIC $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> PRIVATE $<BUILD_INTERFACE:Boost::headers> yaml-cpp::yaml-cpp)

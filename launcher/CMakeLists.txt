@@ -3,6 +3,9 @@ dtrain_library(dtrain_policy
   cli/arguments.cpp
   network/protocol.cpp
   network/seal.cpp
+  observe/chart.cpp
+  observe/report.cpp
+  observe/status.cpp
   output/line_merger.cpp
   plan/hostlist.cpp
   plan/hosts.cpp
@@ -36,6 +39,7 @@ dtrain_library(dtrain_supervisor
   agent/local_rank.cpp
   agent/oom_watch.cpp
   agent/python_support.cpp
+  job/control_server.cpp
   job/coordinator.cpp
   job/frontend.cpp
   job/member.cpp
@@ -46,6 +50,7 @@ dtrain_library(dtrain_supervisor
   network/dialer.cpp
   network/link.cpp
   network/remote_nodes.cpp
+  observe/control.cpp
   output/console.cpp
   output/filtered_log.cpp
   output/log_file.cpp
@@ -53,6 +58,7 @@ dtrain_library(dtrain_supervisor
   output/rank_stream.cpp
   output/sink.cpp
   plan/machine.cpp
+  plan/programs.cpp
   plan/resolve.cpp
   plan/topology.cpp
   process/boost_process_support.cpp
@@ -71,8 +77,18 @@ target_compile_definitions(dtrain_supervisor PRIVATE
   BOOST_PROCESS_USE_STD_FS BOOST_PROCESS_V2_DISABLE_NOTIFY_FORK)
 target_precompile_headers(dtrain_supervisor PRIVATE precompiled.h)
 
-dtrain_executable(dtrain cli/launch_command.cpp cli/main.cpp cli/parser.cpp cli/store_command.cpp)
+dtrain_executable(dtrain
+  cli/doctor_command.cpp
+  cli/launch_command.cpp
+  cli/main.cpp
+  cli/parser.cpp
+  cli/reference_commands.cpp
+  cli/run_commands.cpp
+  cli/store_command.cpp
+  doctor/checks.cpp
+  job/detach.cpp
+  observe/history.cpp)
 target_link_libraries(dtrain PRIVATE dtrain_supervisor CLI11::CLI11)
 target_compile_definitions(dtrain PRIVATE DTRAIN_VERSION="${PROJECT_VERSION}")
 # Loading shared libraries would be most of the launcher's start-up time and memory.
-target_link_options(dtrain PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections,--strip-debug)
+target_link_options(dtrain PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections,--strip-debug,--as-needed)

@@ -9,9 +9,11 @@ dtrain_executable(unit-tests
   unit/config_test.cpp
   unit/hosts_test.cpp
   unit/launch_syntax_test.cpp
+  unit/ledger_test.cpp
   unit/line_merger_test.cpp
   unit/meeting_test.cpp
   unit/numa_test.cpp
+  unit/observe_test.cpp
   unit/rank_plan_test.cpp
   unit/scenario_test.cpp
   unit/seal_test.cpp

@@ -9,10 +9,14 @@ dtrain_library(dtrain_formats
   dtrain/log/metrics_log.cpp)
 target_include_directories(dtrain_formats PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_link_libraries(dtrain_formats
-  PUBLIC dtrain_common PRIVATE Boost::headers ZLIB::ZLIB PNG::PNG libjpeg-turbo::turbojpeg)
+  PUBLIC dtrain_common PRIVATE $<BUILD_INTERFACE:Boost::headers> ZLIB::ZLIB PNG::PNG libjpeg-turbo::turbojpeg)
+if(NOT DTRAIN_BUILD_WORKER)
+  return()
+endif()
 
 dtrain_library(dtrain_train)
 add_library(dtrain::dtrain ALIAS dtrain_train)
+set_target_properties(dtrain_train PROPERTIES EXPORT_NAME dtrain)
 target_link_libraries(dtrain_train PUBLIC dtrain_formats LibTorch::LibTorch PRIVATE dtrain_contract ZLIB::ZLIB ${CMAKE_DL_LIBS})
 target_link_options(dtrain_train INTERFACE LINKER:--undefined=dtrain_fork_mark)
 target_precompile_headers(dtrain_train PRIVATE precompiled.h)
@@ -59,6 +63,7 @@ endif()
 # Parallel is apart, because it brings the whole supervisor with it.
 dtrain_library(dtrain_parallel dtrain/parallel.cpp)
 add_library(dtrain::parallel ALIAS dtrain_parallel)
+set_target_properties(dtrain_parallel PROPERTIES EXPORT_NAME parallel)
 target_link_libraries(dtrain_parallel PUBLIC dtrain_train PRIVATE dtrain_supervisor)
 
 # A program of ours that uses the library, and shares its precompiled header.
@@ -68,7 +73,8 @@ function(dtrain_torch_executable target)
   target_precompile_headers(${target} REUSE_FROM dtrain_train)
 endfunction()
 
-dtrain_torch_executable(dtrain-worker main.cpp)
+dtrain_torch_executable(dtrain-worker main.cpp probe.cpp)
+target_compile_definitions(dtrain-worker PRIVATE DTRAIN_VERSION="${PROJECT_VERSION}" DTRAIN_HAS_NCCL=$<BOOL:${DTRAIN_NCCL_HEADERS}>)
 target_link_libraries(dtrain-worker PRIVATE dtrain_contract)
 target_link_options(dtrain-worker PRIVATE -rdynamic)  # names in the stack of a crash
 

@@ -18,6 +18,7 @@
 #include "dtrain/runtime/rank_main.h"
 #include "dtrain/text.h"
 #include "dtrain/train/trainer.h"
+#include "probe.h"
 #include "rendezvous/rank_environment.h"
 
 DTRAIN_FORKS_IN_MAIN;
@@ -125,6 +126,10 @@ int main(int argc, char** argv) {
   if (arguments.size() == 1 && (arguments[0] == "--help" || arguments[0] == "-h")) {
     return dtrain::write_all(STDOUT_FILENO, dtrain::kUsage) ? EXIT_FAILURE : EXIT_SUCCESS;
   }
+  if (arguments == std::vector<std::string>{"--version"})
+    return dtrain::write_all(STDOUT_FILENO, "dtrain-worker " DTRAIN_VERSION "\n") ? EXIT_FAILURE
+                                                                                  : EXIT_SUCCESS;
+  if (arguments == std::vector<std::string>{"--probe"}) return dtrain::run_as_rank(dtrain::probe);
   for (const int harmless : {SIGPIPE, SIGXFSZ, SIGUSR1, SIGUSR2}) std::signal(harmless, SIG_IGN);
   dtrain::install_crash_handler();
   dtrain::keep_freed_memory();

@@ -40,6 +40,7 @@ class RunDirectory {
   fs::path summary() const { return root_ / "summary.json"; }
   fs::path model() const { return root_ / "model.safetensors"; }
   fs::path folds() const { return root_ / "folds.json"; }
+  fs::path console() const { return root_ / "console.log"; }
   fs::path logs() const { return root_ / "logs"; }
   fs::path checkpoints() const { return root_ / "checkpoints"; }
   fs::path tensorboard() const { return root_ / "tensorboard"; }

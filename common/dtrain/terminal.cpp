@@ -12,6 +12,16 @@ bool can_redraw(int fd) {
   return ::isatty(fd) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
 }
 
+bool wants_colour(int fd) {
+  const char* const refusal = std::getenv("NO_COLOR");
+  return can_redraw(fd) && (refusal == nullptr || *refusal == '\0');
+}
+
+std::string painted(const std::string& text, Colour colour, bool in_colour) {
+  return in_colour ? "\x1b[" + std::to_string(static_cast<int>(colour)) + "m" + text + "\x1b[0m"
+                   : text;
+}
+
 TerminalSize terminal_size(int fd) {
   winsize size{};
   if (::ioctl(fd, TIOCGWINSZ, &size) != 0 || size.ws_col == 0) return {};

@@ -16,6 +16,13 @@ struct TerminalSize {
 /// Whether `fd` is a terminal that understands kEraseLine.
 bool can_redraw(int fd);
 
+/// Whether `fd` is such a terminal, and NO_COLOR is not set.
+bool wants_colour(int fd);
+
+enum class Colour { kBad = 31, kGood = 32, kWarning = 33 };
+
+std::string painted(const std::string& text, Colour colour, bool in_colour);
+
 /// The default size where `fd` does not tell its own.
 TerminalSize terminal_size(int fd);
 

@@ -3,13 +3,37 @@
 #include <string>
 #include <vector>
 
-// Each command takes the arguments after its name and returns the exit status. Bad ones throw
-// InputError.
+#include "launcher/cli/parser.h"
+
 namespace dtrain::launch {
 
-int launch_command(const std::vector<std::string>& arguments);
+struct Subcommand {
+  std::string name;
+  std::string summary;
+  std::vector<Option> options;
+  /// Takes the arguments after the name and returns the exit status. Bad ones throw InputError.
+  int (*run)(const std::vector<std::string>& arguments);
+};
+
+/// All that `dtrain --help` lists.
+std::vector<Subcommand> subcommands();
+
+Subcommand launch_command();
+Subcommand status_command();
+Subcommand stop_command();
+Subcommand report_command();
+Subcommand doctor_command();
+Subcommand store_command();
+Subcommand schema_command();
+Subcommand completion_command();
+
 /// What `dtrain launch` starts on each host.
-int agent_entry_command(const std::vector<std::string>& arguments);
-int store_command(const std::vector<std::string>& arguments);
+int run_agent(const std::vector<std::string>& arguments);
+
+/// Prints the completion script for `shell`. Throws InputError.
+int print_completion(const std::string& shell);
+
+/// Writes to stdout, and returns an exit status that says whether that worked.
+int print(std::string_view text);
 
 }  // namespace dtrain::launch

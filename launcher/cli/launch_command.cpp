@@ -12,6 +12,7 @@
 #include "launcher/cli/arguments.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/parser.h"
+#include "launcher/job/detach.h"
 #include "launcher/job/run_job.h"
 #include "launcher/plan/resolve.h"
 
@@ -89,16 +90,15 @@ std::vector<std::string> variables_for(const Option& option) {
   return names;
 }
 
-std::vector<Setting> collect_settings(const std::vector<Option>& options,
+std::vector<Setting> collect_settings(const std::vector<Option>& options, const Given& given,
                                       const Environment& environment) {
   std::vector<Setting> settings;
   for (const Option& option : options) {
-    const bool adds_up = option.name == "preload" && !option.values.empty();
-    for (const std::string& given :
-         adds_up ? std::vector{join(option.values, ",")} : option.values) {
-      settings.push_back(to_setting(option, given, "--" + option.name, environment));
-    }
-    if (!option.values.empty()) continue;
+    const std::vector<std::string>& values = given.values.at(option.name);
+    const bool adds_up = option.name == "preload" && !values.empty();
+    for (const std::string& value : adds_up ? std::vector{join(values, ",")} : values)
+      settings.push_back(to_setting(option, value, "--" + option.name, environment));
+    if (!values.empty()) continue;
     for (const std::string& variable : variables_for(option)) {
       std::string value = value_of(environment, variable);
       if (value.empty()) continue;
@@ -158,30 +158,22 @@ std::vector<std::string> name_resumed_config(const std::vector<std::string>& typ
   return arguments;
 }
 
-}  // namespace
-
-int agent_entry_command(const std::vector<std::string>& /*arguments*/) {
-  const Briefing briefing = read_briefing(STDIN_FILENO);
-  become_subreaper();
-  return run_briefed(briefing).exit_code;
-}
-
-int launch_command(const std::vector<std::string>& arguments) {
-  std::vector<Option> options = launch_options();
+int run_launch(const std::vector<std::string>& arguments) {
+  const std::vector<Option> options = launch_options();
   std::vector<Flag> flags{{"help", false, 'h'}, {"print-completion"}};
   for (const Option& option : options)
     flags.push_back({option.name, !option.value_name.empty(), option.letter});
   const auto [ours, target] = split_arguments(name_resumed_config(arguments, flags), flags);
-  if (std::ranges::count(ours, "--print-completion") > 0) {
-    throw InputError("--print-completion cannot be honoured: dtrain has no shell completion");
-  }
-  if (!parse_options("launch", usage(), ours, options)) return EXIT_SUCCESS;
+  if (const auto flag = std::ranges::find(ours, "--print-completion"); flag != ours.end())
+    return print_completion(*std::next(flag));
+  const auto given = parse_options("launch", usage(), ours, options);
+  if (!given) return EXIT_SUCCESS;
   if (target.empty())
     throw InputError("nothing to launch; name a config, a script or a program\n" +
                      usage().synopsis);
 
   Machine machine = Machine::detect();
-  const std::vector<Setting> settings = collect_settings(options, machine.environment);
+  const std::vector<Setting> settings = collect_settings(options, *given, machine.environment);
   JobRequest request = names_a_config(target[0])
                            ? request_from_config(target, settings)
                            : JobRequest{.options = load_launch_options(settings), .target = target};
@@ -189,11 +181,23 @@ int launch_command(const std::vector<std::string>& arguments) {
     throw InputError("--resume needs the run's directory, as in --resume runs/NAME");
   request.meeting = arrange_meeting(request.options, machine.environment);
   Job job = resolve(std::move(request), std::move(machine));
-  if (job.options().dry_run)
-    return write_all(STDOUT_FILENO, describe_job(std::move(job))) ? EXIT_FAILURE : EXIT_SUCCESS;
-
+  if (job.options().dry_run) return print(describe_job(std::move(job)));
+  if (job.options().detach) return run_detached(std::move(job));
   if (!job.options().has_hosts()) become_subreaper();
   return run_job(std::move(job)).exit_code;
+}
+
+}  // namespace
+
+Subcommand launch_command() {
+  return {"launch", "Train from a config, or run a script or program on several ranks",
+          launch_options(), run_launch};
+}
+
+int run_agent(const std::vector<std::string>& /*arguments*/) {
+  const Briefing briefing = read_briefing(STDIN_FILENO);
+  become_subreaper();
+  return run_briefed(briefing).exit_code;
 }
 
 }  // namespace dtrain::launch

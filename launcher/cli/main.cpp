@@ -3,7 +3,6 @@
 
 #include <csignal>
 #include <cstdlib>
-#include <map>
 
 #include "dtrain/error.h"
 #include "dtrain/text.h"
@@ -13,23 +12,29 @@
 namespace dtrain::launch {
 namespace {
 
-constexpr std::string_view kUsage = R"(dtrain: launch, supervise and train distributed PyTorch jobs.
+std::string overview() {
+  std::string text =
+      "dtrain: launch, supervise and train distributed PyTorch jobs.\n\nUsage: dtrain COMMAND "
+      "[arguments]\n\n";
+  for (const Subcommand& command : subcommands())
+    text += strf("  {:<12}{}\n", command.name, command.summary);
+  return text + R"(
+Examples:
+  dtrain launch --nproc-per-node 2 configs/smoke.yaml
+  dtrain launch --nproc-per-node 8 train.py --lr 0.1
+  dtrain report runs/*
 
-Usage: dtrain COMMAND [arguments]
-
-  launch   Train from a config, or run a script or program on several ranks
-  store    Run the rendezvous store alone
-
-Try `dtrain launch --nproc-per-node 2 configs/smoke.yaml`, or `dtrain COMMAND --help`.
+`dtrain COMMAND --help` says more, and `dtrain --version` which this is.
 )";
+}
 
-int print(int fd, std::string_view text, int status) {
-  std::ignore = write_all(fd, text);
+int complain(std::string_view text, int status) {
+  std::ignore = write_all(STDERR_FILENO, text);
   return status;
 }
 
 int complain(const std::exception& error, int status) {
-  return print(STDERR_FILENO, strf("dtrain: {}\n", error.what()), status);
+  return complain(strf("dtrain: {}\n", error.what()), status);
 }
 
 void settle_inherited_state() {
@@ -44,19 +49,17 @@ void settle_inherited_state() {
 }
 
 int dispatch(const std::vector<std::string>& arguments) {
-  const std::map<std::string, int (*)(const std::vector<std::string>&)> commands{
-      {"launch", launch_command}, {"agent", agent_entry_command}, {"store", store_command}};
-  if (arguments.empty()) return print(STDERR_FILENO, kUsage, kExitBadInput);
+  if (arguments.empty()) return complain(overview(), kExitBadInput);
   const std::string& name = arguments[0];
-  if (name == "--help" || name == "-h" || name == "help")
-    return print(STDOUT_FILENO, kUsage, EXIT_SUCCESS);
-  if (name == "--version") return print(STDOUT_FILENO, "dtrain " DTRAIN_VERSION "\n", EXIT_SUCCESS);
-  if (const auto command = commands.find(name); command != commands.end()) {
-    return command->second({arguments.begin() + 1, arguments.end()});
-  }
+  const std::vector<std::string> rest(arguments.begin() + 1, arguments.end());
+  if (name == "--help" || name == "-h" || name == "help") return print(overview());
+  if (name == "--version") return print("dtrain " DTRAIN_VERSION "\n");
+  if (name == "agent") return run_agent(rest);
   std::vector<std::string> names;
-  names.reserve(commands.size());
-  for (const auto& command : commands) names.push_back(command.first);
+  for (const Subcommand& command : subcommands()) {
+    if (command.name == name) return command.run(rest);
+    names.push_back(command.name);
+  }
   const bool is_target_or_flag = name.find_first_of("-./") != std::string::npos;
   throw InputError(strf("unknown command {}; did you mean 'dtrain {}'? (see dtrain --help)",
                         in_quotes(name),
@@ -64,6 +67,16 @@ int dispatch(const std::vector<std::string>& arguments) {
 }
 
 }  // namespace
+
+std::vector<Subcommand> subcommands() {
+  return {launch_command(), status_command(), stop_command(),   report_command(),
+          doctor_command(), store_command(),  schema_command(), completion_command()};
+}
+
+int print(std::string_view text) {
+  return write_all(STDOUT_FILENO, text) ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
 }  // namespace dtrain::launch
 
 int main(int argc, char** argv) {

@@ -10,11 +10,14 @@
 
 namespace dtrain::launch {
 
-bool parse_options(const std::string& command, const Usage& usage,
-                   const std::vector<std::string>& arguments, std::vector<Option>& options) {
+std::optional<Given> parse_options(const std::string& command, const Usage& usage,
+                                   const std::vector<std::string>& arguments,
+                                   const std::vector<Option>& options) {
   CLI::App app(usage.description, "dtrain " + command);
   app.usage(usage.synopsis);
-  app.get_help_ptr()->group(options.at(0).group);
+  Given given;
+  app.add_option("operands", given.operands)->group("");
+  app.get_help_ptr()->group(options.empty() ? "Options" : options[0].group);
   app.get_formatter()->column_width(34);
   std::vector<CLI::Option*> added;
   for (const Option& option : options) {
@@ -29,12 +32,18 @@ bool parse_options(const std::string& command, const Usage& usage,
     app.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));
   } catch (const CLI::CallForHelp&) {
     std::ignore = write_all(STDOUT_FILENO, app.help() + usage.examples);
-    return false;
+    return std::nullopt;
   } catch (const CLI::ParseError& error) {
     throw InputError(strf("{} (see dtrain {} --help)", printable(error.what()), command));
   }
-  for (std::size_t i = 0; i < options.size(); ++i) options[i].values = added[i]->results();
-  return true;
+  if (given.operands.size() < usage.operands.first)
+    throw InputError("an argument is missing\n" + usage.synopsis);
+  if (given.operands.size() > usage.operands.second)
+    throw InputError(strf("{} was not expected\n{}",
+                          in_quotes(given.operands[usage.operands.second]), usage.synopsis));
+  for (std::size_t i = 0; i < options.size(); ++i)
+    given.values[options[i].name] = added[i]->results();
+  return given;
 }
 
 }  // namespace dtrain::launch

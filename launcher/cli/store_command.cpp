@@ -13,21 +13,21 @@
 
 namespace dtrain::launch {
 
-int store_command(const std::vector<std::string>& arguments) {
-  std::vector<Option> options{
-      {"host", '\0', "ADDRESS", "The only address to listen on. Default: 127.0.0.1", "Options"},
-      {"port", '\0', "PORT", "The port; by default a free one.", "Options"}};
+namespace {
+
+int run_store(const std::vector<std::string>& arguments) {
   const Usage usage{
       .description =
           "Run the rendezvous store alone, for PyTorch's TCPStore clients, until interrupted.",
       .synopsis = "Usage: dtrain store [--host ADDRESS] [--port PORT]",
       .examples =
           "\nIt prints \"listening on ADDRESS:PORT\". The protocol has no authentication.\n"};
-  if (!parse_options("store", usage, arguments, options)) return EXIT_SUCCESS;
+  const auto given = parse_options("store", usage, arguments, store_command().options);
+  if (!given) return EXIT_SUCCESS;
 
   store::ServerOptions settings;
-  for (const std::string& host : options[0].values) settings.host = host;
-  for (const std::string& text : options[1].values) {
+  for (const std::string& host : given->values.at("host")) settings.host = host;
+  for (const std::string& text : given->values.at("port")) {
     const std::int64_t port = to_integer(text).value_or(-1);
     if (port < 0 || port > 65535)
       throw InputError(strf("--port must be from 0 to 65535, not {}", in_quotes(text)));
@@ -45,6 +45,16 @@ int store_command(const std::vector<std::string>& arguments) {
   std::ignore = write_all(STDOUT_FILENO, strf("listening on {}\n", server.address()));
   io.run();
   return EXIT_SUCCESS;
+}
+
+}  // namespace
+
+Subcommand store_command() {
+  return {"store",
+          "Run the rendezvous store alone",
+          {{"host", '\0', "ADDRESS", "The only address to listen on. Default: 127.0.0.1"},
+           {"port", '\0', "PORT", "The port; by default a free one."}},
+          run_store};
 }
 
 }  // namespace dtrain::launch

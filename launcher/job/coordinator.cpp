@@ -1,8 +1,10 @@
 #include "launcher/job/coordinator.h"
 
 #include <algorithm>
+#include <csignal>
 
 #include "launcher/agent/agent.h"
+#include "launcher/job/control_server.h"
 #include "launcher/job/frontend.h"
 #include "launcher/network/remote_nodes.h"
 #include "launcher/remote/host_starter.h"
@@ -65,6 +67,8 @@ class Coordinator {
         bound_(address_to_bind(job_.meeting())),
         store_(frontend_.io(), store_options()),
         record_(job_, say()),
+        control_(frontend_.io(), record_.paths().run_dir,
+                 {[this] { survey(); }, [this] { on_interrupt(SIGTERM); }, say()}),
         nodes_(frontend_.io(), node_options(), node_callbacks()),
         alarm_(frontend_.io()) {
     job_.paths = record_.paths();
@@ -77,6 +81,7 @@ class Coordinator {
   }
 
   Verdict run() {
+    if (job_.meeting().nodes.max > 1 && !hosts_) job_.on_under_way();
     act();
     return frontend_.run();
   }
@@ -160,7 +165,15 @@ class Coordinator {
   }
 
   void on_report(NodeId node, const NodeReport& report) {
+    if (const auto* const inspected = std::get_if<RanksInspected>(&report))
+      control_.note(*inspected);
     supervisor_.on_report(node, report, Clock::now());
+    act();
+    if (std::holds_alternative<RankStarted>(report)) job_.on_under_way();
+  }
+
+  void survey() {
+    supervisor_.survey();
     act();
   }
 
@@ -266,6 +279,7 @@ class Coordinator {
   std::string bound_;
   store::Server store_;
   RunRecord record_;
+  ControlServer control_;
   RemoteNodes nodes_;
   std::optional<Agent> agent_;
   std::optional<HostStarter> hosts_;

@@ -82,6 +82,7 @@ class Member {
         lease_alarm_(frontend_.io()) {
     if (briefing != nullptr) frontend_.console().stand_in_for(briefing->terminals);
     for (const std::string& note : job_.notes) say(note);
+    job_.on_under_way();
   }
 
   Verdict run() { return frontend_.run(); }

@@ -107,7 +107,8 @@ int next_attempt(const LaunchOptions& options) {
   int next = 0;
   if (!options.resume) return next;
   for (const Json& event : read_json_lines(RunDirectory(options.run_dir).events())) {
-    if (event.contains("attempt") && event["attempt"].is_number_integer())
+    if (event.contains("attempt") && event["attempt"].is_number_integer() &&
+        event.value("event", Json()) != "job_started")
       next = std::max(next, event["attempt"].get<int>() + 1);
   }
   return next;
@@ -160,6 +161,7 @@ RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> war
   if (!job.request.config_yaml.empty()) {
     replace_file(directory_.config(), job.request.config_yaml, Durability::kProcessCrash);
   }
+  append({"job_started", next_attempt(job.options())});
 }
 
 void RunRecord::append(const Record& record) {

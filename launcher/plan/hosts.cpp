@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "dtrain/encoding.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
 #include "launcher/plan/hostlist.h"
@@ -133,11 +134,9 @@ std::map<std::string, std::vector<int>> parse_filter(const std::string& text,
 
 }  // namespace
 
-std::vector<Host> parse_hostfile(std::string_view text, const std::string& file_name) {
+std::vector<Host> parse_hostfile(std::string_view bytes, const std::string& file_name) {
   constexpr std::size_t kMostShown = 20;
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
-    throw InputError(file_name + " is in UTF-16; save it as UTF-8");
+  const std::string text = plain_text(bytes);
   HostTable table;
   std::vector<std::string> problems;
   int number = 0;

@@ -20,7 +20,7 @@ struct Host {
 
 /// Reads a hostfile of DeepSpeed, Open MPI, MPICH or Horovod. Hosts keep the order of their first
 /// line, and a repeated host adds its slots. Throws one InputError for all bad lines.
-std::vector<Host> parse_hostfile(std::string_view text, const std::string& file_name);
+std::vector<Host> parse_hostfile(std::string_view bytes, const std::string& file_name);
 
 /// Reads `a:2,b:4`. Throws InputError.
 std::vector<Host> parse_host_list(const std::string& text);

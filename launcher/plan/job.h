@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -53,6 +54,9 @@ struct Job {
   std::vector<std::vector<int>> cpus;  ///< Of each local rank; empty if they are not pinned.
   std::vector<std::string> devices;    ///< Of each local rank, with slots or --virtual-local-rank.
   std::vector<std::string> notes;      ///< To tell the user.
+  /// Called once a rank has started, or this node has begun to wait for others; perhaps again
+  /// later.
+  std::function<void()> on_under_way = [] {};
 
   bool is_tuned() const { return kind == Kind::kWorker || options().tune; }
   const LaunchOptions& options() const { return request.options; }

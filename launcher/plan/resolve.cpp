@@ -1,10 +1,6 @@
 #include "launcher/plan/resolve.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstring>
-#include <fstream>
 #include <random>
 
 #include "dtrain/config/scalar.h"
@@ -37,99 +33,6 @@ int count_ranks(const std::string& asked, const Machine& machine) {
              machine.host));
   }
   return word != "cpu" && machine.gpus > 0 ? machine.gpus : machine.cores;
-}
-
-bool is_executable(const fs::path& file) {
-  std::error_code ignored;
-  return fs::is_regular_file(file, ignored) && ::access(file.c_str(), X_OK) == 0;
-}
-
-fs::path find_beside_launcher_or_on_path(const std::vector<std::string>& names,
-                                         const Machine& machine) {
-  for (const std::string& name : names) {
-    fs::path beside = machine.launcher.parent_path() / name;
-    if (is_executable(beside)) return beside;
-  }
-  for (const std::string& name : names) {
-    fs::path found = find_program(name, machine.environment);
-    if (!found.empty()) return found;
-  }
-  return {};
-}
-
-fs::path find_worker(const Machine& machine) {
-  fs::path worker = find_beside_launcher_or_on_path({"dtrain-worker"}, machine);
-  if (worker.empty()) {
-    throw NotFoundError(
-        strf("training from a config needs dtrain-worker, which is neither beside {} nor on PATH",
-             in_quotes(machine.launcher.native())));
-  }
-  return worker;
-}
-
-fs::path find_python(const Machine& machine) {
-  const std::string chosen = value_of(machine.environment, "PYTHON_EXEC");
-  fs::path python = chosen.empty() ? find_beside_launcher_or_on_path({"python", "python3"}, machine)
-                                   : fs::path(chosen);
-  if (python.empty()) throw NotFoundError("found no python on PATH; name one in PYTHON_EXEC");
-  return python;
-}
-
-std::string first_line_of(const fs::path& file) {
-  std::error_code ignored;
-  const std::string start =
-      fs::is_regular_file(file, ignored) ? try_read_file(file, 256).value_or("") : "";
-  return start.substr(0, start.find('\n'));
-}
-
-// torchrun would hand these to Python, which cannot run them.
-bool is_clearly_a_program(const std::string& target, const Machine& machine) {
-  if (to_lower(target).ends_with(".py")) return false;
-  std::error_code ignored;
-  if (!fs::exists(target, ignored)) {
-    return !contains(target, "/") && !find_program(target, machine.environment).empty();
-  }
-  const std::string line = first_line_of(target);
-  return contains(target, "/") && is_executable(target) &&
-         (line.starts_with("\177ELF") || (line.starts_with("#!") && !contains(line, "python")));
-}
-
-bool is_python_or_a_script_for_it(const fs::path& program) {
-  const std::string line = first_line_of(program);
-  if (line.starts_with("#!")) return contains(line, "python");
-  return program.filename().native().starts_with("python");
-}
-
-Job::Kind classify(const JobRequest& request, const Machine& machine) {
-  const LaunchOptions& options = request.options;
-  if (options.module && (options.no_python || options.run_path)) {
-    throw InputError("--module cannot go with --no-python or --run-path; give only one of them");
-  }
-  if (request.target.empty()) return Job::Kind::kWorker;
-  if (options.module) return Job::Kind::kPython;
-  const std::string& target = request.target[0];
-  if (!options.run_path && (options.no_python || is_clearly_a_program(target, machine)))
-    return Job::Kind::kProgram;
-  std::error_code ignored;
-  if (fs::exists(target, ignored)) return Job::Kind::kPython;
-  if (!options.command.empty()) return Job::Kind::kProgram;
-  throw InputError(
-      strf("there is no file {}; the target is a config (.yaml), a Python script, "
-           "a module after -m, or a program after --no-python",
-           in_quotes(target)));
-}
-
-bool is_linked_with_our_library(const fs::path& program) {
-  // Put together here, so that the launcher does not carry the mark itself.
-  const std::string mark = strf("dtrain fork protocol {}", 1);
-  std::ifstream file(first_line_of(program).starts_with("\177ELF") ? program : "",
-                     std::ios::binary);
-  std::string window(mark.size() + (1 << 20), '\0');
-  while (file.read(window.data() + mark.size(), 1 << 20).gcount() > 0) {
-    if (::memmem(window.data(), window.size(), mark.data(), mark.size()) != nullptr) return true;
-    window.replace(0, mark.size(), window, window.size() - mark.size());
-  }
-  return false;
 }
 
 std::string obstacle_to_forking(const Job& job) {

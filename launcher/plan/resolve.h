@@ -1,17 +1,12 @@
 #pragma once
 
 #include "launcher/plan/job.h"
+#include "launcher/plan/programs.h"
 
 namespace dtrain::launch {
 
 inline constexpr int kExitCannotExecute = 126;
 inline constexpr int kExitNotFound = 127;
-
-/// Something that the job needs in order to start is not installed.
-class NotFoundError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
 
 /// plan_meeting, with the hostfile and the secret read. Throws InputError.
 Meeting arrange_meeting(const LaunchOptions& options, const Environment& environment);

@@ -47,6 +47,8 @@ class Attempt {
   /// Passes a signal to the ranks themselves.
   void forward(int signal) { tell_nodes(SignalRanks{number_, signal}); }
 
+  void survey() { tell_nodes(InspectRanks{number_}); }
+
   /// Begins an orderly stop, unless one is under way.
   void stop(int signal, Time now);
   void kill(Time now);

@@ -119,6 +119,10 @@ void Supervisor::forward(int signal) {
   if (attempt_) attempt_->forward(signal);
 }
 
+void Supervisor::survey() {
+  if (attempt_) attempt_->survey();
+}
+
 void Supervisor::abandon(const std::string& problems, Time now) {
   if (!finished_ && attempts_ == 0) finish(gathering_failure(problems, kExitBadInput), now);
 }

@@ -52,6 +52,8 @@ class Supervisor {
   void on_interrupt(int signal, Time now);
   /// This launcher got a signal that is meant for all ranks.
   void forward(int signal);
+  /// Has the nodes report where their ranks are, for whoever listens.
+  void survey();
   /// Ends a job that has not begun, because some of its hosts are unfit.
   void abandon(const std::string& problems, Time now);
   void on_tick(Time now);

@@ -6,13 +6,22 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from benchmarks import launch, rendezvous, restart, store
+from benchmarks import chart, launch, recovery, rendezvous, restart, scaling, step, store
 from benchmarks.measure import Row
 
 BENCHMARKS: dict[str, Callable[[int], Iterator[Row]]] = {
     "launch": launch.run,
+    "one-step": step.run_one_step,
+    "step": step.run_steps,
+    "resnet": step.run_resnet,
+    "all-reduce": step.run_all_reduce,
+    "fashion": step.run_fashion,
     "restart": restart.run,
+    "recovery": recovery.run,
+    "checkpoints": recovery.run_checkpoints,
+    "scaling": scaling.run,
     "rendezvous": rendezvous.run,
     "store": store.run,
 }
@@ -20,19 +29,22 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Row]]] = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7, help="runs of each side (default: 7)")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each side (default: 3)")
+    parser.add_argument("--chart", type=Path, help="also draw the ratios into this SVG file")
     parser.add_argument("names", nargs="*", choices=list(BENCHMARKS), help="default: all")
     arguments = parser.parse_args()
 
     cores = len(os.sched_getaffinity(0))
     print(f"Median (range) of {arguments.rounds} interleaved rounds on {cores} cores.\n")
     print("| Work | dtrain | Peer | Ratio | Target |\n|---|---|---|---|---|")
-    all_met = True
+    rows = []
     for name in arguments.names or BENCHMARKS:
         for row in BENCHMARKS[name](arguments.rounds):
             print(row, flush=True)
-            all_met &= row.meets_target
-    return 0 if all_met else 1
+            rows.append(row)
+    if arguments.chart:
+        arguments.chart.write_text(chart.draw(rows))
+    return 0 if all(row.meets_target for row in rows) else 1
 
 
 sys.exit(main())

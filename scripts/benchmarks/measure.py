@@ -21,7 +21,7 @@ class Row:
 
     work: str
     unit: str
-    target: float
+    target: float | None
     ours: list[float]
     theirs: list[float]
 
@@ -31,17 +31,18 @@ class Row:
 
     @property
     def meets_target(self) -> bool:
-        return self.ratio >= self.target
+        return self.target is None or self.ratio >= self.target
 
     def _cell(self, values: list[float]) -> str:
-        digits = 1 if min(values) < 100 else 0
+        digits = 2 if min(values) < 10 else 1 if min(values) < 100 else 0
         low, middle, high = (
             f"{v:.{digits}f}" for v in (min(values), statistics.median(values), max(values))
         )
         return f"{middle} {self.unit} ({low}-{high})"
 
     def __str__(self) -> str:
-        target = f"{self.target:g}x, {'met' if self.meets_target else 'MISSED'}"
+        verdict = "met" if self.meets_target else "MISSED"
+        target = f"{self.target:g}x, {verdict}" if self.target else ""
         cells = [
             self.work,
             self._cell(self.ours),
@@ -52,9 +53,7 @@ class Row:
         return f"| {' | '.join(cells)} |"
 
 
-def interleave(
-    rounds: int, ours: Callable[[], float], theirs: Callable[[], float]
-) -> tuple[list[float], list[float]]:
-    """Alternates the two, so that both meet the same noise. A first round warms the caches."""
-    pairs = [(ours(), theirs()) for _ in range(rounds + 1)][1:]
-    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+def interleave(rounds: int, *sides: Callable[[], float], warm_up: bool = True) -> list[list[float]]:
+    """The sides take turns, so that all meet the same noise. A first round warms the caches."""
+    results = [[side() for side in sides] for _ in range(rounds + warm_up)][warm_up:]
+    return [list(column) for column in zip(*results)]

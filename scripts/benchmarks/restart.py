@@ -10,11 +10,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measure import DTRAIN, ENVIRONMENT, TORCHRUN, Row, interleave
+from benchmarks.measure import DTRAIN, TORCHRUN, Row, interleave
+from benchmarks.training import THEIR_BEST
 
 SCRIPT = str(Path(__file__).with_name("ddp_steps.py"))
-# Without this, torchrun reuses its store and the restarted ranks often hang on stale keys.
-THEIR_BEST = {**ENVIRONMENT, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 
 
 def milliseconds(launcher: list[str]) -> float:

@@ -55,3 +55,14 @@ create_environment() {
   conda=$(find_conda) || die "found no micromamba, mamba or conda"
   "$conda" create --yes --quiet --override-channels --channel conda-forge --prefix "$@" >&2
 }
+
+# Builds targets with Clang's sanitizers and without LibTorch, into $sanitized.
+sanitized=$root/build-sanitized
+build_sanitized() {
+  install_deps
+  export PATH=$deps/bin:$PATH
+  cmake -S "$root" -B "$sanitized" -G Ninja --log-level=WARNING -DCMAKE_CXX_COMPILER="$deps/bin/clang++" \
+    -DCMAKE_BUILD_TYPE=Debug -DCMAKE_CXX_FLAGS_DEBUG=-gline-tables-only -DCMAKE_PREFIX_PATH="$deps" \
+    -DDTRAIN_SANITIZE=ON -DDTRAIN_BUILD_WORKER=OFF >&2
+  cmake --build "$sanitized" --parallel "$(build_jobs)" --target "$@" >&2
+}

@@ -21,6 +21,10 @@ class Unit:
     # The build remakes this whenever the source, a header or a flag changes.
     object_file: Path | None
 
+    def covers(self, files: set[Path]) -> bool:
+        text = self.source.read_text()
+        return any(file == self.source.resolve() or f'#include "{file}"' in text for file in files)
+
 
 def without_gcc_flags(words: list[str]) -> list[str]:
     """Drops the compiler, its input and output, and GCC's precompiled header."""
@@ -35,18 +39,16 @@ def without_gcc_flags(words: list[str]) -> list[str]:
 
 
 def find_units(build: Path) -> list[Unit]:
+    """Files that are compiled as one unit are checked as one."""
     units = [
-        Unit(
-            Path(entry["file"]),
-            without_gcc_flags(shlex.split(entry["command"])),
-            build / entry["output"],
-        )
+        Unit(Path(entry["file"]), without_gcc_flags(shlex.split(entry["command"])), build / entry["output"])
         for entry in json.loads((build / "compile_commands.json").read_text())
-        if build not in Path(entry["file"]).parents
+        if build not in Path(entry["file"]).parents or "Unity" in Path(entry["file"]).parts
     ]
-    # Fuzzers belong to another build, and need no more flags than the store does.
+    # Fuzzers belong to another build, and need few more flags than the store does.
     store = next(unit for unit in units if unit.source.name == "store_state.cpp")
-    return units + [Unit(path, store.flags, None) for path in ROOT.glob("tests/fuzz/*.cpp")]
+    flags = [*store.flags, f"-I{ROOT / 'worker'}"]
+    return units + [Unit(path, flags, None) for path in ROOT.glob("tests/fuzz/*.cpp")]
 
 
 def check(unit: Unit) -> bool:
@@ -56,7 +58,7 @@ def check(unit: Unit) -> bool:
         if stamp.stat().st_mtime > changed:
             return True
     result = subprocess.run(
-        ["clang-tidy", "--quiet", str(unit.source), "--", *unit.flags],
+        ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(unit.source), "--", *unit.flags],
         capture_output=True,
         text=True,
     )
@@ -77,7 +79,7 @@ def main() -> int:
     units = [
         unit
         for unit in find_units(arguments.build)
-        if not wanted or unit.source.resolve() in wanted
+        if not wanted or unit.covers(wanted)
     ]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         return 0 if units and all(list(pool.map(check, units))) else 1

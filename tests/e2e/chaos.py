@@ -20,7 +20,9 @@ RANKS = 3
 
 
 def lines_of(job):
-    return [(line["step"], line["loss"]) for split in ("train", "test") for line in job.metrics(split)]
+    return [
+        (line["step"], line["loss"]) for split in ("train", "test") for line in job.metrics(split)
+    ]
 
 
 def survive(launch, seed, kills):
@@ -36,7 +38,10 @@ def survive(launch, seed, kills):
             job.kill_rank(rank, attempt)
     job.pid_of(0, kills)
     started = time.time()
-    job.wait_for(lambda: any(line["time"] > started for line in job.metrics("test")[-1:]), "training to go on")
+    job.wait_for(
+        lambda: any(line["time"] > started for line in job.metrics("test")[-1:]),
+        "training to go on",
+    )
     job.process.terminate()
     job.finish(143)
     assert [event["kind"] for event in job.events("attempt_failed")] == ["signal"] * kills

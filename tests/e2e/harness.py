@@ -3,13 +3,13 @@
 import contextlib
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
 import time
 import uuid
 from pathlib import Path
+from signal import SIGKILL
 
 import psutil
 
@@ -125,7 +125,7 @@ class Job:
     def signal(self, number):
         self.process.send_signal(number)
 
-    def kill_rank(self, rank, attempt=0, number=signal.SIGKILL):
+    def kill_rank(self, rank, attempt=0, number=SIGKILL):
         os.kill(self.pid_of(rank, attempt), number)
 
     def wait_until_nothing_is_left(self):

@@ -21,7 +21,9 @@ def test_random_kills_change_no_bit(launch):
     assert len(costs) == summary["restarts"] == KILLS
     assert min(costs) > 0
     assert 0 < summary["useful_seconds"] < summary["wall_seconds"] - sum(costs)
-    assert summary["goodput"] == pytest.approx(summary["useful_seconds"] / summary["wall_seconds"], abs=1e-3)
+    assert summary["goodput"] == pytest.approx(
+        summary["useful_seconds"] / summary["wall_seconds"], abs=1e-3
+    )
 
 
 def test_a_restart_needs_neither_the_disk_nor_the_data(launch, config, data):
@@ -46,13 +48,25 @@ def test_folds_go_on_where_they_were(launch):
     unbroken = launch(2, *arguments).finish()
     assert job.finish().stdout.count("fold 1/3: training") == 1
     assert job.summary["restarts"] == 1
-    found, expected = (json.loads((one.run_dir / "folds.json").read_text()) for one in (job, unbroken))
+    found, expected = (
+        json.loads((one.run_dir / "folds.json").read_text()) for one in (job, unbroken)
+    )
     assert found == expected
 
 
 def test_a_job_that_shrinks_goes_on_from_where_it_was(launch, config):
-    arguments = [config, "optimizer={zero: true, lr: 1e-4}", "train.log_every=1", "eval.every_epochs=1000000"]
-    place = ["--nnodes=1:2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=x"]
+    arguments = [
+        config,
+        "optimizer={zero: true, lr: 1e-4}",
+        "train.log_every=1",
+        "eval.every_epochs=1000000",
+    ]
+    place = [
+        "--nnodes=1:2",
+        "--rdzv-backend=c10d",
+        f"--rdzv-endpoint=127.0.0.1:{free_port()}",
+        "--rdzv-id=x",
+    ]
     flags = [*place, "--rdzv-conf=last_call_timeout=0", *arguments, "train.epochs=1000000"]
     job = launch(1, *flags)
     job.wait_for(lambda: job.metrics("train"), "a step")

@@ -32,7 +32,7 @@ def npy(tmp_path, data):
     "convert",
     [
         lambda images: images[..., None],
-        lambda images: np.asfortranarray(images),
+        np.asfortranarray,
         lambda images: images.reshape(len(images), -1) / 255,
     ],
     ids=["channels-last", "column-major", "rows-of-doubles"],
@@ -73,8 +73,14 @@ def pictures(tmp_path):
                 (root / split / name / stray).write_text("stray")
             for index, (mode, suffix) in enumerate(kinds):
                 pixels = random.integers(256, size=(3, 3, 4), dtype=np.uint8)
-                picture = Image.fromarray(pixels).convert("RGB").resize(random.integers(8, 40, 2).tolist())
-                picture.convert(mode).save(root / split / name / ("nested" * (index % 2)) / f"{index}.{suffix}")
+                picture = (
+                    Image.fromarray(pixels)
+                    .convert("RGB")
+                    .resize(random.integers(8, 40, 2).tolist())
+                )
+                picture.convert(mode).save(
+                    root / split / name / ("nested" * (index % 2)) / f"{index}.{suffix}"
+                )
         (root / split / ".ipynb_checkpoints").mkdir()
     return root
 
@@ -82,7 +88,9 @@ def pictures(tmp_path):
 @pytest.mark.parametrize(("channels", "mode"), [(3, "RGB"), (1, "L")])
 def test_an_image_folder_is_read_as_pillow_reads_it(launch, config, pictures, channels, mode):
     overrides = [f"data={{format: image_folder, path: pictures, resize: 12, channels: {channels}}}"]
-    job = launch(2, config, *overrides, "train={epochs: 30, batch_size: 24}", "eval.every_epochs=99").finish()
+    job = launch(
+        2, config, *overrides, "train={epochs: 30, batch_size: 24}", "eval.every_epochs=99"
+    ).finish()
     files = sorted(pictures.glob("val/*/**/[0-9].*"))
     read = [Image.open(file).convert(mode).resize((12, 12), Image.BILINEAR) for file in files]
     images = torch.tensor(np.stack(read)).reshape(24, 12, 12, channels).permute(0, 3, 1, 2) / 255
@@ -98,7 +106,9 @@ def test_an_image_folder_is_read_as_pillow_reads_it(launch, config, pictures, ch
 def test_a_damaged_picture_is_named_when_it_is_first_needed(launch, config, pictures, name):
     file = pictures / "val" / "emu" / name
     file.write_bytes(file.read_bytes()[:-40])
-    job = launch(2, "--max-restarts=2", config, "data={format: image_folder, path: pictures}").finish(2)
+    job = launch(
+        2, "--max-restarts=2", config, "data={format: image_folder, path: pictures}"
+    ).finish(2)
     assert f"{file}: is damaged" in job.summary["root_cause"]["detail"]
     assert job.metrics("train"), "test pictures must not be read before the evaluation"
     assert job.summary["restarts"] == 0
@@ -112,7 +122,11 @@ def test_the_cifar10_recipe_runs_on_files_of_that_format(launch, tmp_path):
         records = random.integers(256, size=(7, 3073), dtype=np.uint8)
         records[:, 0] %= 10
         records.tofile(folder / f"{name}.bin")
-    recipe = [ROOT / "configs" / "cifar10.yaml", "data.path=cifar", "train={batch_size: 16, max_steps: 2}"]
+    recipe = [
+        ROOT / "configs" / "cifar10.yaml",
+        "data.path=cifar",
+        "train={batch_size: 16, max_steps: 2}",
+    ]
     job = launch(2, *recipe, "optimizer.lr=1e-4").finish()
     assert "11181642 parameters on 35 samples" in job.stdout
 

@@ -18,11 +18,17 @@ def test_the_distributed_example_gives_the_serial_ones_result(start, launch):
     assert others == pytest.approx([serial, serial], abs=1e-3)
 
 
-@pytest.mark.parametrize(("method", "models", "mains"), [("fork", "one model", 1), ("spawn", "a model each", 7)])
+@pytest.mark.parametrize(
+    ("method", "models", "mains"), [("fork", "one model", 1), ("spawn", "a model each", 7)]
+)
 def test_parallel_starts_ranks_after_threaded_work_and_more_than_once(start, method, models, mains):
     lines = start(BIN / "parallel-program", method, "none").finish().stdout.splitlines()
     assert lines.count("main begins") == mains
-    assert [line for line in lines if line != "main begins"] == [f"3 ranks, {models}", "again 3", "main ends"]
+    assert [line for line in lines if line != "main begins"] == [
+        f"3 ranks, {models}",
+        "again 3",
+        "main ends",
+    ]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -73,14 +73,19 @@ def test_models_train_as_in_pytorch(launch, config, data, start_from, name, step
 def test_sharded_adam_is_pytorchs(launch, config, data, start_from, name, theirs):
     model, overrides = start_from("mlp")
     options = "lr: 1e-3, betas: [0.8, 0.9], eps: 1e-5, weight_decay: 0.1, zero: true"
-    job = launch(3, config, SIX_STEPS, f"optimizer={{name: {name}, {options}, {NO_MOMENTUM}}}", *overrides)
+    job = launch(
+        3, config, SIX_STEPS, f"optimizer={{name: {name}, {options}, {NO_MOMENTUM}}}", *overrides
+    )
     expected = train(model, theirs(model.parameters(), 1e-3, (0.8, 0.9), 1e-5, 0.1), data)
     assert largest_difference(weights(job.finish()), expected) < 1e-5
 
 
 def test_a_learned_loss_is_synchronised_clipped_and_optimised(launch, config, data, start_from):
     model, overrides = start_from("mlp")
-    overrides += ["loss={learn_temperature: true, label_smoothing: 0.1}", "train.clip_grad_norm=0.1"]
+    overrides += [
+        "loss={learn_temperature: true, label_smoothing: 0.1}",
+        "train.clip_grad_norm=0.1",
+    ]
     job = launch(3, config, SIX_STEPS, *overrides).finish()
     log_temperature = torch.zeros((), requires_grad=True)
     parameters = [*model.parameters(), log_temperature]
@@ -128,7 +133,9 @@ def test_mixed_precision_is_pytorchs_autocast(launch, config, data, start_from, 
         scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
-    alone, together = (largest_difference(weights(job.finish()), model.state_dict()) for job in jobs)
+    alone, together = (
+        largest_difference(weights(job.finish()), model.state_dict()) for job in jobs
+    )
     assert alone < largest_difference(full, model.state_dict()) / 10
     assert together < 1e-3
 
@@ -156,13 +163,20 @@ class Scripted(nn.Module):
 def test_a_torchscript_file_trains_and_its_unused_layer_is_named(launch, config, data, tmp_path):
     model = Scripted()
     torch.jit.script(model).save(tmp_path / "net.pt")
-    arguments = [config, SIX_STEPS, "model={name: torchscript, path: net.pt}", "ddp.sync_batchnorm=true"]
+    arguments = [
+        config,
+        SIX_STEPS,
+        "model={name: torchscript, path: net.pt}",
+        "ddp.sync_batchnorm=true",
+    ]
     refused = launch(3, *arguments).finish(2)
     assert "model.spare.weight, model.spare.bias" in refused.summary["root_cause"]["detail"]
     job = launch(3, *arguments, "ddp.find_unused_parameters=true").finish()
     assert largest_difference(weights(job), train(model, SGD(model.parameters()), data)) < 2e-4
     assert "do not fit" in launch(1, *arguments, "data.resize=8").finish(2).stderr
-    assert "not a TorchScript file" in launch(1, *arguments, f"model.path={config}").finish(2).stderr
+    assert (
+        "not a TorchScript file" in launch(1, *arguments, f"model.path={config}").finish(2).stderr
+    )
 
 
 def test_initial_weights_must_fit_but_for_the_last_layer(launch, config, tmp_path):
@@ -190,7 +204,9 @@ def test_metrics_are_those_of_the_whole_test_data(launch, config, data):
     }
     reported = job.metrics("test")[-1]
     assert reported["confusion_matrix"] == matrix.tolist()
-    assert [reported[name] for name in expected] == pytest.approx([float(v) for v in expected.values()])
+    assert [reported[name] for name in expected] == pytest.approx(
+        [float(v) for v in expected.values()]
+    )
     losses = [line["loss"] for line in job.metrics("train")]
     running = functools.reduce(lambda old, new: 0.98 * old + 0.02 * new, losses)
     assert job.metrics("train")[-1]["running_loss"] == pytest.approx(running)
@@ -220,7 +236,12 @@ def sinkhorn(scores, epsilon):
 @pytest.mark.parametrize(("method", "buffers"), [("dino", "own"), ("swav", "copy")])
 def test_self_distillation_follows_the_papers(launch, config, data, method, buffers):
     # A crop of the whole image leaves both views as they are, which Python can then follow.
-    arguments = [config, f"loss.name={method}", "data={augment: pad_crop, pad: 0}", "ddp.sync_batchnorm=true"]
+    arguments = [
+        config,
+        f"loss.name={method}",
+        "data={augment: pad_crop, pad: 0}",
+        "ddp.sync_batchnorm=true",
+    ]
     arguments += [f"teacher={{momentum: 0.5, buffers: {buffers}}}"]
     still = launch(1, *arguments, "train.max_steps=1", "optimizer.lr=0").finish()
     start = load_file(still.run_dir / "checkpoints/step-00000001/teacher.safetensors")
@@ -237,7 +258,9 @@ def test_self_distillation_follows_the_papers(launch, config, data, method, buff
         else:
             targets = [sinkhorn(one, 0.04) for one in scores]
         optimizer.zero_grad()
-        (sum(cross_entropy(s / 0.1, t) for s, t in zip(student(views), targets[::-1])) / 2).backward()
+        (
+            sum(cross_entropy(s / 0.1, t) for s, t in zip(student(views), targets[::-1])) / 2
+        ).backward()
         optimizer.step()
         for slow, fast in zip(teacher.parameters(), student.parameters()):
             slow.lerp_(fast.detach(), 0.5)

@@ -24,7 +24,9 @@ def resume(launch):
 
 
 def saved_steps(job):
-    return sorted(int(path.name[5:]) for path in job.run_dir.glob("checkpoints/step-" + "[0-9]" * 8))
+    return sorted(
+        int(path.name[5:]) for path in job.run_dir.glob("checkpoints/step-" + "[0-9]" * 8)
+    )
 
 
 def logged(job):
@@ -37,7 +39,11 @@ def logged(job):
         ["model.name=convnet", "ddp.broadcast_buffers=disabled"],
         ["ddp={backend: gloo, bucket_cap_mb: 0.1}", "loss.learn_temperature=true"],
         [ADAM, "ddp.sharded=true", "train={precision: fp16, accumulate: 2}"],
-        ["model={name: vit, depth: 2, drop_path: 0.2}", "loss.name=dino", "teacher.final_momentum=1"],
+        [
+            "model={name: vit, depth: 2, drop_path: 0.2}",
+            "loss.name=dino",
+            "teacher.final_momentum=1",
+        ],
     ],
     ids=["buffers", "gloo", "zero", "dino"],
 )
@@ -65,7 +71,9 @@ def test_zero_state_is_resharded_for_another_rank_count(launch, resume, config, 
 
 
 def test_python_reads_a_checkpoint_as_documented(launch, config):
-    folder = launch(3, config, ADAM, "model.name=convnet").finish().run_dir / "checkpoints/step-00000016"
+    folder = (
+        launch(3, config, ADAM, "model.name=convnet").finish().run_dir / "checkpoints/step-00000016"
+    )
     manifest = json.loads((folder / "manifest.json").read_text())
     assert (manifest["format_version"], manifest["step"], manifest["world_size"]) == (1, 16, 3)
     for name, entry in manifest["files"].items():
@@ -87,12 +95,19 @@ def test_the_fixture_of_format_1_resumes(start, launch, tmp_path):
 
 def test_the_last_and_the_best_are_kept(launch, config):
     # Without decay at this rate, the loss is lowest early on.
-    arguments = [config, "train.epochs=12", "optimizer.lr=0.2", "checkpoint={every_steps: 5, keep: 3, best: loss}"]
+    arguments = [
+        config,
+        "train.epochs=12",
+        "optimizer.lr=0.2",
+        "checkpoint={every_steps: 5, keep: 3, best: loss}",
+    ]
     job = launch(1, *arguments).finish()
     best = min(job.metrics("test"), key=lambda line: line["loss"])["step"]
     assert best < 90
     assert saved_steps(job) == [best, 90, 95, 96]
-    assert not (launch(1, config, "checkpoint.enabled=false").finish().run_dir / "checkpoints").exists()
+    assert not (
+        launch(1, config, "checkpoint.enabled=false").finish().run_dir / "checkpoints"
+    ).exists()
 
 
 def test_resume_needs_only_the_directory_and_takes_more_epochs(start, launch, config):
@@ -135,7 +150,10 @@ def flip_a_bit(file):
         ("model.safetensors", flip_a_bit),
         ("optimizer.safetensors", lambda file: file.write_bytes(file.read_bytes()[:-9])),
         ("ranks.safetensors", lambda file: file.unlink()),
-        ("manifest.json", lambda file: file.write_text(file.read_text().replace('"step": 16', '"step": 15'))),
+        (
+            "manifest.json",
+            lambda file: file.write_text(file.read_text().replace('"step": 16', '"step": 15')),
+        ),
     ],
 )
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(launch, resume, config, name, damage):
@@ -157,12 +175,18 @@ def test_a_checkpoint_of_a_newer_format_is_refused(launch, resume, config):
     job = launch(1, config).finish()
     manifest = job.run_dir / "checkpoints" / "step-00000016" / "manifest.json"
     manifest.write_text(json.dumps({"format_version": 2}))
-    assert "has format version 2, and this dtrain reads up to 1" in resume(job, 2, config).finish(2).stderr
+    assert (
+        "has format version 2, and this dtrain reads up to 1"
+        in resume(job, 2, config).finish(2).stderr
+    )
 
 
 @pytest.mark.parametrize(
     ("spoil", "reason"),
-    [("cat /dev/zero >checkpoints/filler", "No space left"), ("mount -o remount,ro checkpoints", "Read-only")],
+    [
+        ("cat /dev/zero >checkpoints/filler", "No space left"),
+        ("mount -o remount,ro checkpoints", "Read-only"),
+    ],
 )
 def test_a_full_or_read_only_disk_costs_no_checkpoint(start, config, tmp_path, spoil, reason):
     if start("unshare", "-rm", "mount", "-t", "tmpfs", "none", tmp_path).process.wait() != 0:
@@ -185,7 +209,9 @@ def test_a_non_finite_loss_names_step_and_rank_and_spares_good_state(launch, con
     for split in ("train", "test"):
         np.save(tmp_path / f"{split}_images.npy", images)
         np.save(tmp_path / f"{split}_labels.npy", np.arange(400) % 2)
-    job = launch(3, "--max-restarts=3", config, "data={format: npy, path: .}", "checkpoint.every_steps=4").finish(1)
+    job = launch(
+        3, "--max-restarts=3", config, "data={format: npy, path: .}", "checkpoint.every_steps=4"
+    ).finish(1)
     assert "not finite (nan) at step 6 on rank 2" in job.summary["root_cause"]["detail"]
     assert (job.summary["root_cause"]["rank"], job.summary["restarts"]) == (2, 0)
     assert saved_steps(job) == [4]
@@ -234,7 +260,13 @@ def test_nodes_without_a_shared_folder_resume_from_the_first(start, launch, conf
     arguments = [config, ADAM, *NOISY, "model.name=convnet"]
 
     def on_two_nodes(run_dir, *more):
-        flags = ["--nnodes=2", "--nproc-per-node=2", f"--master-port={free_port()}", "--run-dir", run_dir]
+        flags = [
+            "--nnodes=2",
+            "--nproc-per-node=2",
+            f"--master-port={free_port()}",
+            "--run-dir",
+            run_dir,
+        ]
         command = [DTRAIN, "launch", *flags, "--resume", *arguments, *more]
         nodes = [start(*command, "--node-rank=0"), start(*private, *command, "--node-rank=1")]
         assert [bool(node.finish().stdout) for node in nodes] == [True, False]

@@ -11,6 +11,7 @@ from torch.distributed.run import get_args_parser
 
 PLACE = ["--no-python", "sh", "-c", "echo $MASTER_ADDR $MASTER_PORT $TORCHELASTIC_RUN_ID"]
 VALUES = {
+    "print_completion": "bash",
     "nnodes": "1:1",
     "rdzv_endpoint": "localhost:0",
     "rdzv_conf": "join_timeout=5",
@@ -33,11 +34,7 @@ def test_every_flag_of_the_installed_torchrun_is_accepted_and_documented(start, 
         value = [] if action.nargs == 0 else [VALUES.get(action.dest, action.default)]
         value = ["x" if word in (None, "", []) else word for word in value]
         for flag in action.option_strings:
-            job = start(DTRAIN, "launch", "--dry-run", flag, *value, "script.py")
-            if action.dest == "print_completion":
-                assert "--print-completion" in job.finish(2).stderr
-            else:
-                job.finish()
+            start(DTRAIN, "launch", "--dry-run", flag, *value, "script.py").finish()
         assert action.dest == "help" or "--" + action.dest.replace("_", "-") in manual
 
 

@@ -141,8 +141,6 @@ def test_a_bad_data_file_is_named_and_costs_no_restart(launch, config, data, dam
     assert job.summary["restarts"] == 0
 
 
-
-
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs scripts/get-data fashion-mnist")
 def test_one_epoch_of_fashion_mnist(launch):
     job = launch(2, ROOT / "configs" / "fashion_mnist.yaml", "train.epochs=1").finish()

@@ -1,11 +1,13 @@
-# A fuzzer compiles the code under test itself, with coverage and sanitizers.
-function(dtrain_fuzzer target source)
-  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/)
-  dtrain_executable(${target} ${source} ${ARGN} ${PROJECT_SOURCE_DIR}/common/dtrain/text.cpp)
-  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/common)
-  set(sanitize -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
-  target_compile_options(${target} PRIVATE -O1 -g ${sanitize})
-  target_link_options(${target} PRIVATE ${sanitize})
-endfunction()
+# The code under test must report its coverage to libFuzzer.
+foreach(library IN ITEMS dtrain_common dtrain_store dtrain_formats)
+  target_compile_options(${library} PRIVATE -fsanitize=fuzzer-no-link)
+endforeach()
+set_property(SOURCE ${PROJECT_SOURCE_DIR}/launcher/plan/hosts.cpp ${PROJECT_SOURCE_DIR}/launcher/plan/hostlist.cpp
+  TARGET_DIRECTORY dtrain_policy APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
 
-dtrain_fuzzer(fuzz-store store_fuzzer.cpp rendezvous/store_protocol.cpp rendezvous/store_state.cpp)
+foreach(name IN ITEMS config hostfile idx npy safetensors store)
+  dtrain_executable(fuzz-${name} ${name}_fuzzer.cpp)
+  target_link_libraries(fuzz-${name} PRIVATE dtrain_policy dtrain_store dtrain_formats)
+  target_compile_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
+  target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
+endforeach()

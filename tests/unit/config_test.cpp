@@ -78,6 +78,52 @@ TEST_F(ConfigTest, AllProblemsComeAtOnce) {
                   HasSubstr(":7: 'ddp' must be a mapping")));
 }
 
+TEST_F(ConfigTest, ADuplicateOrAConflictDoesNotHideTheOtherProblems) {
+  EXPECT_THAT(split(refusal("seed: 1\nseed: 2\ntrain: {epocs: 1}\nddp: {sharded: true}"), '\n'),
+              ElementsAre(HasSubstr(":4: duplicate key"), HasSubstr(":5: unknown key"),
+                          HasSubstr(":6: 'ddp.sharded' leaves each rank")));
+}
+
+TEST_F(ConfigTest, EverySpellingGivesTheResultOfTheCleanFile) {
+  const std::string name = "caf\xC3\xA9 1";
+  const std::string clean = "name: " + name +
+                            "\ndata: {format: generated, augment: [flip]}\nmodel: {name: mlp}\n"
+                            "seed: 1000\noptimizer: {lr: 0.001, zero: true, nesterov: false}\n";
+  const auto result_of = [&](const std::string& text) {
+    return to_yaml(load_config(folder.write("job.YML", text)));
+  };
+  const auto in_utf16 = [&](bool is_big_endian) {
+    std::string bytes;
+    for (const char latin1 : replace_all(clean, "\xC3\xA9", "\xE9"))
+      bytes += is_big_endian ? std::string{'\0', latin1} : std::string{latin1, '\0'};
+    return bytes;
+  };
+  ::setenv("DTRAIN_TEST_NAME", name.c_str(), 1);
+  for (const std::string& variant :
+       {replace_all(clean, "\n", "\r\n"), replace_all(clean, "\n", "\r"), "\xEF\xBB\xBF" + clean,
+        in_utf16(true), "\xFE\xFF" + in_utf16(true), "\xFF\xFE" + in_utf16(false),
+        replace_all(clean, "mlp", "MLP"), replace_all(clean, "[flip]", "Flip"),
+        replace_all(clean, "0.001", "1e-3"), replace_all(clean, "1000", "1_000"),
+        replace_all(clean, "1000", "1e3"),
+        replace_all(replace_all(clean, "true", "Yes"), "false", "NO"),
+        clean + "train: {max_steps: ~}", replace_all(clean, name, "${DTRAIN_TEST_NAME}"),
+        replace_all(clean, "1000", "${DTRAIN_TEST_UNSET:-1000}")}) {
+    EXPECT_EQ(result_of(variant), result_of(clean)) << printable(variant);
+  }
+}
+
+TEST_F(ConfigTest, VariablesMustBeSetAndAreExpandedOnlyOnce) {
+  EXPECT_THAT(refusal("name: ${DTRAIN_TEST_UNSET}"),
+              HasSubstr(":3: 'name' uses the variable 'DTRAIN_TEST_UNSET', which is not set"));
+  EXPECT_THAT(refusal("launch: {run_dir: ${HOME}/x}"),
+              HasSubstr(":3: inside { } or [ ], a value with a variable needs quotes"));
+  const Config config = load("name: $${a} $5\nlaunch:\n  log_line_prefix_template: ${rank}");
+  EXPECT_EQ(config.name, "${a} $5");
+  const Config again = load_config(folder.write("again.yaml", to_yaml(config)));
+  EXPECT_EQ(again.name, config.name);
+  EXPECT_EQ(again.launch.log_line_prefix_template, "${rank}");
+}
+
 TEST_F(ConfigTest, SettingsMustFitTogether) {
   EXPECT_THAT(refusal("optimizer:\n  nesterov: true"), HasSubstr(":4: 'optimizer.nesterov' needs"));
   EXPECT_THAT(refusal("", {"data={format: idx, path: /no/such/folder}"}),

@@ -86,7 +86,7 @@ TEST(SyncBatchNorm, ConvertsLibTorchsOwnLayerAndLeavesOthersAlone) {
   EXPECT_EQ(convert_sync_batchnorm(model, job_group()), 1);
   const at::Tensor batch = at::randn({9, 3, 4, 4}) + 1;
   expect_whole_batch_norm(*converted, batch, AfterNorm::kNothing,
-                          [&](const at::Tensor& x) { return converted(x); });
+                          [&](const at::Tensor& x) { return converted->forward(x); });
 
   torch::nn::BatchNorm1d local(1);
   local(at::full({2, 1}, job_group().rank() + 1.0));

@@ -1,4 +1,5 @@
 #include <torch/data/datasets/base.h>
+#include <torch/data/datasets/map.h>
 #include <torch/data/samplers/random.h>
 #include <torch/data/transforms/stack.h>
 #include <torch/utils.h>
@@ -12,7 +13,7 @@ namespace {
 
 using test::job_group;
 
-struct Counting : torch::data::Dataset<Counting> {
+struct Counting : torch::data::datasets::Dataset<Counting> {
   torch::data::Example<> get(std::size_t index) override {
     const auto value = static_cast<std::int64_t>(index);
     return {at::full({2}, value, at::kFloat), at::scalar_tensor(value, at::kLong)};

@@ -2,6 +2,7 @@
 
 // A model and a data set in plain LibTorch, which know nothing of dtrain.
 #include <torch/data/datasets/base.h>
+#include <torch/data/datasets/map.h>
 #include <torch/data/transforms/stack.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
@@ -15,7 +16,7 @@ struct Net : torch::nn::Module {
 };
 
 /// Points in the plane. The class says whether one lies inside a circle.
-struct Points : torch::data::Dataset<Points> {
+struct Points : torch::data::datasets::Dataset<Points> {
   torch::Tensor points = torch::randn({1000, 2});
   torch::Tensor labels = points.norm(2, 1).lt(1.2).to(torch::kLong);
 

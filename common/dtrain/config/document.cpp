@@ -12,6 +12,7 @@
 #include <yaml-cpp/parser.h>
 
 #include "dtrain/config/scalar.h"
+#include "dtrain/encoding.h"
 #include "dtrain/text.h"
 
 namespace dtrain::config {
@@ -211,9 +212,10 @@ SyntaxError explain(const YAML::Exception& error, std::string_view text) {
       return {number, "this line is indented with a tab; use spaces"};
     if (contains(line, "\xC2\xA0"))
       return {number, "this line has a no-break space; retype its spaces"};
-    if (contains(shown, "\r"))
-      return {number, "the lines end in a bare CR; save the file with LF or CRLF"};
   }
+  if (contains(shown, "${"))
+    return {last,
+            "inside { } or [ ], a value with a variable needs quotes, as in \"${NAME}/data\""};
   return {last, strf("not valid YAML ({}) at {}", printable(error.msg), in_quotes(shown))};
 }
 
@@ -262,24 +264,38 @@ const Node* Node::find(std::string_view name) const {
   return kind == Kind::kMap && found != items.end() ? &*found : nullptr;
 }
 
-Document parse_yaml(std::string_view text) {
-  Document document;
-  if (text.size() > kMaxDocumentBytes) {
-    document.errors.push_back(
-        {1, strf("larger than {} MiB; is this really a config?", kMaxDocumentBytes >> 20)});
-    return document;
+Document parse_yaml(std::string_view bytes) {
+  if (bytes.size() > kMaxDocumentBytes) {
+    return {.errors = {{1, strf("larger than {} MiB; is this really a config?",
+                                kMaxDocumentBytes >> 20)}},
+            .is_whole = false};
   }
+  const std::string text = plain_text(bytes);
+  Document document;
   TreeBuilder builder(document);
   try {
-    parse_into(std::string(text), builder);
+    parse_into(text, builder);
   } catch (const YAML::Exception& error) {
     document.errors.push_back(explain(error, text));
+    document.is_whole = false;
   }
   const std::optional<int> quote_line = builder.last_quote_line();
-  if (quote_line && ends_inside_quote(std::string(text))) {
-    document.errors = {{*quote_line, "a quote opens here and never closes; add the closing quote"}};
+  if (quote_line && ends_inside_quote(text)) {
+    std::erase_if(document.errors,
+                  [&](const SyntaxError& error) { return error.line > *quote_line; });
+    document.errors.push_back(
+        {*quote_line, "a quote opens here and never closes; add the closing quote"});
+    document.is_whole = false;
   }
   return document;
+}
+
+std::string in_one_line(const Node& node) {
+  if (node.kind == Kind::kNull) return "null";
+  if (node.kind == Kind::kScalar) return printable(node.text);
+  std::vector<std::string> items;
+  std::ranges::transform(node.items, std::back_inserter(items), in_one_line);
+  return "[" + join(items, ", ") + "]";
 }
 
 std::string write_yaml(const Node& root) {

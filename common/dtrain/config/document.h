@@ -33,6 +33,7 @@ struct SyntaxError {
 struct Document {
   Node root;
   std::vector<SyntaxError> errors;
+  bool is_whole = true;  ///< Whether all of it was read, in spite of any errors.
 };
 
 /// Limits that no real config comes near. Beyond them a document is refused at once.
@@ -40,7 +41,11 @@ inline constexpr std::size_t kMaxDocumentBytes = 1 << 20;
 inline constexpr std::size_t kMaxNesting = 32;
 inline constexpr std::size_t kMaxExpandedBytes = 16 << 20;
 
-Document parse_yaml(std::string_view text);
+/// `bytes` may be UTF-8 or UTF-16, with any line ends.
+Document parse_yaml(std::string_view bytes);
+
+/// A scalar or a list for a message: `null`, `3`, `[a, b]`.
+std::string in_one_line(const Node& node);
 
 /// YAML that parse_yaml, and any other YAML reader, reads back as `root`.
 std::string write_yaml(const Node& root);

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "dtrain/config/schema.h"
+#include "dtrain/config/variables.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
 
@@ -31,7 +32,7 @@ class Loader {
   void apply_file(const fs::path& file, const Document& document) {
     const Source source{printable(file.native()), true, file.parent_path()};
     for (const SyntaxError& error : document.errors) report(source.at(error.line), error.message);
-    throw_problems();
+    if (!document.is_whole) throw_problems();
     places_[""] = source.at(1);
     apply_section("", document.root, source);
   }
@@ -43,13 +44,17 @@ class Loader {
   void require(const std::string& key, std::string_view example) {
     // With a misspelt key already reported, "missing" would only be its echo.
     if (!places_.contains(key) && !saw_unknown_key_) {
+      troubled_.insert(key.substr(0, key.find('.')));
       report(place_of(key), strf("'{}' is missing; add, for example, {}", key, example));
     }
   }
 
   void report_conflicts(const Config& config) {
-    if (!problems_.empty()) return;
-    for (const auto& [key, message] : find_conflicts(config)) report(place_of(key), message);
+    // Beside a value that was refused, a conflict may be only its echo.
+    for (const auto& [key, message] : find_conflicts(config)) {
+      if (!troubled_.contains("") && !troubled_.contains(section_of(key)))
+        report(place_of(key), message);
+    }
   }
 
   void throw_problems() {
@@ -91,8 +96,10 @@ class Loader {
     places_[key] = place;
     if (const Field* field = find_field(key)) {
       try {
-        field->binding.assign(value, source.base);
+        const bool expands = source.has_lines && expands_variables(key);
+        field->binding.assign(expands ? with_variables_expanded(value) : value, source.base);
       } catch (const InputError& error) {
+        troubled_.insert(key.substr(0, key.find('.')));
         // A flag or a variable is its own name for the setting.
         const bool names_itself = place.starts_with("--") || place == to_upper(place);
         problems_.push_back(names_itself && !source.has_lines
@@ -108,6 +115,7 @@ class Loader {
       apply(map->key, entries, source);
     } else {
       saw_unknown_key_ = true;
+      troubled_.insert(sections_.contains(section_of(key)) ? section_of(key) : "");
       report(place, strf("unknown key {}; {}", in_quotes(key), suggest(key)));
     }
   }
@@ -116,6 +124,7 @@ class Loader {
     if (node.kind != Kind::kMap && node.kind != Kind::kNull) {
       const auto in_section = [&](const Field& field) { return section_of(field.key) == section; };
       saw_unknown_key_ = true;
+      troubled_.insert(section);
       report(source.at(node.line),
              strf("{} must be a mapping of keys to values, such as {{{}: ...}}",
                   section.empty() ? "a config" : in_quotes(section),
@@ -152,6 +161,7 @@ class Loader {
   std::set<std::string> sections_;
   std::map<std::string, std::string> places_;  // where each key was last set
   std::vector<std::string> problems_;
+  std::set<std::string> troubled_;  // sections with a problem; "" for any
   bool saw_unknown_key_ = false;
 };
 
@@ -219,7 +229,11 @@ std::string to_yaml(Config config) {
       root.items.push_back({.kind = Node::Kind::kMap, .key = section});
     }
     Node& parent = section.empty() ? root : root.items.back();
-    parent.items.emplace_back(field.binding.current()).key = config::leaf_of(field.key);
+    const Node value = field.binding.current();
+    parent.items
+        .emplace_back(config::expands_variables(field.key) ? config::with_variables_escaped(value)
+                                                           : value)
+        .key = config::leaf_of(field.key);
   }
   return config::write_yaml(root);
 }

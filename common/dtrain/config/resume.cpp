@@ -23,20 +23,12 @@ constexpr Keys kFixed{
 // These say how and where a run is carried out.
 constexpr Keys kUnremarkable{"name", "launch.", "checkpoint.", "data.workers", "train.log_every"};
 
-std::string shown(const Node& node) {
-  if (node.kind == Node::Kind::kNull) return "null";
-  if (node.kind == Node::Kind::kScalar) return printable(node.text);
-  std::vector<std::string> items;
-  std::ranges::transform(node.items, std::back_inserter(items), shown);
-  return "[" + join(items, ", ") + "]";
-}
-
 std::map<std::string, std::string> flatten(const std::string& yaml) {
   std::map<std::string, std::string> values;
   const Document document = parse_yaml(yaml);
   for (const Node& top : document.root.items) {
-    if (top.kind != Node::Kind::kMap) values[top.key] = shown(top);
-    for (const Node& entry : top.items) values[top.key + "." + entry.key] = shown(entry);
+    if (top.kind != Node::Kind::kMap) values[top.key] = in_one_line(top);
+    for (const Node& entry : top.items) values[top.key + "." + entry.key] = in_one_line(entry);
   }
   return values;
 }

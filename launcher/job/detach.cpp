@@ -1,0 +1,68 @@
+#include "launcher/job/detach.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "dtrain/run_directory.h"
+#include "dtrain/text.h"
+#include "launcher/job/run_job.h"
+#include "rendezvous/descriptor_passing.h"
+
+namespace dtrain::launch {
+namespace {
+
+// The job itself claims it. This only finds out, while the user is still there, that it can.
+RunDirectory choose_directory(const Job& job) {
+  const LaunchOptions& options = job.options();
+  const std::string name = job.request.name.empty()
+                               ? fs::path(job.request.target.at(0)).stem().native()
+                               : job.request.name;
+  if (options.run_dir.empty()) return RunDirectory(RunDirectory::claim_default(name).root());
+  return RunDirectory((options.resume ? RunDirectory::reclaim(options.run_dir)
+                                      : RunDirectory::claim(options.run_dir))
+                          .root());
+}
+
+}  // namespace
+
+int run_detached(Job job) {
+  const RunDirectory run = choose_directory(job);
+  job.request.options.run_dir = run.root();
+  job.request.options.resume = true;
+  const UniqueFd log = open_file(run.console(), O_WRONLY | O_CREAT | O_APPEND);
+  const auto earlier_bytes = static_cast<std::size_t>(::lseek(log.get(), 0, SEEK_END));
+  auto [waiting, telling] = make_socket_pair();
+  const pid_t launcher = ::fork();
+  if (launcher < 0) throw_errno("cannot fork");
+  if (launcher == 0) {
+    ::setsid();
+    waiting.reset();
+    ::dup2(open_file("/dev/null", O_RDONLY).get(), STDIN_FILENO);
+    for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) ::dup2(log.get(), stream);
+    job.on_under_way = [&socket = telling] {
+      if (socket) std::ignore = write_all(socket.get(), "!");
+      socket.reset();
+    };
+    if (!job.options().has_hosts()) ::prctl(PR_SET_CHILD_SUBREAPER, 1);
+    return run_job(std::move(job)).exit_code;
+  }
+
+  telling.reset();
+  if (char word = 0; ::read(waiting.get(), &word, 1) == 1) {
+    const std::string shown = shown_path(run.root());
+    std::ignore = write_all(
+        STDERR_FILENO,
+        strf("dtrain: running in the background; see dtrain status {}\n", shell_quote(shown)));
+    return write_all(STDOUT_FILENO, shown + '\n') ? EXIT_FAILURE : EXIT_SUCCESS;
+  }
+  int status = 0;
+  ::waitpid(launcher, &status, 0);
+  std::ignore = write_all(STDERR_FILENO, read_file(run.console()).substr(earlier_bytes));
+  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
+}  // namespace dtrain::launch

@@ -1,0 +1,147 @@
+#include "launcher/observe/chart.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "dtrain/text.h"
+
+namespace dtrain::launch {
+namespace {
+
+using Point = RunHistory::Point;
+
+/// Maps values to pixels, between round numbers.
+class Axis {
+ public:
+  Axis(double low, double high, double first_pixel, double last_pixel)
+      : first_pixel_(first_pixel), last_pixel_(last_pixel) {
+    constexpr double kLargest = 1e100;
+    low = std::clamp(low, -kLargest, kLargest);
+    high = std::clamp(high, -kLargest, kLargest);
+    const double span = high - low > std::max(1e-4 * std::abs(high), 1 / kLargest)
+                            ? high - low
+                            : std::max(std::abs(high), 1e-3);
+    const double decade = std::pow(10, std::floor(std::log10(span / 4)));
+    const double wanted = span / 4 / decade;
+    tick_ = decade * (wanted < 1.5 ? 1 : (wanted < 3.5 ? 2 : (wanted < 7.5 ? 5 : 10)));
+    first_ = std::floor(low / tick_);
+    count_ = std::max(std::ceil(high / tick_) - first_, 1.0);
+  }
+
+  double pixel(double value) const {
+    return std::lerp(first_pixel_, last_pixel_, ((value / tick_) - first_) / count_);
+  }
+
+  std::vector<double> ticks() const {
+    std::vector<double> values;
+    for (int i = 0; i <= count_; ++i) values.push_back((first_ + i) * tick_);
+    return values;
+  }
+
+ private:
+  double first_pixel_;
+  double last_pixel_;
+  double tick_;
+  double first_;
+  double count_;
+};
+
+std::vector<Point> thinned(const std::vector<Point>& points) {
+  constexpr std::size_t kMostPoints = 400;
+  const std::size_t stride = (points.size() / kMostPoints) + 1;
+  std::vector<Point> means;
+  for (std::size_t first = 0; first < points.size(); first += stride) {
+    const std::size_t count = std::min(stride, points.size() - first);
+    Point& mean = means.emplace_back(Point{0, 0});
+    for (std::size_t i = first; i < first + count; ++i) {
+      mean.step += points[i].step / static_cast<double>(count);
+      mean.value += points[i].value / static_cast<double>(count);
+    }
+  }
+  return means;
+}
+
+std::string label_at(double x, double y, std::string_view anchor, const std::string& text) {
+  return strf(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor, text);
+}
+
+std::string draw(const Series& line, const Axis& across, const Axis& up) {
+  constexpr std::size_t kMostDots = 40;
+  std::string path;
+  std::string dots;
+  for (const auto& [step, value] : line.points) {
+    path += strf("{:.1f},{:.1f} ", across.pixel(step), up.pixel(value));
+    if (line.points.size() > kMostDots) continue;
+    dots += strf(
+        R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5"><title>{}: {:.5g} at step {:.0f}</title></circle>)",
+        across.pixel(step), up.pixel(value), escape_html(line.label), value, step);
+  }
+  return strf(R"(<g style="color:{}"><polyline points="{}"><title>{}</title></polyline>{}</g>)",
+              series_colour(line.colour), path, escape_html(line.label), dots);
+}
+
+}  // namespace
+
+std::string escape_html(std::string_view text) {
+  std::string escaped;
+  for (const char c : text) {
+    escaped += contains("&<>\"'", {&c, 1}) ? strf("&#{};", int{c}) : std::string(1, c);
+  }
+  return escaped;
+}
+
+std::string series_colour(std::size_t index) {
+  // Okabe and Ito's palette, which colour-blind readers can tell apart.
+  constexpr std::array kColours{"#0072b2", "#d55e00", "#009e73", "#cc79a7",
+                                "#e69f00", "#56b4e9", "#888888"};
+  return kColours.at(index % kColours.size());
+}
+
+std::string line_chart(const std::string& title, std::vector<Series> lines) {
+  std::vector<Point> all;
+  for (Series& line : lines) {
+    line.points = thinned(line.points);
+    all.insert(all.end(), line.points.begin(), line.points.end());
+  }
+  if (all.empty()) return "";
+  const auto [lowest, highest] = std::ranges::minmax(all, {}, &Point::value);
+  const Axis across(0, std::max(std::ranges::max(all, {}, &Point::step).step, 4.0), 56, 460);
+  const Axis up(lowest.value, highest.value, 200, 10);
+
+  std::string svg = strf(
+      R"(<figure><figcaption>{0}</figcaption><svg viewBox="0 0 480 240" role="img" aria-label="{0}">)",
+      escape_html(title));
+  for (const double tick : up.ticks()) {
+    svg += strf(R"(<path class="grid" d="M56 {:.1f}H460"/>)", up.pixel(tick)) +
+           label_at(50, up.pixel(tick) + 4, "end", strf("{:g}", tick));
+  }
+  for (const double tick : across.ticks())
+    svg += label_at(across.pixel(tick), 217, "middle", strf("{:g}", tick));
+  svg += label_at(258, 235, "middle", "step");
+  for (const Series& line : lines) svg += draw(line, across, up);
+  return svg + "</svg></figure>\n";
+}
+
+std::string timeline(const std::vector<RunHistory::Attempt>& attempts) {
+  if (attempts.empty()) return "";
+  const double origin = attempts.front().began;
+  const Axis time(0, attempts.back().ended - origin, 20, 960);
+  std::string svg =
+      R"(<svg class="timeline" viewBox="0 0 990 62" role="img" aria-label="Attempts over time">)";
+  for (const double tick : time.ticks())
+    svg += label_at(time.pixel(tick), 56, "middle", strf("{:g} s", tick));
+  for (const RunHistory::Attempt& attempt : attempts) {
+    const double left = time.pixel(attempt.began - origin);
+    const double right = std::max(time.pixel(attempt.ended - origin), left + 1);
+    const std::string about = strf("<title>attempt {}: {} {}</title>", attempt.number,
+                                   escape_html(attempt.outcome), escape_html(attempt.failure));
+    svg += strf(R"(<rect x="{:.1f}" y="14" width="{:.1f}" height="22">{}</rect>)", left,
+                right - left, about);
+    if (attempt.outcome == "failed")
+      svg += strf(R"(<path class="failure" d="M{:.1f} 6v34">{}</path>)", right, about);
+  }
+  return svg + "</svg>\n";
+}
+
+}  // namespace dtrain::launch

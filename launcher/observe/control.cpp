@@ -1,0 +1,63 @@
+#include "launcher/observe/control.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "dtrain/text.h"
+#include "rendezvous/wire.h"
+
+namespace dtrain::launch {
+namespace {
+
+/// Everything that the launcher says until it hangs up. `patience` is in seconds; 0 is endless.
+std::optional<std::string> exchange(const RunDirectory& run, char request, time_t patience) {
+  const std::string name = control::address_of(run.root());
+  sockaddr_un address{.sun_family = AF_UNIX};
+  name.copy(address.sun_path, name.size());
+  const UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const auto length = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + name.size());
+  if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), length) != 0)
+    return std::nullopt;
+  if (!control::is_own_user(socket.get()))
+    throw std::runtime_error(
+        strf("the job in {} belongs to another user", in_quotes(shown_path(run.root()))));
+
+  const timeval limit{.tv_sec = patience};
+  ::setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+  if (write_all(socket.get(), {&request, 1})) return std::nullopt;
+  std::string reply;
+  std::array<char, 16384> block;
+  for (ssize_t count = 0; (count = ::read(socket.get(), block.data(), block.size())) > 0;)
+    reply.append(block.data(), static_cast<std::size_t>(count));
+  return reply;
+}
+
+}  // namespace
+
+std::string control::address_of(const fs::path& run_dir) {
+  struct stat found{};
+  ::stat(run_dir.c_str(), &found);
+  return '\0' + strf("dtrain/{}/{}", found.st_dev, found.st_ino);
+}
+
+bool control::is_own_user(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == ::geteuid();
+}
+
+std::optional<Survey> ask_for_survey(const RunDirectory& run) {
+  const std::string reply = exchange(run, control::kAskSurvey, 5).value_or("");
+  return reply.empty() ? std::nullopt : std::optional(wire::decode<Survey>(reply));
+}
+
+bool ask_to_stop(const RunDirectory& run) {
+  return exchange(run, control::kAskStop, 0).has_value();
+}
+
+}  // namespace dtrain::launch

@@ -1,0 +1,132 @@
+"""The training step, the all-reduce inside it, and whole commands."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measure import DTRAIN, ENVIRONMENT, ROOT, Row, interleave
+from benchmarks.training import RECIPE, RUN, THEIR_TUNED, ours, running, step_time, theirs
+
+
+def without_communication(model: str, steps: int) -> float:
+    """Two jobs of one rank side by side, each with one rank's core and half of the batch."""
+    with contextlib.ExitStack() as jobs:
+        command = ours(model, steps, "train.batch_size=64", "--max-restarts=1", ranks=1)
+        cpus = sorted(os.sched_getaffinity(0))
+        halves = [cpus[: len(cpus) // 2], cpus[len(cpus) // 2 :]]
+        pinned = [["taskset", "--cpu-list", ",".join(map(str, half)), *command] for half in halves]
+        both = [jobs.enter_context(running(one)) for one in pinned]
+        return max(job.milliseconds_per_step() for job in both)
+
+
+def compare_steps(
+    rounds: int, model: str, steps: int, targets: tuple[float, float]
+) -> Iterator[Row]:
+    sides = [
+        lambda: step_time(ours(model, steps, "--max-restarts=1")),
+        lambda: step_time(theirs(model, steps)),
+        lambda: step_time(theirs(model, steps, "--tuned"), THEIR_TUNED),
+        lambda: step_time(theirs(model, steps, launcher=[*DTRAIN, "--tune"])),
+    ]
+    if model == "mlp":
+        sides.append(lambda: without_communication(model, steps))
+    own, default, tuned, from_outside, *alone = interleave(rounds, *sides)
+    yield Row(f"`{model}` step, default DDP", "ms", targets[0], own, default)
+    yield Row(f"`{model}` step, tuned DDP", "ms", targets[1], own, tuned)
+    for times in alone:
+        yield Row(f"`{model}` step (peer: ours without communication)", "ms", 0.87, own, times)
+    yield Row(
+        f"`{model}` step of the default script under `--tune`", "ms", None, from_outside, default
+    )
+
+
+def run_steps(rounds: int) -> Iterator[Row]:
+    yield from compare_steps(rounds, "mlp", 900, (2.2, 2.2))
+    yield from compare_steps(rounds, "convnet", 200, (2, 1.15))
+
+
+def run_resnet(rounds: int) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder, random = Path(name), np.random.default_rng(0)
+        for split, count in (("train", 4096), ("test", 10)):
+            np.save(
+                folder / f"{split}_images",
+                random.integers(256, size=(count, 3, 32, 32), dtype=np.uint8),
+            )
+            np.save(folder / f"{split}_labels", np.arange(count) % 10)
+        own = ours(
+            "resnet18",
+            15,
+            "data.format=npy",
+            f"data.path={folder}",
+            "train.log_every=3",
+            "--max-restarts=1",
+        )
+        tuned = theirs("resnet18", 15, "--tuned", "--log-every=3", data=folder)
+        times = interleave(rounds, lambda: step_time(own), lambda: step_time(tuned, THEIR_TUNED))
+    yield Row("`resnet18` step on 32x32, tuned DDP", "ms", 1, *times)
+
+
+def all_reduce_milliseconds(backend: str, mebibytes: int) -> float:
+    program = [
+        str(ROOT / "build" / "bin" / "all-reduce-load"),
+        backend,
+        str(mebibytes),
+        str(500 // mebibytes),
+    ]
+    command = [*DTRAIN, "--nproc-per-node=2", "--no-python", *program]
+    return float(subprocess.run(command, env=ENVIRONMENT, check=True, capture_output=True).stdout)
+
+
+def run_all_reduce(rounds: int) -> Iterator[Row]:
+    for mebibytes, target in ((1, 10), (25, 4)):
+        sides = [
+            functools.partial(all_reduce_milliseconds, name, mebibytes) for name in ("auto", "gloo")
+        ]
+        yield Row(
+            f"all-reduce of {mebibytes} MiB (peer: Gloo)", "ms", target, *interleave(rounds, *sides)
+        )
+    sides = [
+        functools.partial(step_time, ours("mlp", 150, f"ddp.backend={name}", ranks=8))
+        for name in ("auto", "gloo")
+    ]
+    yield Row("`mlp` step on 8 ranks (peer: ours over Gloo)", "ms", 1, *interleave(rounds, *sides))
+
+
+def seconds_to_end(command: list[str], least_accuracy: float | None = None) -> float:
+    start = time.perf_counter()
+    with running(command) as job:
+        job.wait()
+        elapsed = time.perf_counter() - start
+        if least_accuracy and job.lines("test")[-1]["accuracy"] < least_accuracy:
+            raise RuntimeError(f"{command} reached only {job.lines('test')[-1]['accuracy']}")
+    return elapsed
+
+
+def run_one_step(rounds: int) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        for split in ("train", "test"):
+            np.save(f"{name}/{split}_images", np.zeros((128, 1, 28, 28), np.uint8))
+            np.save(f"{name}/{split}_labels", np.arange(128) % 10)
+        own = ours("mlp", 1, "data.format=npy", f"data.path={name}")
+        peer = theirs("mlp", 1, data=Path(name))
+        times = interleave(rounds, lambda: seconds_to_end(own), lambda: seconds_to_end(peer))
+    yield Row("launch, one step, exit", "s", 8, *times)
+
+
+def run_fashion(rounds: int) -> Iterator[Row]:
+    own = [*DTRAIN, "--nproc-per-node=2", f"--run-dir={RUN}", str(RECIPE)]
+    peer = theirs("convnet", 3 * 469, "--recipe")
+    times = interleave(
+        rounds, lambda: seconds_to_end(own, 0.91), lambda: seconds_to_end(peer, 0.91), warm_up=False
+    )
+    yield Row("command to 91% on Fashion-MNIST", "s", 2, *times)
