@@ -134,5 +134,5 @@ int main(int argc, char** argv) {
   dtrain::install_crash_handler();
   dtrain::keep_freed_memory();
   // All is written by now, and taking LibTorch apart would only cost time.
-  std::_Exit(dtrain::run_as_rank([&] { return dtrain::run(arguments); }));
+  dtrain::exit_at_once(dtrain::run_as_rank([&] { return dtrain::run(arguments); }));
 }

@@ -12,6 +12,7 @@
 #include "launcher/process/fork_template.h"
 #include "launcher/process/process_tree.h"
 #include "launcher/process/spawn.h"
+#include "rendezvous/leftovers.h"
 #include "rendezvous/wire.h"
 
 namespace dtrain::launch {
@@ -205,8 +206,10 @@ class Keeper {
   bool reap() {
     int status = 0;
     pid_t pid = 0;
-    while ((pid = ::waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED | __WALL)) > 0)
+    while ((pid = ::waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED | __WALL)) > 0) {
+      if (WIFEXITED(status) || WIFSIGNALED(status)) remove_openmp_registration(pid);
       note_status(pid, status);
+    }
     return pid == 0;
   }
 

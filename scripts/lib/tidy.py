@@ -41,7 +41,11 @@ def without_gcc_flags(words: list[str]) -> list[str]:
 def find_units(build: Path) -> list[Unit]:
     """Files that are compiled as one unit are checked as one."""
     units = [
-        Unit(Path(entry["file"]), without_gcc_flags(shlex.split(entry["command"])), build / entry["output"])
+        Unit(
+            Path(entry["file"]),
+            without_gcc_flags(shlex.split(entry["command"])),
+            build / entry["output"],
+        )
         for entry in json.loads((build / "compile_commands.json").read_text())
         if build not in Path(entry["file"]).parents or "Unity" in Path(entry["file"]).parts
     ]
@@ -58,7 +62,14 @@ def check(unit: Unit) -> bool:
         if stamp.stat().st_mtime > changed:
             return True
     result = subprocess.run(
-        ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(unit.source), "--", *unit.flags],
+        [
+            "clang-tidy",
+            "--quiet",
+            f"--config-file={ROOT / '.clang-tidy'}",
+            str(unit.source),
+            "--",
+            *unit.flags,
+        ],
         capture_output=True,
         text=True,
     )
@@ -76,11 +87,7 @@ def main() -> int:
     parser.add_argument("files", type=Path, nargs="*")
     arguments = parser.parse_args()
     wanted = {path.resolve() for path in arguments.files}
-    units = [
-        unit
-        for unit in find_units(arguments.build)
-        if not wanted or unit.covers(wanted)
-    ]
+    units = [unit for unit in find_units(arguments.build) if not wanted or unit.covers(wanted)]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         return 0 if units and all(list(pool.map(check, units))) else 1
 

@@ -27,7 +27,6 @@ def test_random_kills_change_no_bit(launch):
 
 
 def test_a_restart_needs_neither_the_disk_nor_the_data(launch, config, data):
-    in_shared_memory = set(Path("/dev/shm").iterdir())
     arguments = [config, "train={epochs: 1000000, log_every: 1}", "eval.every_epochs=1000000"]
     job = launch(2, "--max-restarts=1", *arguments)
     job.wait_for(lambda: len(job.metrics("train")) > 5, "some steps")
@@ -35,9 +34,12 @@ def test_a_restart_needs_neither_the_disk_nor_the_data(launch, config, data):
     job.kill_rank(0)
     job.wait_for_output("resuming after step")
     assert not (job.run_dir / "checkpoints").exists()
+    shared = {m.path for p in job.processes() for m in p.memory_maps() if "/dev/shm/" in m.path}
+    pids = [job.pid_of(0), job.pid_of(1), *(process.pid for process in job.processes())]
     job.signal(signal.SIGKILL)
     job.wait_until_nothing_is_left()
-    assert set(Path("/dev/shm").iterdir()) == in_shared_memory
+    assert [path for path in shared if Path(path).exists()] == []
+    assert [file for pid in pids for file in Path("/dev/shm").glob(f"*_{pid}_*")] == []
 
 
 def test_folds_go_on_where_they_were(launch):

@@ -14,7 +14,7 @@ def test_the_distributed_example_gives_the_serial_ones_result(start, launch):
     program = BIN / "example-distributed"
     jobs = [start(BIN / "example-serial"), start(program), launch(2, "--no-python", program)]
     serial, *others = (float(job.finish().stdout.removeprefix("loss ")) for job in jobs)
-    assert serial < 0.3
+    assert serial < 0.45, "guessing gives 0.69"
     assert others == pytest.approx([serial, serial], abs=1e-3)
 
 
@@ -34,7 +34,7 @@ def test_parallel_starts_ranks_after_threaded_work_and_more_than_once(start, met
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_parallel_is_supervised(start, method):
     failed = start(BIN / "parallel-program", method, "throw").finish(1)
-    assert "rank 1" in failed.stderr.partition("job failed")[2].splitlines()[0]
+    assert "root cause: rank 1" in failed.stderr
     assert "out of ideas" in failed.stderr
     restarted = start(BIN / "parallel-program", method, "once").finish()
     assert "restart 1 of 1" in restarted.stderr

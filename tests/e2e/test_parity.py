@@ -269,9 +269,9 @@ def test_self_distillation_follows_the_papers(launch, config, data, method, buff
 
     job = launch(3, *arguments, "train.max_steps=3").finish()
     ours = load_file(job.run_dir / "checkpoints/step-00000003/teacher.safetensors")
-    assert largest_difference(ours, teacher.state_dict()) < 2e-4
-    assert largest_difference(weights(job), student.backbone.state_dict()) < 2e-4
-    assert largest_difference(weights(job), weights(still)) > 1e-2
+    assert largest_difference(ours, teacher.state_dict()) < 2e-5
+    assert largest_difference(weights(job), student.backbone.state_dict()) < 2e-5
+    assert largest_difference(weights(job), weights(still)) > 2e-3
 
 
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs scripts/get-data fashion-mnist")

@@ -43,6 +43,7 @@ def logged(job):
             "model={name: vit, depth: 2, drop_path: 0.2}",
             "loss.name=dino",
             "teacher.final_momentum=1",
+            "ddp.sync_batchnorm=true",
         ],
     ],
     ids=["buffers", "gloo", "zero", "dino"],

@@ -79,7 +79,7 @@ TEST_F(IdxTest, WrongFilesAreNamed) {
   EXPECT_THAT(refusal("<html>404</html>"), HasSubstr("not an IDX file"));
   EXPECT_THAT(refusal(two_by_three + "g"), HasSubstr("more data"));
   EXPECT_THAT(refusal("\0\0\x0d\x01\0\0\0\x01...."s), HasSubstr("only unsigned bytes"));
-  EXPECT_THAT(refusal("\0\0\x08\x02"s + std::string(8, '\xff')), HasSubstr("truncated"));
+  EXPECT_THAT(refusal("\0\0\x08\x02"s + std::string(8, '\x0f')), HasSubstr("truncated"));
   EXPECT_THAT(refusal("\0\0\x08\x03"s + std::string(12, '\xff')), HasSubstr("impossible shape"));
 }
 

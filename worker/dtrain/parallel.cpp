@@ -30,16 +30,9 @@ int join_and_run(const GroupOptions& options, const Body& body) {
   });
 }
 
-void flush_output() {
-  std::cout.flush();
-  std::fflush(nullptr);
-}
-
 // What the program would do at its exit, it does once, in the process that started the ranks.
 [[noreturn]] void be_a_rank(const GroupOptions& options, const Body& body) {
-  const int status = join_and_run(options, body);
-  flush_output();
-  std::_Exit(status);
+  exit_at_once(join_and_run(options, body));
 }
 
 launch::Job plan_job(const ParallelOptions& options, std::int64_t call) {
@@ -58,7 +51,9 @@ launch::Job plan_job(const ParallelOptions& options, std::int64_t call) {
 
 int supervise(const ParallelOptions& options, std::int64_t call, const Body& body) {
   launch::Job job = plan_job(options, call);
-  flush_output();  // or every forked rank would write it again
+  // Or every forked rank would write it again.
+  std::cout.flush();
+  std::fflush(nullptr);
   detail::release_operator_threads();
   const auto on_closed_pipe = std::signal(SIGPIPE, SIG_IGN);
   const auto forked_rank = [&] {

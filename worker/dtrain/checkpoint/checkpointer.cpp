@@ -20,7 +20,14 @@ constexpr std::int64_t kMostStepsBetweenCheckIns = 100;
 constexpr int kSnapshotBudget = 150;
 
 // The first places of a check-in's message, which is summed over the ranks. The losses follow.
-enum CheckInField { kWantsStop, kWantsSave, kWantsSnapshot, kStepsToNext, kCheckInFields };
+enum CheckInField {
+  kWantsStop,
+  kAskedToSave,
+  kWantsSave,
+  kWantsSnapshot,
+  kStepsToNext,
+  kCheckInFields
+};
 
 }  // namespace
 
@@ -107,17 +114,20 @@ Checkpointer::Decision Checkpointer::check_in() {
   const at::Tensor message = at::cat({at::zeros({kCheckInFields}, at::kDouble), own});
   const std::span fields(message.data_ptr<double>(), static_cast<std::size_t>(message.numel()));
   fields[kWantsStop] = detail::StopSignals::ask_to_stop() ? 1 : 0;
-  fields[kWantsSave] = signals_.take_request_to_save() ? 1 : 0;
+  const Clock::time_point now = Clock::now();
+  const bool is_asked = signals_.take_request_to_save() && now >= std::exchange(echo_until_, {});
+  fields[kAskedToSave] = is_asked ? 1 : 0;
   // Only rank 0 looks at the clock, so that the ranks cannot disagree.
   if (group_.rank() == 0) fields[kStepsToNext] = static_cast<double>(steps_until_next_check_in());
   if (archive_) {
-    const Clock::time_point now = Clock::now();
     if (options_.every_seconds > 0 &&
         now - saved_at_ >= std::chrono::duration<double>(options_.every_seconds))
       fields[kWantsSave] = 1;
     fields[kWantsSnapshot] = archive_->has_memory() && now >= next_snapshot_ ? 1 : 0;
   }
   group_.all_reduce(message);
+  // One signal to the launcher reaches the ranks a moment apart, and must not save twice.
+  if (fields[kAskedToSave] > 0 && !is_asked) echo_until_ = now + std::chrono::seconds(1);
 
   const auto losses = fields.subspan(kCheckInFields);
   const auto bad =
@@ -128,7 +138,7 @@ Checkpointer::Decision Checkpointer::check_in() {
   since_check_in_ = {};
   next_check_in_ = step_ + std::llround(fields[kStepsToNext]);
   return {fields[kWantsStop] > 0,
-          fields[kWantsSave] > 0,
+          fields[kAskedToSave] + fields[kWantsSave] > 0,
           fields[kWantsSnapshot] > 0,
           {losses.begin(), losses.end()}};
 }

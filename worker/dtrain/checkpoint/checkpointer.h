@@ -112,6 +112,7 @@ class Checkpointer : public TrainingState {
   Clock::time_point saved_at_ = step_began_;
   Clock::time_point next_snapshot_ = step_began_;
   Clock::duration snapshot_pause_{};
+  Clock::time_point echo_until_;
 };
 
 }  // namespace dtrain

@@ -7,6 +7,20 @@
 namespace dtrain::detail {
 namespace {
 
+// Small images shrink to one pixel in the last stage, where most of a kernel would only ever meet
+// the padding. The part that meets the image is a matrix product, at a ninth of the cost.
+at::Tensor convolve(torch::nn::Conv2d& conv, const at::Tensor& x) {
+  const std::int64_t side = conv->weight.size(2);
+  const std::int64_t reach = std::min((side / 2) + 1, conv->options.stride()->at(0));
+  if (x.size(2) > reach || x.size(3) > reach) return conv(x);
+  const at::Tensor window = conv->weight.permute({0, 2, 3, 1})
+                                .narrow(1, side / 2, x.size(2))
+                                .narrow(2, side / 2, x.size(3));
+  return at::linear(x.permute({0, 2, 3, 1}).flatten(1), window.flatten(1))
+      .unflatten(1, {1, 1, window.size(0)})
+      .permute({0, 3, 1, 2});
+}
+
 /// A convolution and its BatchNorm, which belong to `owner` under the two names.
 class NormedConvolution {
  public:
@@ -18,7 +32,7 @@ class NormedConvolution {
   }
 
   at::Tensor operator()(const at::Tensor& x, AfterNorm after = AfterNorm::kNothing) {
-    return norm_->forward_with(conv_(x), after);
+    return norm_->forward_with(convolve(conv_, x), after);
   }
 
  private:

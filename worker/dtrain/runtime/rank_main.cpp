@@ -6,12 +6,14 @@
 #include <cerrno>
 #include <chrono>
 #include <cstdio>
+#include <iostream>
 #include <thread>
 
 #include "dtrain/checkpoint/checkpointer.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
 #include "rendezvous/error_file.h"
+#include "rendezvous/leftovers.h"
 #include "rendezvous/rank_environment.h"
 
 namespace dtrain {
@@ -22,9 +24,9 @@ void complain(std::string_view message) {
       write_all(STDERR_FILENO, strf("{}: {}\n", printable(program_invocation_short_name), message));
 }
 
-// Exits at once: the destructor of a process group waits for collectives that will not end.
+// Without unwinding: the destructor of a process group waits for collectives that will not end.
 [[noreturn]] void end_with(const std::string& message, int status, bool is_permanent) {
-  std::fflush(nullptr);
+  std::cout.flush();
   complain(message);
   if (const char* const file = std::getenv(kErrorFileVariable)) {
     const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
@@ -37,7 +39,7 @@ void complain(std::string_view message) {
       complain(unwritable.what());
     }
   }
-  std::_Exit(status);
+  exit_at_once(status);
 }
 
 // The launcher blames the first to fail, and then stops this rank.
@@ -61,6 +63,13 @@ int run_as_rank(const std::function<int()>& body) {
   } catch (const std::exception& error) {
     end_with(error.what(), EXIT_FAILURE, /*is_permanent=*/false);
   }
+}
+
+void exit_at_once(int status) {
+  std::cout.flush();
+  std::fflush(nullptr);
+  remove_openmp_registration(::getpid());
+  std::_Exit(status);
 }
 
 void keep_freed_memory() {
