@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t kMaxEvidenceBytes = 1 << 20;
 
-const RankPlan& with_folder(const RankPlan& plan) {
+RankPlan with_folder(RankPlan plan) {
   std::error_code ignored;  // reported with the first write
   fs::create_directories(plan.log_dir, ignored);
   return plan;
@@ -45,10 +45,10 @@ std::int64_t resident_bytes(int pid) {
 
 LocalRank::LocalRank(asio::io_context& io, const OutputTargets& targets, RankPlan plan,
                      const ProgressSlot& progress, bool will_report)
-    : plan_(std::move(plan)),
+    : plan_(with_folder(std::move(plan))),
       progress_(progress),
       will_report_(will_report),
-      output_(io, targets, with_folder(plan_)) {}
+      output_(io, targets, plan_) {}
 
 LocalRank::~LocalRank() {
   std::error_code ignored;

@@ -15,24 +15,29 @@
 namespace dtrain::launch {
 namespace {
 
-// The job itself claims it. This only finds out, while the user is still there, that it can.
-RunDirectory choose_directory(const Job& job) {
-  const LaunchOptions& options = job.options();
-  const std::string name = job.request.name.empty()
-                               ? fs::path(job.request.target.at(0)).stem().native()
-                               : job.request.name;
-  if (options.run_dir.empty()) return RunDirectory(RunDirectory::claim_default(name).root());
-  return RunDirectory((options.resume ? RunDirectory::reclaim(options.run_dir)
-                                      : RunDirectory::claim(options.run_dir))
-                          .root());
+// The job itself claims it again. This only finds out, while the user is still there, that it can.
+RunDirectory settle_directory(Job& job) {
+  LaunchOptions& options = job.request.options;
+  if (!options.run_dir.empty() && job.meeting().nodes.max > 1 && !options.has_hosts()) {
+    fs::create_directories(options.run_dir);  // it may be the coordinator's
+  } else if (options.run_dir.empty()) {
+    const std::string& name = job.request.name;
+    options.run_dir = RunDirectory::claim_default(
+                          name.empty() ? fs::path(job.request.target.at(0)).stem().native() : name)
+                          .root();
+    options.resume = true;
+  } else if (!std::exchange(options.resume, true)) {
+    RunDirectory::claim(options.run_dir);
+  } else {
+    RunDirectory::reclaim(options.run_dir);
+  }
+  return RunDirectory(options.run_dir);
 }
 
 }  // namespace
 
 int run_detached(Job job) {
-  const RunDirectory run = choose_directory(job);
-  job.request.options.run_dir = run.root();
-  job.request.options.resume = true;
+  const RunDirectory run = settle_directory(job);
   const UniqueFd log = open_file(run.console(), O_WRONLY | O_CREAT | O_APPEND);
   const auto earlier_bytes = static_cast<std::size_t>(::lseek(log.get(), 0, SEEK_END));
   auto [waiting, telling] = make_socket_pair();

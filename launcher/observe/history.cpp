@@ -26,7 +26,7 @@ std::string text_in(const Json& object, const char* key) {
 }
 
 std::string describe_failure(const Json& failure) {
-  const std::string detail = text_in(failure, "detail");
+  std::string detail = text_in(failure, "detail");
   if (!number_in(failure, "rank")) return detail;
   return strf("rank {} on {} {}", integer_in(failure, "rank"), text_in(failure, "host"), detail);
 }

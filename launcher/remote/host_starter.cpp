@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include <boost/asio/post.hpp>
 #include <boost/asio/write.hpp>
 
 #include "dtrain/text.h"

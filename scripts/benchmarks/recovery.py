@@ -77,5 +77,6 @@ def run_checkpoints(rounds: int) -> Iterator[Row]:
         rounds,
         lambda: step_time(command),
         lambda: step_time([*command, "checkpoint.enabled=false"]),
+        warm_up=False,
     )
     yield Row("`convnet` step with checkpoints (peer: without)", "ms", 0.98, *times)

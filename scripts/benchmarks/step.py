@@ -39,7 +39,7 @@ def compare_steps(
     ]
     if model == "mlp":
         sides.append(lambda: without_communication(model, steps))
-    own, default, tuned, from_outside, *alone = interleave(rounds, *sides)
+    own, default, tuned, from_outside, *alone = interleave(rounds, *sides, warm_up=False)
     yield Row(f"`{model}` step, default DDP", "ms", targets[0], own, default)
     yield Row(f"`{model}` step, tuned DDP", "ms", targets[1], own, tuned)
     for times in alone:
@@ -72,7 +72,9 @@ def run_resnet(rounds: int) -> Iterator[Row]:
             "--max-restarts=1",
         )
         tuned = theirs("resnet18", 15, "--tuned", "--log-every=3", data=folder)
-        times = interleave(rounds, lambda: step_time(own), lambda: step_time(tuned, THEIR_TUNED))
+        times = interleave(
+            rounds, lambda: step_time(own), lambda: step_time(tuned, THEIR_TUNED), warm_up=False
+        )
     yield Row("`resnet18` step on 32x32, tuned DDP", "ms", 1, *times)
 
 

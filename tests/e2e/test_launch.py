@@ -218,3 +218,19 @@ def test_lines_arrive_whole(python, size):
     lines = python(4, source).finish().stdout.splitlines()
     assert len(lines) == 8000
     assert set(lines) == {f"{rank * (size // 2)} {'x' * (size // 2)}" for rank in "0123"}
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs 2 cores")
+def test_only_tuned_programs_get_their_own_cores_and_the_allocator_settings(shell):
+    def settings(ranks, *flags):
+        script = "echo ${MALLOC_TRIM_THRESHOLD_:-none} $(taskset -cp $$ | cut -d: -f2)"
+        return {
+            tuple(line.split())
+            for line in shell(ranks, script, *flags).finish().stdout.splitlines()
+        }
+
+    ((trim, everywhere),) = settings(2)
+    assert trim == "none"
+    assert settings(2, "--tune", "--no-pinning") == {(str(2**30), everywhere)}
+    assert settings(len(os.sched_getaffinity(0)) + 1, "--tune") == {(str(2**30), everywhere)}
+    assert len({cpus for _, cpus in settings(2, "--tune")} - {everywhere}) == 2

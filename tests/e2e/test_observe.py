@@ -150,6 +150,21 @@ def test_the_doctor_runs_an_all_reduce_and_gives_remedies(start):
     assert re.search(r"problem +GLOO_SOCKET_IFNAME names 'nope0'.*\n +remedy: unset", ill.stdout)
 
 
+def test_the_doctor_visits_each_host(start, tmp_path):
+    ssh = tmp_path / "ssh"
+    ssh.write_text(
+        '#!/bin/sh\n[ "$1" != down ] || { echo no route >&2; exit 255; }\nexec sh -c "$2"'
+    )
+    ssh.chmod(0o755)
+    doctor = [DTRAIN, "doctor", f"--ssh-command={ssh}", "--master-addr=127.0.0.1"]
+    job = start(*doctor, "--hosts=a:2,b:1").finish()
+    assert re.findall(r"^\w$", job.stdout, re.MULTILINE) == ["a", "b"]
+    assert job.stdout.count("on 3 ranks over shared memory and gloo") == 2
+    assert re.search(
+        "down.*no route", start(*doctor, "--hosts=a:1,down:1").finish(1).stdout, re.DOTALL
+    )
+
+
 def test_the_doctor_of_a_lone_launcher_uses_python(start, tmp_path):
     job = start(shutil.copy(DTRAIN, tmp_path), "doctor").finish()
     assert re.search(

@@ -134,6 +134,9 @@ TEST_F(ConfigTest, WhatYamlCppLetsThroughIsCaught) {
   EXPECT_THAT(refusal("seed: 1\nseed: 2"),
               HasSubstr(":4: duplicate key 'seed', first set on line 3"));
   EXPECT_THAT(refusal("name: \"open\nseed: 2\n"), HasSubstr(":3: a quote opens here"));
+  EXPECT_THAT(refusal("name: \"open\nschedule: {name: \"cosine\"}\n"),
+              HasSubstr(":3: a quote opens here"));
+  EXPECT_THAT(refusal("optimizer: {lr: 0,1}"), HasSubstr("without a comma"));
   EXPECT_THAT(refusal("train: &loop {epochs: *loop}"), HasSubstr(":3:"));
   EXPECT_THAT(refusal("train:\n\tepochs: 2"), HasSubstr(":4: this line is indented with a tab"));
   EXPECT_THAT(refusal("---\nseed: 2"), HasSubstr("second YAML document"));

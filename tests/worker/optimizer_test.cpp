@@ -27,7 +27,7 @@ struct Trainee {
   }
 
   void backward(int step) {
-    torch::manual_seed(static_cast<std::uint64_t>((10 * step) + job_group().rank()));
+    torch::manual_seed((std::uint64_t{10} * step) + job_group().rank());
     optimizer->zero_grad();
     model->forward(at::randn({4, 301})).square().mean().backward();
   }

@@ -199,6 +199,18 @@ bool ends_inside_quote(const std::string& text) {
   }
 }
 
+constexpr std::string_view kOpenQuote =
+    "a quote opens here and never closes; add the closing quote";
+
+// A quote on a later line closes it for the parser, which then stumbles far from the cause.
+bool opens_a_quote(const std::string& line) {
+  const std::string plain = replace_all(line.substr(0, line.find(" #")), "\\\"", "");
+  const std::size_t first = plain.find_first_of("\"'");
+  if (first == std::string::npos || std::ranges::count(plain, plain[first]) % 2 == 0) return false;
+  const std::string_view before = trim(std::string_view(plain).substr(0, first));
+  return !before.empty() && contains(":-[,", before.substr(before.size() - 1));
+}
+
 // yaml-cpp's own words, such as "illegal map value", rarely point at the cause.
 SyntaxError explain(const YAML::Exception& error, std::string_view text) {
   const int last = std::max(error.mark.line + 1, 1);
@@ -210,6 +222,7 @@ SyntaxError explain(const YAML::Exception& error, std::string_view text) {
     if (shown.empty() || shown.starts_with('#')) continue;
     if (line.find('\t') < line.find(shown))
       return {number, "this line is indented with a tab; use spaces"};
+    if (opens_a_quote(shown)) return {number, std::string(kOpenQuote)};
     if (contains(line, "\xC2\xA0"))
       return {number, "this line has a no-break space; retype its spaces"};
   }
@@ -281,10 +294,10 @@ Document parse_yaml(std::string_view bytes) {
   }
   const std::optional<int> quote_line = builder.last_quote_line();
   if (quote_line && ends_inside_quote(text)) {
-    std::erase_if(document.errors,
-                  [&](const SyntaxError& error) { return error.line > *quote_line; });
-    document.errors.push_back(
-        {*quote_line, "a quote opens here and never closes; add the closing quote"});
+    std::erase_if(document.errors, [&](const SyntaxError& error) {
+      return error.line > *quote_line || error.message == kOpenQuote;
+    });
+    document.errors.push_back({*quote_line, std::string(kOpenQuote)});
     document.is_whole = false;
   }
   return document;

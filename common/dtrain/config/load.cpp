@@ -139,6 +139,8 @@ class Loader {
   }
 
   std::string suggest(const std::string& key) const {
+    if (to_integer(leaf_of(key)))
+      return "if that is the rest of a number, write it as 0.1 or 1_000, without a comma";
     std::vector<std::string> keys(std::next(sections_.begin()), sections_.end());
     std::vector<std::string> same_leaf;
     for (const Field& field : fields_) {

@@ -76,7 +76,11 @@ std::string Archive::read_latest() {
   SnapshotMemory::Snapshot recent = memory_ ? memory_->read_latest() : SnapshotMemory::Snapshot{};
   const auto stored =
       folder_.read_latest(recent.step, [](const std::string& message) { log_warning(message); });
-  if (!stored) return std::move(recent.content);
+  if (!stored) {
+    if (std::error_code ignored; fs::exists(folder_.path_of(recent.step), ignored))
+      step_on_disk_ = recent.step;
+    return std::move(recent.content);
+  }
   step_on_disk_ = stored->manifest.step;
   return join_files(*stored);
 }

@@ -67,6 +67,8 @@ std::int64_t Checkpointer::restore() {
     step_ = manifest.step;
     step_seconds_ = manifest.step_seconds;
     last_saved_ = group_.broadcast(saved_step());
+    // It may be the best, and have been on its way to the disk when the last attempt ended.
+    if (manifest.score && step_ > last_saved_) take_snapshot(/*to_disk=*/true, manifest.score);
     detail::report_restored_steps(std::chrono::duration<double>(step_seconds_));
   }
   step_began_ = Clock::now();
@@ -84,15 +86,18 @@ void Checkpointer::note_step_time() {
 bool Checkpointer::after_step(std::int64_t step, const StepEnd& end) {
   step_ = step;
   note_step_time();
-  report_step(step + 1);
   losses_.push_back(end.loss.defined() ? end.loss.detach() : at::zeros({}, group_.device()));
   const bool is_due = end.save || (options_.every_steps > 0 && step % options_.every_steps == 0);
-  if (!is_due && !end.check_in && step < next_check_in_) return true;
+  const bool goes_on = (!is_due && !end.check_in && step < next_check_in_) || confer(end, is_due);
+  report_step(step + 1);
+  return goes_on;
+}
 
+bool Checkpointer::confer(const StepEnd& end, bool save_is_due) {
   const Decision decision = check_in();
   const std::optional<Score> score =
       end.on_check_in ? end.on_check_in(decision.losses) : std::nullopt;
-  const bool to_disk = is_due || score || decision.save || decision.stop;
+  const bool to_disk = save_is_due || score || decision.save || decision.stop;
   if (to_disk || decision.snapshot) take_snapshot(to_disk, score);
   if (decision.stop) save();
   step_began_ = Clock::now();

@@ -94,6 +94,7 @@ class Checkpointer : public TrainingState {
 
   void note_step_time();
   std::int64_t steps_until_next_check_in() const;
+  bool confer(const StepEnd& end, bool save_is_due);
   Decision check_in();
   [[noreturn]] void refuse_non_finite(std::int64_t step, double own_loss) const;
   void take_snapshot(bool to_disk, const std::optional<Score>& score);

@@ -72,12 +72,12 @@ DataLoader auto_dataloader(Data dataset, const LoaderOptions& options,
 /// and tells the others, so it needs no seed; this call and each epoch's first batch are
 /// collectives.
 template <class Data, class Sampler>
-DataLoader auto_dataloader(Data dataset, Sampler sampler, const LoaderOptions& options,
+DataLoader auto_dataloader(Data dataset, Sampler&& sampler, const LoaderOptions& options,
                            const Group& group = world()) {
   static_assert(
       !requires { sampler.set_epoch(0); },
       "this sampler is distributed already; pass a serial one, or none");
-  const auto shared = std::make_shared<Sampler>(std::move(sampler));
+  const auto shared = std::make_shared<std::decay_t<Sampler>>(std::forward<Sampler>(sampler));
   const at::Tensor first = detail::draw_order(*shared, group);
   return {
       detail::fetch_from(std::move(dataset)), first.numel(), options, group,

@@ -4,21 +4,20 @@
 #include <limits>
 #include <map>
 
-#include <torch/version.h>
-
 #include "dtrain/error.h"
 #include "dtrain/optim/shards.h"
 #include "dtrain/text.h"
 
-// Arguments that later releases of LibTorch added to the Reducer's constructor.
-#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 11
-#define DTRAIN_LATER_REDUCER_ARGUMENTS , /*bucket_bytes_cap_list=*/std::vector<std::int64_t>()
-#else
-#define DTRAIN_LATER_REDUCER_ARGUMENTS
-#endif
-
 namespace dtrain::detail {
 namespace {
+
+// Releases after 2.10 take a list of bucket sizes as well.
+constexpr bool kHasTheArgumentsOf2Point10 = std::is_constructible_v<
+    c10d::Reducer, std::vector<at::Tensor>, std::vector<std::vector<std::size_t>>,
+    c10::intrusive_ptr<c10d::ProcessGroup>, std::vector<bool>, std::int64_t, bool, bool,
+    std::unordered_map<std::size_t, std::string>, std::int64_t, bool, bool>;
+using LaterArguments = std::conditional_t<kHasTheArgumentsOf2Point10, std::tuple<>,
+                                          std::tuple<std::vector<std::int64_t>>>;
 
 constexpr std::int64_t kNotReached = std::numeric_limits<std::int64_t>::min();
 
@@ -104,16 +103,21 @@ class GradientReducer::Hook final : public c10d::CommHookInterface {
   std::map<std::int64_t, Flight> flights_;
 };
 
+template <class... Later>
 GradientReducer::GradientReducer(const TrainableParameters& parameters, const Group& group,
-                                 const DdpOptions& options)
+                                 const DdpOptions& options, const std::tuple<Later...>& /*later*/)
     : c10d::Reducer(parameters.tensors, plan_buckets(parameters, options), group.process_group(),
                     parameters.is_sparse, bucket_cap(options), options.find_unused_parameters,
                     /*gradient_as_bucket_view=*/true, /*param_names=*/{}, first_bucket_cap(options),
                     /*skip_all_reduce_unused_params=*/false,
-                    /*use_python_reducer=*/false DTRAIN_LATER_REDUCER_ARGUMENTS),
+                    /*use_python_reducer=*/false, Later()...),
       names_(parameters.names),
       group_(group),
-      compression_(options.grad_compress) {
+      compression_(options.grad_compress) {}
+
+GradientReducer::GradientReducer(const TrainableParameters& parameters, const Group& group,
+                                 const DdpOptions& options)
+    : GradientReducer(parameters, group, options, LaterArguments()) {
   has_rebuilt_bucket_ = true;
   // LibTorch's zero_grad throws on a gradient that autograd knows as a view. These share the
   // bucket's memory without being one.

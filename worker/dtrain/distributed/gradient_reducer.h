@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include <torch/csrc/distributed/c10d/reducer.hpp>
@@ -34,6 +35,10 @@ class GradientReducer : public c10d::Reducer {
 
  private:
   class Hook;
+
+  template <class... Later>
+  GradientReducer(const TrainableParameters& parameters, const Group& group,
+                  const DdpOptions& options, const std::tuple<Later...>& later);
 
   Hook& hook();
 

@@ -1,5 +1,7 @@
 #include "dtrain/metrics/evaluate.h"
 
+#include <ATen/core/grad_mode.h>
+
 #include "dtrain/data/loader.h"
 #include "dtrain/runtime/liveness.h"
 

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <limits>
 
+#include <ATen/core/grad_mode.h>
+
 namespace dtrain {
 namespace {
 

@@ -18,8 +18,8 @@ class LayerStack final : public Backbone {
     }
     std::int64_t width = c10::multiply_integers(shape);
     for (const std::int64_t next : request.config.hidden) {
-      hidden_.push_back(register_module(strf("fc{}", hidden_.size() + 1),
-                                        torch::nn::Linear(std::exchange(width, next), next)));
+      const torch::nn::Linear layer(std::exchange(width, next), next);
+      hidden_.emplace_back(register_module(strf("fc{}", hidden_.size() + 1), layer));
     }
     add_output(strf("fc{}", hidden_.size() + 1), width, request);
   }

@@ -88,7 +88,8 @@ class FusedAdam final : public Base {
 
  private:
   State& state_of(const at::Tensor& parameter) {
-    auto& slot = this->state_[parameter.unsafeGetTensorImpl()];
+    void* const key = parameter.unsafeGetTensorImpl();
+    auto& slot = this->state_[key];
     if (!slot) {
       auto state = std::make_unique<State>();
       state->exp_avg(at::zeros_like(parameter)).exp_avg_sq(at::zeros_like(parameter));
