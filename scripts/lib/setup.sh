@@ -53,7 +53,8 @@ build_jobs() {
 create_environment() {
   local conda
   conda=$(find_conda) || die "found no micromamba, mamba or conda"
-  "$conda" create --yes --quiet --override-channels --channel conda-forge --prefix "$@" >&2
+  "$conda" create --yes --quiet --override-channels --channel conda-forge --prefix "$@" >&2 ||
+    die "${conda##*/} could not install ${*:2}"
 }
 
 # Builds targets with Clang's sanitizers and without LibTorch, into $sanitized.
