@@ -71,6 +71,7 @@ RunDirectory claim_run_directory(const Config& config, const RankEnvironment& se
   RunDirectory run = asked.empty() ? RunDirectory::claim_default(config.name)
                      : config.launch.resume || self.attempt > 0 ? RunDirectory::reclaim(asked)
                                                                 : RunDirectory::claim(asked);
+  if (config.launch.resume) run.check_resuming_loses_nothing();
   const std::string yaml = to_yaml(config);
   const std::string saved = try_read_file(run.config()).value_or("");
   for (const std::string& change : config::check_resumable(saved, yaml, shown_path(run.root())))

@@ -91,6 +91,15 @@ bool RunDirectory::holds_a_run() const {
   return fs::exists(events(), ignored) || fs::exists(config(), ignored);
 }
 
+void RunDirectory::check_resuming_loses_nothing() const {
+  std::error_code ignored;
+  if (!fs::exists(model(), ignored) || !list_directory(checkpoints()).empty()) return;
+  throw InputError(
+      strf("{} has a finished model but no checkpoint to go on from; start a new run with "
+           "model.weights={}",
+           in_quotes(shown_path(root_)), shell_quote(shown_path(model()))));
+}
+
 bool RunDirectory::is_in_use() const {
   const UniqueFd file(::open(events().c_str(), O_RDONLY | O_CLOEXEC));
   flock found = whole_file_lock();

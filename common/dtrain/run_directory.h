@@ -30,6 +30,9 @@ class RunDirectory {
 
   bool holds_a_run() const;
 
+  /// Throws InputError if the worker, finding no checkpoint, would train over a finished model.
+  void check_resuming_loses_nothing() const;
+
   /// Whether a job has claimed it. A claim lasts as long as its RunDirectory, or its process.
   bool is_in_use() const;
 

@@ -142,6 +142,7 @@ RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> war
       own_error_file_(value_of(job.machine.environment, kErrorFileVariable)) {
   std::error_code error;
   if (job.options().resume) {
+    if (job.request.target.empty()) directory_.check_resuming_loses_nothing();
     for (const std::string& change : check_config_fits(directory_, job)) warn_(change);
     fs::remove(directory_.summary(), error);  // the last job's verdict is not this one's
   }

@@ -1,5 +1,6 @@
 """dtrain's models and data format, written again in plain PyTorch."""
 
+import functools
 import gzip
 import struct
 from collections import OrderedDict
@@ -11,6 +12,9 @@ from torch import nn
 from torch.nn import functional
 
 torch.set_num_threads(1)
+
+# The optimizer of the `config` fixture.
+SGD = functools.partial(torch.optim.SGD, lr=0.02, momentum=0.9, nesterov=True, weight_decay=1e-3)
 
 IDX_NAMES = {
     "train": ("train-images-idx3-ubyte", "train-labels-idx1-ubyte"),

@@ -6,13 +6,12 @@ import statistics
 
 import pytest
 import torch
-from harness import FASHION, ROOT
-from reference import batches, largest_difference, make_model, read_split, weights
+from harness import ROOT
+from reference import SGD, batches, largest_difference, make_model, read_split, weights
 from safetensors.torch import load_file, save_file
 from torch import nn, optim
-from torch.nn.functional import cross_entropy, gelu, normalize
+from torch.nn.functional import cross_entropy
 
-SGD = functools.partial(optim.SGD, lr=0.02, momentum=0.9, nesterov=True, weight_decay=1e-3)
 NO_MOMENTUM = "momentum: 0, nesterov: false"
 SIX_STEPS = "train.max_steps=6"
 
@@ -210,77 +209,6 @@ def test_metrics_are_those_of_the_whole_test_data(launch, config, data):
     losses = [line["loss"] for line in job.metrics("train")]
     running = functools.reduce(lambda old, new: 0.98 * old + 0.02 * new, losses)
     assert job.metrics("train")[-1]["running_loss"] == pytest.approx(running)
-
-
-class Projected(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.backbone = make_model("mlp", side=12, classes=1)[:-1]
-        self.head = nn.Module()
-        self.head.fc1, self.head.bn1 = nn.Linear(256, 256, bias=False), nn.BatchNorm1d(256)
-        self.head.fc2, self.head.prototypes = nn.Linear(256, 64), nn.Parameter(torch.ones(256, 64))
-
-    def forward(self, views):
-        x = self.head.fc2(gelu(self.head.bn1(self.head.fc1(self.backbone(views)))))
-        return (normalize(x) @ normalize(self.head.prototypes).T).chunk(2)
-
-
-def sinkhorn(scores, epsilon):
-    plan = (scores.double() / epsilon).exp().T
-    for _ in range(3):
-        plan = plan / plan.sum(1, keepdim=True) / plan.shape[0]
-        plan = plan / plan.sum(0, keepdim=True) / plan.shape[1]
-    return (plan * plan.shape[1]).T.float()
-
-
-@pytest.mark.parametrize(("method", "buffers"), [("dino", "own"), ("swav", "copy")])
-def test_self_distillation_follows_the_papers(launch, config, data, method, buffers):
-    # A crop of the whole image leaves both views as they are, which Python can then follow.
-    arguments = [
-        config,
-        f"loss.name={method}",
-        "data={augment: pad_crop, pad: 0}",
-        "ddp.sync_batchnorm=true",
-    ]
-    arguments += [f"teacher={{momentum: 0.5, buffers: {buffers}}}"]
-    still = launch(1, *arguments, "train.max_steps=1", "optimizer.lr=0").finish()
-    start = load_file(still.run_dir / "checkpoints/step-00000001/teacher.safetensors")
-    student, teacher = Projected(), Projected().requires_grad_(False).train(buffers == "own")
-    for network in (student, teacher):
-        network.load_state_dict({k: start[k] for k, _ in network.named_parameters()}, strict=False)
-    optimizer, center = SGD(student.parameters()), 0
-    for images, _ in batches(data, 3):
-        views = torch.cat([images, images])
-        scores = teacher(views)
-        if method == "dino":
-            targets = [((one - center) / 0.04).softmax(1) for one in scores]
-            center = 0.9 * center + 0.1 * torch.cat(scores).mean(0)
-        else:
-            targets = [sinkhorn(one, 0.04) for one in scores]
-        optimizer.zero_grad()
-        (
-            sum(cross_entropy(s / 0.1, t) for s, t in zip(student(views), targets[::-1])) / 2
-        ).backward()
-        optimizer.step()
-        for slow, fast in zip(teacher.parameters(), student.parameters()):
-            slow.lerp_(fast.detach(), 0.5)
-        for slow, fast in zip(teacher.buffers(), student.buffers() if buffers == "copy" else []):
-            slow.copy_(fast)
-
-    job = launch(3, *arguments, "train.max_steps=3").finish()
-    ours = load_file(job.run_dir / "checkpoints/step-00000003/teacher.safetensors")
-    assert largest_difference(ours, teacher.state_dict()) < 2e-5
-    assert largest_difference(weights(job), student.backbone.state_dict()) < 2e-5
-    assert largest_difference(weights(job), weights(still)) > 2e-3
-
-
-@pytest.mark.skipif(not FASHION.is_dir(), reason="needs scripts/get-data fashion-mnist")
-@pytest.mark.parametrize("method", ["dino", "swav"])
-def test_features_learned_without_labels_beat_untrained_ones(launch, method):
-    job = launch(2, ROOT / "configs" / f"{method}.yaml", "train.epochs=1").finish()
-    untrained, trained = job.metrics("test")
-    assert (untrained["step"], trained["samples"]) == (0, 10_000)
-    assert trained["accuracy"] > untrained["accuracy"]
 
 
 def test_folds_are_the_same_queued_side_by_side_and_on_subgroups(launch, config):

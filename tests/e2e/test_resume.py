@@ -132,6 +132,12 @@ def test_a_config_that_no_longer_fits_is_refused_with_the_difference(launch, res
     assert "optimizer.lr was 0.02 and is now 0.001" in changed.stderr
 
 
+def test_a_finished_run_without_checkpoints_is_not_trained_over(launch, resume, config):
+    job = launch(1, config, "checkpoint.enabled=false").finish()
+    assert "no checkpoint to go on from" in resume(job, 1, config).finish(2).stderr
+    assert job.summary["status"] == "succeeded"
+
+
 def test_two_jobs_cannot_use_one_run_directory(launch, resume):
     job = launch(1, *ENDLESS)
     job.pid_of(0)

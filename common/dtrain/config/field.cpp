@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "dtrain/config/json_fragments.h"
 #include "dtrain/config/scalar.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
@@ -53,41 +54,6 @@ double read(const Node& node, NumberRange range) {
   if (!value || *value < range.min || *value >= range.below || *value > range.at_most)
     reject_node(describe(range), node);
   return *value;
-}
-
-// Editors take 1e-3, 1_000, yes and ${VAR} for text.
-std::string or_text_like(const std::string& schema, std::string_view pattern) {
-  return strf(R"({{"anyOf": [{}, {{"type": "string", "pattern": "{}|\\$\\{{"}}]}})", schema,
-              pattern);
-}
-
-constexpr std::string_view kNumeral = "^[-+]?[0-9._]+([eE][-+]?[0-9]+)?$";
-constexpr const char* kAnyScalar = R"({"type": ["string", "number", "boolean", "null"]})";
-
-std::string schema_of(IntegerRange range) {
-  return or_text_like(
-      strf(R"({{"type": "integer", "minimum": {}, "maximum": {}}})", range.min, range.max),
-      kNumeral);
-}
-
-std::string schema_of(NumberRange range) {
-  std::string bounds = strf(R"("minimum": {})", range.min);
-  if (!std::isinf(range.below)) bounds += strf(R"(, "exclusiveMaximum": {})", range.below);
-  if (!std::isinf(range.at_most)) bounds += strf(R"(, "maximum": {})", range.at_most);
-  return or_text_like(strf(R"({{"type": "number", {}}})", bounds), kNumeral);
-}
-
-std::string in_any_case(const std::vector<std::string>& words) {
-  std::string pattern;
-  for (const char letter : join(words, "|")) {
-    const std::string one(1, letter);
-    pattern += one == to_upper(one) ? one : strf("[{}{}]", one, to_upper(one));
-  }
-  return "^(" + pattern + ")$";
-}
-
-std::string schema_of(const std::vector<std::string>& names) {
-  return or_text_like(strf(R"({{"enum": ["{}"]}})", join(names, R"(", ")")), in_any_case(names));
 }
 
 std::size_t read_choice(const Node& node, const std::vector<std::string>& names) {
@@ -181,9 +147,7 @@ Binding boolean(bool& target) {
             if (!value) reject_node(type, node);
             target = *value;
           },
-          [&target] { return Node::scalar(target ? "true" : "false"); },
-          or_text_like(R"({"enum": [true, false, 0, 1]})",
-                       in_any_case({"true", "false", "yes", "no", "on", "off"}))};
+          [&target] { return Node::scalar(target ? "true" : "false"); }, schema_of_boolean()};
 }
 
 Binding integer(std::int64_t& target, IntegerRange range) { return required(target, range); }
