@@ -122,6 +122,12 @@ class Job:
             lambda: (self.stdout + self.stderr).count(text) >= count, f"{count} x {text!r}"
         )
 
+    def wait_until_training(self, attempt):
+        log = self.run_dir / "logs" / f"attempt_{attempt}" / "0" / "stdout.log"
+        self.wait_for(
+            lambda: log.exists() and "samples/s" in log.read_text(), f"a step of attempt {attempt}"
+        )
+
     def signal(self, number):
         self.process.send_signal(number)
 

@@ -135,10 +135,14 @@ def test_nohup_is_respected(shell, tmp_path):
 
 
 def test_a_rank_starts_with_a_clean_slate(launch):
-    script = "grep -E 'Sig(Blk|Ign)' /proc/$$/status; ls /proc/$$/fd; ulimit -n"
-    prefix = ["prlimit", "--nofile=777:", "env", "--default-signal", "--ignore-signal=INT"]
-    job = launch(1, "--no-python", "sh", "-c", script, prefix=prefix).finish()
-    assert job.stdout.split() == ["SigBlk:", "0" * 16, "SigIgn:", "0" * 16, "0", "1", "2", "777"]
+    def printed(*command):
+        prefix = ["prlimit", "--nofile=777:", "env", "--default-signal", "--ignore-signal=INT"]
+        return launch(1, "--no-python", *command, prefix=prefix).finish().stdout.split()
+
+    # Not through a shell, which blocks signals while it starts a command.
+    masks = printed("grep", "-E", "Sig(Blk|Ign)", "/proc/self/status")
+    assert masks == ["SigBlk:", "0" * 16, "SigIgn:", "0" * 16]
+    assert printed("sh", "-c", "ls /proc/$$/fd; ulimit -n") == ["0", "1", "2", "777"]
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])

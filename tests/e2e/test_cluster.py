@@ -79,7 +79,7 @@ def test_nodes_die_are_cut_off_and_join_and_an_interrupt_leaves_nothing(cluster,
     job = launch_on("head", "--hosts=n[1-3]", "--heartbeat-timeout=4", *common, env=SECRET)
 
     def trains_on(*sizes):
-        job.wait_for_output("step 50/", len(sizes))
+        job.wait_until_training(attempt=len(sizes) - 1)
         assert tuple(event["world_size"] for event in job.events("attempt_started")) == sizes
 
     trains_on(3)

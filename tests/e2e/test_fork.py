@@ -137,7 +137,7 @@ def test_a_template_that_is_killed_is_replaced(launch):
     job = launch(2, "--max-restarts=1", SMOKE, "train.epochs=100000")
 
     def template(attempt):
-        job.wait_for_output("step 1/", attempt + 1)
+        job.wait_until_training(attempt)
         ranks = [psutil.Process(job.pid_of(rank, attempt)) for rank in (0, 1)]
         (other,) = set(ranks[0].parent().children()) - set(ranks)
         return other

@@ -117,13 +117,18 @@ def test_mistakes_get_a_plain_message(launch, arguments, status, complaint):
 
 def test_the_run_directory_tells_the_story(shell):
     job = shell(2, "echo out $$; echo err $RANK >&2").finish()
-    assert job.summary == {
+    summary = job.summary
+    assert summary.pop("wall_seconds") > 0
+    assert summary == {
         "format_version": 1,
         "status": "succeeded",
         "exit_code": 0,
         "restarts": 0,
         "world_size": 2,
         "root_cause": None,
+        "useful_seconds": None,
+        "goodput": None,
+        "failures": [],
     }
     assert len(job.events("worker_started")) == 2
     for event in job.events("worker_started"):

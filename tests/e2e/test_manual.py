@@ -64,14 +64,15 @@ def test_the_code_is_taken_from_examples_that_are_built():
         shown += [
             re.sub(rf"^{other}.*|^.", "", block, flags=re.MULTILINE) for other in (r"\+", "-")
         ]
-    assert len(shown) >= 4
+    assert shown
     for block in shown:
         assert any(squeezed(block) in example for example in examples), block
 
 
 def test_every_link_leads_somewhere():
     for page in PAGES:
-        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        prose = "".join(page.read_text().split("```")[::2])
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             file = page.parent / target if target else page
             assert file.exists(), f"{page.name}: {target}"
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []

@@ -13,7 +13,7 @@ namespace {
 // From the end, so that a restart does not take longer as the run grows. Cutting needs no room on
 // the disk.
 void drop_lines_from(const fs::path& file, std::int64_t first_step) {
-  if (!fs::exists(file)) return;
+  if (!fs::is_regular_file(file)) return;
   const MappedFile content(file);
   std::string_view kept = content.bytes();
   while (!kept.empty()) {

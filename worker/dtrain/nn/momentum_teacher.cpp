@@ -21,6 +21,19 @@ void blend(const std::vector<at::Tensor>& into, const std::vector<at::Tensor>& f
   }
 }
 
+void adapt_dropout(torch::nn::Module& teacher, const torch::nn::Module& student) {
+  const auto students_parts = student.named_modules();
+  for (const auto& part : teacher.named_modules()) {
+    auto* const dropout = part.value()->as<Dropout>();
+    if (dropout == nullptr) continue;
+    if (dropout->unit == Dropout::Unit::kSample) dropout->rate = 0;
+    // Whoever saves the student's generator has then saved the teacher's too.
+    const auto* const twin = students_parts.find(part.key());
+    const auto* const original = twin != nullptr ? (*twin)->as<Dropout>() : nullptr;
+    if (original != nullptr && !dropout->generator) dropout->generator = original->generator;
+  }
+}
+
 }  // namespace
 
 MomentumTeacher::MomentumTeacher(std::shared_ptr<torch::nn::Module> student,
@@ -32,10 +45,7 @@ MomentumTeacher::MomentumTeacher(std::shared_ptr<torch::nn::Module> student,
   load_state_dict(*teacher_, state_dict(*student_), "the student");
   if (!options_.weights.empty()) load_weights(*teacher_, options_.weights);
   for (const at::Tensor& parameter : teacher_->parameters()) parameter.set_requires_grad(false);
-  teacher_->apply([](torch::nn::Module& part) {
-    auto* const dropout = part.as<Dropout>();
-    if (dropout != nullptr && dropout->unit == Dropout::Unit::kSample) dropout->rate = 0;
-  });
+  adapt_dropout(*teacher_, *student_);
   convert_sync_batchnorm(*teacher_, group);
   teacher_->train(options_.buffers == TeacherBuffers::kOwn);
 }
