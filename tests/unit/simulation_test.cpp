@@ -246,8 +246,10 @@ class Simulation {
 };
 
 TEST(Simulation, NeverTwoLiveAttemptsAndAlwaysOneVerdict) {
+  const char* const asked = std::getenv("DTRAIN_TEST_SCHEDULES");
+  const unsigned schedules = asked != nullptr ? static_cast<unsigned>(std::stoi(asked)) : 10'000;
   std::map<std::string, int> seen;
-  for (unsigned seed = 0; seed < 10'000; ++seed) {
+  for (unsigned seed = 0; seed < schedules; ++seed) {
     Simulation simulation(seed);
     const Outcome outcome = simulation.run();
     const Verdict& verdict = outcome.verdict;
@@ -262,7 +264,7 @@ TEST(Simulation, NeverTwoLiveAttemptsAndAlwaysOneVerdict) {
   }
   // The schedules prove little unless they reach all of these.
   for (const char* ending : {"succeeded", "stopped", "exit", "node_lost", "rendezvous", "resized"})
-    EXPECT_GT(seen[ending], 100) << ending;
+    EXPECT_GT(seen[ending], schedules / 100) << ending;
 }
 
 }  // namespace

@@ -18,8 +18,11 @@ constexpr std::string_view kNumeral = "^[-+]?[0-9._]+([eE][-+]?[0-9]+)?$";
 std::string in_any_case(const std::vector<std::string>& words) {
   std::string pattern;
   for (const char letter : join(words, "|")) {
-    const std::string one(1, letter);
-    pattern += one == to_upper(one) ? one : strf("[{}{}]", one, to_upper(one));
+    if (letter >= 'a' && letter <= 'z') {
+      pattern += {'[', letter, static_cast<char>(letter - 'a' + 'A'), ']'};
+    } else {
+      pattern += letter;
+    }
   }
   return "^(" + pattern + ")$";
 }
