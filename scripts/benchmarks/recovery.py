@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import signal
+import statistics
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from benchmarks.measure import TORCHRUN, Row, interleave
 from benchmarks.training import Job, json_lines, ours, running, step_time, theirs
@@ -42,7 +46,30 @@ def milliseconds_to_next_step(command: list[str]) -> float:
         return float(1000 * (job.first_step_after(killed + 0.015)["time"] - killed))
 
 
-def milliseconds_per_kept_step(command: list[str], kills: bool) -> float:
+@dataclass(frozen=True)
+class Stretch:
+    """The steps that a job kept, from one that was warm until `end`."""
+
+    lines: list[dict[str, Any]]
+    end: float
+
+    def milliseconds_per_step(self) -> float:
+        first, last = self.lines[0], self.lines[-1]
+        return float(1000 * (self.end - first["time"]) / max(last["step"] - first["step"], 1))
+
+    def milliseconds_per_calm_step(self) -> float:
+        """Of those that came 2 s or more after a kill, and so met the same machine."""
+        kills = [self.end - BETWEEN_KILLS * (index + 1) for index in range(KILLS)]
+        return 1000 * statistics.fmean(
+            later["time"] - line["time"]
+            for line, later in itertools.pairwise(self.lines)
+            if any(
+                kill + 2 <= line["time"] and later["time"] < kill + BETWEEN_KILLS for kill in kills
+            )
+        )
+
+
+def stretch(command: list[str], kills: bool) -> Stretch:
     with running(command) as job:
         first = job.first_step_after(job.first_step_after(0)["time"] + 1)
         for _ in range(KILLS):
@@ -50,7 +77,9 @@ def milliseconds_per_kept_step(command: list[str], kills: bool) -> float:
                 kill_rank_1(job)
             time.sleep(BETWEEN_KILLS)
         end = time.time()
-        return float(1000 * (end - first["time"]) / max(job.lines()[-1]["step"] - first["step"], 1))
+        return Stretch(
+            [first, *(line for line in job.lines() if line["step"] > first["step"])], end
+        )
 
 
 def run(rounds: int) -> Iterator[Row]:
@@ -59,16 +88,17 @@ def run(rounds: int) -> Iterator[Row]:
     )
     yield Row("SIGKILL to next step, `convnet`", "ms", 15, *times)
 
-    own_killed, own, their_killed, their = interleave(
-        rounds,
-        lambda: milliseconds_per_kept_step(OURS, kills=True),
-        lambda: milliseconds_per_kept_step(OURS, kills=False),
-        lambda: milliseconds_per_kept_step(THEIRS, kills=True),
-        lambda: milliseconds_per_kept_step(THEIRS, kills=False),
-        warm_up=False,
+    runs = [
+        [stretch(command, kills) for command in (OURS, THEIRS) for kills in (True, False)]
+        for _ in range(rounds)
+    ]
+    own_killed, own, their_killed, their = (
+        [one.milliseconds_per_step() for one in side] for side in zip(*runs)
     )
+    calm = [killed.milliseconds_per_calm_step() for killed, *_ in runs]
     yield Row("step with a kill every 5 s (peer: unbroken)", "ms", 0.9, own_killed, own)
-    yield Row("the same two for torchrun", "ms", None, their_killed, their)
+    yield Row("the same (peer: its own steps between kills)", "ms", 0.9, own_killed, calm)
+    yield Row("torchrun with a kill every 5 s (peer: unbroken)", "ms", None, their_killed, their)
 
 
 def run_checkpoints(rounds: int) -> Iterator[Row]:
