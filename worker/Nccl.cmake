@@ -18,3 +18,8 @@ foreach(header IN ITEMS cuda_runtime.h crt/host_config.h nv/target cusparse.h cu
 endforeach()
 list(REMOVE_DUPLICATES DTRAIN_NCCL_HEADERS)
 list(REMOVE_ITEM DTRAIN_NCCL_HEADERS -isystem/usr/include)
+
+# LibTorch 2.16 has only the back end's successor. __has_include could find another LibTorch's header.
+if(NOT EXISTS ${LibTorch_INCLUDE_DIR}/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp)
+  list(APPEND DTRAIN_NCCL_HEADERS -DDTRAIN_NCCL2)
+endif()

@@ -45,6 +45,8 @@ struct Group::State {
         process_group(
             c10::make_intrusive<c10d::ProcessGroup>(request.store, request.rank, request.size())) {
     process_group->setDefaultBackend(choice.type);
+    // The newer NCCL back end connects when it is bound to a device, which setBackend passes on.
+    if (choice.device.is_cuda()) process_group->setBoundDeviceId(choice.device);
     process_group->setBackend(choice.device.type(), choice.type, choice.connect(request));
   }
 

@@ -4,7 +4,13 @@
 #endif
 
 #include <c10/cuda/CUDAFunctions.h>
+#ifdef DTRAIN_NCCL2
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using Nccl = c10d::nccl2::ProcessGroupNCCL;
+#else
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using Nccl = c10d::ProcessGroupNCCL;
+#endif
 
 #include "dtrain/distributed/backend.h"
 
@@ -15,11 +21,10 @@ int count_gpus() { return c10::cuda::device_count(); }
 
 BackendPtr connect_nccl(const BackendRequest& request) {
   c10::cuda::set_device(request.device.index());
-  const auto options = c10d::ProcessGroupNCCL::Options::create();
+  const auto options = Nccl::Options::create();
   options->timeout = request.timeout;
   options->global_ranks_in_group.assign(request.job_ranks.begin(), request.job_ranks.end());
-  return c10::make_intrusive<c10d::ProcessGroupNCCL>(request.store, request.rank, request.size(),
-                                                     options);
+  return c10::make_intrusive<Nccl>(request.store, request.rank, request.size(), options);
 }
 
 }  // namespace dtrain::detail
