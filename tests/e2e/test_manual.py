@@ -64,7 +64,7 @@ def test_the_code_is_taken_from_examples_that_are_built():
         shown += [
             re.sub(rf"^{other}.*|^.", "", block, flags=re.MULTILINE) for other in (r"\+", "-")
         ]
-    assert shown
+    assert len(shown) >= 3
     for block in shown:
         assert any(squeezed(block) in example for example in examples), block
 
