@@ -18,19 +18,20 @@ namespace {
 // The job itself claims it again. This only finds out, while the user is still there, that it can.
 RunDirectory settle_directory(Job& job) {
   LaunchOptions& options = job.request.options;
-  if (!options.run_dir.empty() && job.meeting().nodes.max > 1 && !options.has_hosts()) {
-    fs::create_directories(options.run_dir);  // it may be the coordinator's
-  } else if (options.run_dir.empty()) {
+  if (options.run_dir.empty()) {
     const std::string& name = job.request.name;
     options.run_dir = RunDirectory::claim_default(
                           name.empty() ? fs::path(job.request.target.at(0)).stem().native() : name)
                           .root();
-    options.resume = true;
-  } else if (!std::exchange(options.resume, true)) {
-    RunDirectory::claim(options.run_dir);
-  } else {
+  } else if (job.meeting().nodes.max > 1 && !options.has_hosts()) {
+    fs::create_directories(options.run_dir);  // it may be the coordinator's
+    return RunDirectory(options.run_dir);
+  } else if (options.resume) {
     RunDirectory::reclaim(options.run_dir);
+  } else {
+    RunDirectory::claim(options.run_dir);
   }
+  options.resume = true;
   return RunDirectory(options.run_dir);
 }
 

@@ -8,11 +8,14 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 ROOT = Path(__file__).resolve().parents[2]
 DTRAIN = [str(ROOT / "build" / "bin" / "dtrain"), "launch"]
 TORCHRUN = [str(Path(sys.executable).with_name("torchrun")), "--local-addr=127.0.0.1"]
 ENVIRONMENT = {**os.environ, "PYTHON_EXEC": sys.executable, "GLOO_SOCKET_IFNAME": "lo"}
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,9 @@ class Row:
         return f"| {' | '.join(cells)} |"
 
 
-def interleave(rounds: int, *sides: Callable[[], float], warm_up: bool = True) -> list[list[float]]:
+def interleave(
+    rounds: int, *sides: Callable[[], Result], warm_up: bool = True
+) -> list[list[Result]]:
     """The sides take turns, so that all meet the same noise. A first round warms the caches."""
     results = [[side() for side in sides] for _ in range(rounds + warm_up)][warm_up:]
     return [list(column) for column in zip(*results)]

@@ -88,14 +88,18 @@ def run(rounds: int) -> Iterator[Row]:
     )
     yield Row("SIGKILL to next step, `convnet`", "ms", 15, *times)
 
-    runs = [
-        [stretch(command, kills) for command in (OURS, THEIRS) for kills in (True, False)]
-        for _ in range(rounds)
-    ]
-    own_killed, own, their_killed, their = (
-        [one.milliseconds_per_step() for one in side] for side in zip(*runs)
+    sides = interleave(
+        rounds,
+        lambda: stretch(OURS, kills=True),
+        lambda: stretch(OURS, kills=False),
+        lambda: stretch(THEIRS, kills=True),
+        lambda: stretch(THEIRS, kills=False),
+        warm_up=False,
     )
-    calm = [killed.milliseconds_per_calm_step() for killed, *_ in runs]
+    own_killed, own, their_killed, their = (
+        [one.milliseconds_per_step() for one in side] for side in sides
+    )
+    calm = [killed.milliseconds_per_calm_step() for killed in sides[0]]
     yield Row("step with a kill every 5 s (peer: unbroken)", "ms", 0.9, own_killed, own)
     yield Row("the same (peer: its own steps between kills)", "ms", 0.9, own_killed, calm)
     yield Row("torchrun with a kill every 5 s (peer: unbroken)", "ms", None, their_killed, their)

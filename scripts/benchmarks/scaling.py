@@ -47,7 +47,9 @@ def data(scale: int) -> list[str]:
 
 
 def tenfold(rounds: int, work: str, command: Callable[[int], list[str]]) -> Iterator[Row]:
-    large, small = zip(*((cost(command(10)), cost(command(1))) for _ in range(rounds)))
+    large, small = interleave(
+        rounds, lambda: cost(command(10)), lambda: cost(command(1)), warm_up=False
+    )
     for index, unit in enumerate(("ms", "MiB")):
         sides = [[one[index] for one in side] for side in (large, small)]
         yield Row(f"10 times the {work} (peer: once)", unit, 0.09, *sides)

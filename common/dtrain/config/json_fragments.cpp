@@ -18,11 +18,9 @@ constexpr std::string_view kNumeral = "^[-+]?[0-9._]+([eE][-+]?[0-9]+)?$";
 std::string in_any_case(const std::vector<std::string>& words) {
   std::string pattern;
   for (const char letter : join(words, "|")) {
-    if (letter >= 'a' && letter <= 'z') {
-      pattern += {'[', letter, static_cast<char>(letter - 'a' + 'A'), ']'};
-    } else {
-      pattern += letter;
-    }
+    const std::string one(1, letter);
+    const std::string upper = to_upper(one);
+    pattern += upper == one ? one : std::string{'[', letter, upper[0], ']'};
   }
   return "^(" + pattern + ")$";
 }
