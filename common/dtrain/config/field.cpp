@@ -14,6 +14,18 @@ namespace {
 
 using Kind = Node::Kind;
 using Shape = Binding::Shape;
+using Schema = decltype(Binding::json_schema);
+
+std::string any_scalar() { return R"({"type": ["string", "number", "boolean", "null"]})"; }
+
+template <class Values>
+Schema schema_for(const Values& values) {
+  return [values] { return schema_of(values); };
+}
+
+Schema either(const Schema& first, const Schema& second) {
+  return [first, second] { return strf(R"({{"anyOf": [{}, {}]}})", first(), second()); };
+}
 
 [[noreturn]] void reject_node(const std::string& type, const Node& node) {
   if (node.kind == Kind::kScalar) reject(type, node.text);
@@ -75,7 +87,7 @@ template <class Value, class Range>
 Binding required(Value& target, Range range) {
   return {describe(range), Shape::kScalar,
           [&target, range](const Node& node, const fs::path&) { target = read(node, range); },
-          [&target] { return write(target); }, schema_of(range)};
+          [&target] { return write(target); }, schema_for(range)};
 }
 
 template <class Value, class Range>
@@ -85,11 +97,11 @@ Binding nullable(std::optional<Value>& target, Range range) {
             target = node.kind == Kind::kNull ? std::nullopt : std::optional(read(node, range));
           },
           [&target] { return target ? write(*target) : Node{}; },
-          strf(R"({{"anyOf": [{}, {{"type": "null"}}]}})", schema_of(range))};
+          either(schema_for(range), [] { return R"({"type": "null"})"; })};
 }
 
 template <class Value, class ReadItem>
-Binding list(std::vector<Value>& target, const std::string& type, const std::string& item_schema,
+Binding list(std::vector<Value>& target, const std::string& type, const Schema& item_schema,
              const ReadItem& read_item) {
   return {type, Shape::kList,
           [&target, type, read_item](const Node& node, const fs::path&) {
@@ -102,17 +114,19 @@ Binding list(std::vector<Value>& target, const std::string& type, const std::str
             for (const Value& item : target) node.items.push_back(write(item));
             return node;
           },
-          strf(R"({{"type": ["array", "null"], "items": {}}})", item_schema)};
+          [item_schema] {
+            return strf(R"({{"type": ["array", "null"], "items": {}}})", item_schema());
+          }};
 }
 
 template <class Value, class ReadItem>
-Binding list_or_item(std::vector<Value>& target, const std::string& type,
-                     const std::string& item_schema, const ReadItem& read_item) {
+Binding list_or_item(std::vector<Value>& target, const std::string& type, const Schema& item_schema,
+                     const ReadItem& read_item) {
   Binding binding = list(target, type, item_schema, read_item);
   binding.assign = [assign = binding.assign](const Node& node, const fs::path& base) {
     assign(node.kind == Kind::kScalar ? Node{.kind = Kind::kList, .items = {node}} : node, base);
   };
-  binding.json_schema = strf(R"({{"anyOf": [{}, {}]}})", binding.json_schema, item_schema);
+  binding.json_schema = either(binding.json_schema, item_schema);
   return binding;
 }
 
@@ -147,7 +161,7 @@ Binding boolean(bool& target) {
             if (!value) reject_node(type, node);
             target = *value;
           },
-          [&target] { return Node::scalar(target ? "true" : "false"); }, schema_of_boolean()};
+          [&target] { return Node::scalar(target ? "true" : "false"); }, schema_of_boolean};
 }
 
 Binding integer(std::int64_t& target, IntegerRange range) { return required(target, range); }
@@ -160,12 +174,12 @@ Binding integer(std::optional<std::int64_t>& target, IntegerRange range) {
 Binding number(std::optional<double>& target, NumberRange range) { return nullable(target, range); }
 
 Binding integers(std::vector<std::int64_t>& target, IntegerRange range) {
-  return list_or_item(target, "a list of integers", schema_of(range),
+  return list_or_item(target, "a list of integers", schema_for(range),
                       [range](const Node& item) { return read(item, range); });
 }
 
 Binding numbers(std::vector<double>& target, NumberRange range) {
-  return list_or_item(target, "a list of numbers", schema_of(range),
+  return list_or_item(target, "a list of numbers", schema_for(range),
                       [range](const Node& item) { return read(item, range); });
 }
 
@@ -174,11 +188,11 @@ Binding text(std::string& target, const std::string& type, const Check& check) {
           [&target, type, check](const Node& node, const fs::path&) {
             target = node.kind == Kind::kNull ? "" : read_text(node, type, check);
           },
-          [&target] { return write(target); }, kAnyScalar};
+          [&target] { return write(target); }, any_scalar};
 }
 
 Binding texts(std::vector<std::string>& target, const Check& check) {
-  return list(target, "a list such as [a, b]", kAnyScalar,
+  return list(target, "a list such as [a, b]", any_scalar,
               [check](const Node& item) { return read_text(item, "a list of words", check); });
 }
 
@@ -193,7 +207,7 @@ Binding words(std::vector<std::string>& target, const Check& check) {
     }
     assign(list, base);
   };
-  binding.json_schema = strf(R"({{"anyOf": [{}, {}]}})", binding.json_schema, kAnyScalar);
+  binding.json_schema = either(binding.json_schema, any_scalar);
   return binding;
 }
 
@@ -205,7 +219,7 @@ Binding path(fs::path& target) {
             if (scalar_text(node, type).empty()) reject_node(type, node);
             target = resolve(node.text, base);
           },
-          [&target] { return target.empty() ? Node{} : write(target.native()); }, kAnyScalar};
+          [&target] { return target.empty() ? Node{} : write(target.native()); }, any_scalar};
 }
 
 Binding variables(std::map<std::string, std::string>& target) {
@@ -226,14 +240,17 @@ Binding variables(std::map<std::string, std::string>& target) {
               node.items.emplace_back(write(value)).key = name;
             return node;
           },
-          strf(R"({{"type": ["object", "null"], "additionalProperties": {}}})", kAnyScalar)};
+          [] {
+            return strf(R"({{"type": ["object", "null"], "additionalProperties": {}}})",
+                        any_scalar());
+          }};
 }
 
 Binding choice(const std::vector<std::string>& names, const std::function<void(std::size_t)>& set,
                const std::function<std::size_t()>& get) {
   return {"one of " + join(names, ", "), Shape::kScalar,
           [names, set](const Node& node, const fs::path&) { set(read_choice(node, names)); },
-          [names, get] { return write(names.at(get())); }, schema_of(names)};
+          [names, get] { return write(names.at(get())); }, schema_for(names)};
 }
 
 Binding choice(std::string& target, const std::vector<std::string>& names) {
@@ -245,7 +262,7 @@ Binding choice(std::string& target, const std::vector<std::string>& names) {
 }
 
 Binding choices(std::vector<std::string>& target, const std::vector<std::string>& names) {
-  return list_or_item(target, "a list of " + join(names, ", "), schema_of(names),
+  return list_or_item(target, "a list of " + join(names, ", "), schema_for(names),
                       [names](const Node& item) { return names[read_choice(item, names)]; });
 }
 

@@ -23,7 +23,7 @@ struct Binding {
   /// A relative path is relative to `base`.
   std::function<void(const Node& value, const fs::path& base)> assign;
   std::function<Node()> current;
-  std::string json_schema;  ///< What it takes, for editors.
+  std::function<std::string()> json_schema;  ///< What it takes, for editors.
 };
 
 /// How a setting appears on the command line.

@@ -5,8 +5,6 @@
 // The JSON Schema of each kind of value.
 namespace dtrain::config {
 
-inline constexpr const char* kAnyScalar = R"({"type": ["string", "number", "boolean", "null"]})";
-
 std::string schema_of(IntegerRange range);
 std::string schema_of(NumberRange range);
 std::string schema_of(const std::vector<std::string>& names);

@@ -41,7 +41,7 @@ std::string json_schema() {
     const std::string initial = default_of(field);
     Json entry{{"description",
                 initial.empty() ? field.help : strf("{} Default: {}", field.help, initial)}};
-    entry.update(Json::parse(field.binding.json_schema));
+    entry.update(Json::parse(field.binding.json_schema()));
     (parts.size() > 1 ? root["properties"][parts[0]] : root)["properties"][parts.back()] = entry;
   }
   return to_text(root, 1) + '\n';
