@@ -32,9 +32,14 @@ add_test(NAME unit COMMAND unit-tests --gtest_brief=1)
 dtrain_executable(store-load ${PROJECT_SOURCE_DIR}/scripts/benchmarks/store_load.cpp)
 target_link_libraries(store-load PRIVATE dtrain_store)
 
+add_library(slow-disk MODULE e2e/programs/slow_disk.cpp)
+dtrain_compile_options(slow-disk)
+set_target_properties(slow-disk PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+
 if(DTRAIN_BUILD_WORKER)
   dtrain_torch_executable(library-tests
     worker/batch_norm_test.cpp
+    worker/checkpointer_test.cpp
     worker/data_test.cpp
     worker/ddp_test.cpp
     worker/group_test.cpp

@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("DTRAIN_TEST_BIN", ROOT / "build" / "bin"))
 DTRAIN = BIN / "dtrain"
 WORKER = BIN / "dtrain-worker"
+SLOW_DISK = {"LD_PRELOAD": str(BIN / "slow-disk.so")}
 TORCHRUN = Path(sys.executable).with_name("torchrun")
 PROGRAMS = Path(__file__).with_name("programs")
 SMOKE = ROOT / "configs" / "smoke.yaml"

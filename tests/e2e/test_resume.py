@@ -9,7 +9,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from harness import DTRAIN, ROOT, SMOKE, WORKER, free_port
+from harness import DTRAIN, ROOT, SLOW_DISK, SMOKE, WORKER, free_port
 from reference import largest_difference, make_model, weights
 from safetensors.torch import load_file
 
@@ -216,9 +216,9 @@ def test_a_non_finite_loss_names_step_and_rank_and_spares_good_state(launch, con
     for split in ("train", "test"):
         np.save(tmp_path / f"{split}_images.npy", images)
         np.save(tmp_path / f"{split}_labels.npy", np.arange(400) % 2)
-    job = launch(
-        3, "--max-restarts=3", config, "data={format: npy, path: .}", "checkpoint.every_steps=4"
-    ).finish(1)
+    arguments = [config, "data={format: npy, path: .}", "checkpoint.every_steps=4"]
+    # Step 4 is still being written when step 6 fails.
+    job = launch(3, "--max-restarts=3", *arguments, env=SLOW_DISK).finish(1)
     assert "not finite (nan) at step 6 on rank 2" in job.summary["root_cause"]["detail"]
     assert (job.summary["root_cause"]["rank"], job.summary["restarts"]) == (2, 0)
     assert saved_steps(job) == [4]

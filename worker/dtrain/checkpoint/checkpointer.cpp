@@ -138,7 +138,7 @@ Checkpointer::Decision Checkpointer::check_in() {
   const auto bad =
       std::ranges::find_if_not(losses, [](double loss) { return std::isfinite(loss); });
   if (bad != losses.end())
-    refuse_non_finite(step_ + 1 - (losses.end() - bad), own[bad - losses.begin()].item<double>());
+    refuse_loss(step_ + 1 - (losses.end() - bad), own[bad - losses.begin()].item<double>());
   losses_.clear();
   since_check_in_ = {};
   next_check_in_ = step_ + std::llround(fields[kStepsToNext]);
@@ -148,28 +148,34 @@ Checkpointer::Decision Checkpointer::check_in() {
           {losses.begin(), losses.end()}};
 }
 
-void Checkpointer::refuse_non_finite(std::int64_t step, double own_loss) const {
+void Checkpointer::refuse_loss(std::int64_t step, double own_loss) {
   const std::vector<double> losses = group_.all_gather(own_loss);
   const auto bad =
       std::ranges::find_if_not(losses, [](double loss) { return std::isfinite(loss); });
   const int member = bad == losses.end() ? 0 : static_cast<int>(bad - losses.begin());
   const int rank = group_.broadcast(group_.job_rank(), member);
+  wait_for_disk();
   throw NonFiniteError(strf("the loss is not finite ({}) at step {} on rank {}; lower the learning "
-                            "rate or look for a bad "
-                            "sample. Nothing from that step on was saved",
+                            "rate or look for a bad sample. Nothing from that step on was saved",
                             std::isnan(losses[member]) ? "nan" : "inf", step, rank),
                        rank);
 }
 
+// The loss was still finite, but its gradient need not have been.
+void Checkpointer::check_parameters() {
+  const std::vector<std::string> names = group_.all_gather(find_non_finite_parameter());
+  const auto bad = std::ranges::find_if_not(names, &std::string::empty);
+  if (bad == names.end()) return;
+  const int rank = group_.broadcast(group_.job_rank(), static_cast<int>(bad - names.begin()));
+  wait_for_disk();
+  throw NonFiniteError(strf("{} is not finite after step {} on rank {}; lower the learning rate. "
+                            "That state was not saved",
+                            printable(*bad), step_, rank),
+                       rank);
+}
+
 void Checkpointer::take_snapshot(bool to_disk, const std::optional<Score>& score) {
-  // The loss was still finite, but its gradient need not have been.
-  if (const std::string name = to_disk ? find_non_finite_parameter() : ""; !name.empty()) {
-    const int rank = group_.job_rank() - group_.rank();
-    throw NonFiniteError(strf("{} is not finite after step {} on rank {}; lower the learning rate. "
-                              "That state was not saved",
-                              printable(name), step_, rank),
-                         rank);
-  }
+  if (to_disk) check_parameters();
   if (options_.folder.empty()) return;
   report_phase(Phase::kSaving);
   const Clock::time_point began = Clock::now();
@@ -191,10 +197,15 @@ void Checkpointer::take_snapshot(bool to_disk, const std::optional<Score>& score
 void Checkpointer::save() {
   if (!losses_.empty()) check_in();
   if (step_ > last_saved_) take_snapshot(/*to_disk=*/true, std::nullopt);
+  wait_for_disk();
+}
+
+// Every rank waits: one that ended now would have the launcher stop the writer.
+void Checkpointer::wait_for_disk() {
   report_phase(Phase::kSaving);
   saved_step();
   report_phase(Phase::kWaiting);
-  group_.barrier();  // a rank that ended now would have the launcher stop the writer
+  group_.barrier();
 }
 
 std::int64_t Checkpointer::saved_step() { return archive_ ? archive_->flush() : 0; }

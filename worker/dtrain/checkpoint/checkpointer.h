@@ -68,8 +68,9 @@ class Checkpointer : public TrainingState {
   std::int64_t restore();
 
   /// Every rank calls this after every step, counting from 1. It returns false, on all of them at
-  /// the same step and with the state saved, when the job is to stop. Throws NonFiniteError, before
-  /// such a state could be saved. A save that fails is a warning.
+  /// the same step and with the state saved, when the job is to stop. Throws NonFiniteError, on all
+  /// of them, before such a state could be saved and once earlier saves are on the disk. A save
+  /// that fails is a warning.
   [[nodiscard]] bool after_step(std::int64_t step, const StepEnd& end = {});
 
   /// Saves the state of the last step, unless that is done, and waits until it is on the disk. A
@@ -96,7 +97,9 @@ class Checkpointer : public TrainingState {
   std::int64_t steps_until_next_check_in() const;
   bool confer(const StepEnd& end, bool save_is_due);
   Decision check_in();
-  [[noreturn]] void refuse_non_finite(std::int64_t step, double own_loss) const;
+  [[noreturn]] void refuse_loss(std::int64_t step, double own_loss);
+  void check_parameters();
+  void wait_for_disk();
   void take_snapshot(bool to_disk, const std::optional<Score>& score);
 
   CheckpointOptions options_;
