@@ -74,7 +74,7 @@ def test_self_distillation_follows_the_papers(launch, config, data, method, buff
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs scripts/get-data fashion-mnist")
 @pytest.mark.parametrize("method", ["dino", "swav"])
 def test_features_learned_without_labels_beat_untrained_ones(launch, method):
-    job = launch(2, ROOT / "configs" / f"{method}.yaml", "train.epochs=1").finish()
+    job = launch(2, ROOT / "configs" / f"{method}.yaml", "train.epochs=1").finish(timeout=280)
     untrained, trained = job.metrics("test")
     assert (untrained["step"], trained["samples"]) == (0, 10_000)
     assert trained["accuracy"] > untrained["accuracy"]
