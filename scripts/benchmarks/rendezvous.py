@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import socket
 import subprocess
 import time
 from collections.abc import Iterator
 
-from benchmarks.measure import DTRAIN, ENVIRONMENT, Row
+from benchmarks.measure import DTRAIN, ENVIRONMENT, Row, interleave
 
 SIZES = (64, 256, 1024)
 
@@ -31,8 +32,9 @@ def milliseconds_per_node(nodes: int) -> float:
 
 
 def run(rounds: int) -> Iterator[Row]:
-    times = list(zip(*([milliseconds_per_node(size) for size in SIZES] for _ in range(rounds))))
+    sides = [functools.partial(milliseconds_per_node, size) for size in SIZES]
+    smallest, *larger = interleave(rounds, *sides, warm_up=False)
     # Linear growth keeps the time per node as it is, for a ratio of 1.
-    for size, measured in zip(SIZES[1:], times[1:]):
+    for size, measured in zip(SIZES[1:], larger):
         work = f"job of {size} nodes, per node (peer: {SIZES[0]} nodes)"
-        yield Row(work, "ms", 0.67, list(measured), list(times[0]))
+        yield Row(work, "ms", 0.67, measured, smallest)
