@@ -16,8 +16,6 @@ using Kind = Node::Kind;
 using Shape = Binding::Shape;
 using Schema = decltype(Binding::json_schema);
 
-std::string any_scalar() { return R"({"type": ["string", "number", "boolean", "null"]})"; }
-
 template <class Values>
 Schema schema_for(const Values& values) {
   return [values] { return schema_of(values); };
@@ -188,11 +186,11 @@ Binding text(std::string& target, const std::string& type, const Check& check) {
           [&target, type, check](const Node& node, const fs::path&) {
             target = node.kind == Kind::kNull ? "" : read_text(node, type, check);
           },
-          [&target] { return write(target); }, any_scalar};
+          [&target] { return write(target); }, schema_of_scalar};
 }
 
 Binding texts(std::vector<std::string>& target, const Check& check) {
-  return list(target, "a list such as [a, b]", any_scalar,
+  return list(target, "a list such as [a, b]", schema_of_scalar,
               [check](const Node& item) { return read_text(item, "a list of words", check); });
 }
 
@@ -207,7 +205,7 @@ Binding words(std::vector<std::string>& target, const Check& check) {
     }
     assign(list, base);
   };
-  binding.json_schema = either(binding.json_schema, any_scalar);
+  binding.json_schema = either(binding.json_schema, schema_of_scalar);
   return binding;
 }
 
@@ -219,7 +217,7 @@ Binding path(fs::path& target) {
             if (scalar_text(node, type).empty()) reject_node(type, node);
             target = resolve(node.text, base);
           },
-          [&target] { return target.empty() ? Node{} : write(target.native()); }, any_scalar};
+          [&target] { return target.empty() ? Node{} : write(target.native()); }, schema_of_scalar};
 }
 
 Binding variables(std::map<std::string, std::string>& target) {
@@ -242,7 +240,7 @@ Binding variables(std::map<std::string, std::string>& target) {
           },
           [] {
             return strf(R"({{"type": ["object", "null"], "additionalProperties": {}}})",
-                        any_scalar());
+                        schema_of_scalar());
           }};
 }
 

@@ -49,4 +49,6 @@ std::string schema_of_boolean() {
                       in_any_case({"true", "false", "yes", "no", "on", "off"}));
 }
 
+std::string schema_of_scalar() { return R"({"type": ["string", "number", "boolean", "null"]})"; }
+
 }  // namespace dtrain::config

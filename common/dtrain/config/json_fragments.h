@@ -9,5 +9,6 @@ std::string schema_of(IntegerRange range);
 std::string schema_of(NumberRange range);
 std::string schema_of(const std::vector<std::string>& names);
 std::string schema_of_boolean();
+std::string schema_of_scalar();
 
 }  // namespace dtrain::config
