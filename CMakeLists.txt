@@ -43,6 +43,7 @@ endif()
 
 add_subdirectory(common)
 add_subdirectory(rendezvous)
+add_subdirectory(runtime)
 add_subdirectory(launcher)
 if(DTRAIN_BUILD_WORKER OR DTRAIN_SANITIZE)
   add_subdirectory(worker)

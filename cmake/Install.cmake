@@ -21,7 +21,7 @@ install(TARGETS dtrain-worker DESTINATION bin COMPONENT worker)
 install(DIRECTORY configs docs DESTINATION share/dtrain COMPONENT worker)
 install(FILES LICENSE README.md DESTINATION share/dtrain COMPONENT worker)
 
-install(TARGETS dtrain_train dtrain_parallel dtrain_formats dtrain_common dtrain_contract dtrain_supervisor dtrain_policy dtrain_store dtrain_asio
+install(TARGETS dtrain_train dtrain_parallel dtrain_formats dtrain_common dtrain_runtime dtrain_launcher dtrain_policy dtrain_store dtrain_asio
   EXPORT dtrain DESTINATION lib COMPONENT library)
 install(DIRECTORY common/dtrain worker/dtrain DESTINATION include COMPONENT library FILES_MATCHING PATTERN *.h)
 install(EXPORT dtrain NAMESPACE dtrain:: FILE dtrainTargets.cmake DESTINATION lib/cmake/dtrain COMPONENT library)

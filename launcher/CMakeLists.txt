@@ -22,7 +22,7 @@ dtrain_library(dtrain_policy
   supervisor/straggler.cpp
   supervisor/supervisor.cpp
   supervisor/verdict.cpp)
-target_link_libraries(dtrain_policy PUBLIC dtrain_contract)
+target_link_libraries(dtrain_policy PUBLIC dtrain_runtime)
 
 set(python_files __main__.py dtrain_program.py dtrain_stacks.py dtrain_template.py sitecustomize.py)
 set(python_archive ${CMAKE_CURRENT_BINARY_DIR}/python_archive.inc)
@@ -34,7 +34,7 @@ add_custom_command(OUTPUT ${python_archive} DEPENDS ${python_files} VERBATIM
           -P ${PROJECT_SOURCE_DIR}/cmake/EmbedArchive.cmake)
 
 # The drivers around it, which own sockets, timers, signals and processes.
-dtrain_library(dtrain_supervisor
+dtrain_library(dtrain_launcher
   agent/agent.cpp
   agent/local_rank.cpp
   agent/oom_watch.cpp
@@ -71,11 +71,11 @@ dtrain_library(dtrain_supervisor
   remote/briefing.cpp
   remote/host_starter.cpp
   ${python_archive})
-target_include_directories(dtrain_supervisor PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(dtrain_supervisor PUBLIC dtrain_policy dtrain_store)
-target_compile_definitions(dtrain_supervisor PRIVATE
+target_include_directories(dtrain_launcher PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(dtrain_launcher PUBLIC dtrain_policy dtrain_store)
+target_compile_definitions(dtrain_launcher PRIVATE
   BOOST_PROCESS_USE_STD_FS BOOST_PROCESS_V2_DISABLE_NOTIFY_FORK)
-target_precompile_headers(dtrain_supervisor PRIVATE precompiled.h)
+target_precompile_headers(dtrain_launcher PRIVATE precompiled.h)
 
 dtrain_executable(dtrain
   cli/doctor_command.cpp
@@ -88,7 +88,7 @@ dtrain_executable(dtrain
   doctor/checks.cpp
   job/detach.cpp
   observe/history.cpp)
-target_link_libraries(dtrain PRIVATE dtrain_supervisor CLI11::CLI11)
+target_link_libraries(dtrain PRIVATE dtrain_launcher CLI11::CLI11)
 target_compile_definitions(dtrain PRIVATE DTRAIN_VERSION="${PROJECT_VERSION}")
 # Loading shared libraries would be most of the launcher's start-up time and memory.
 target_link_options(dtrain PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections,--strip-debug,--as-needed)

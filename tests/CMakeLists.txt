@@ -50,7 +50,7 @@ if(DTRAIN_BUILD_WORKER)
     worker/tcp_store_client_test.cpp
     worker/teacher_test.cpp
     worker/training_parts_test.cpp)
-  target_link_libraries(library-tests PRIVATE dtrain_contract GTest::gmock_main)
+  target_link_libraries(library-tests PRIVATE dtrain_runtime GTest::gmock_main)
   set_target_properties(library-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
 
   dtrain_torch_executable(parallel-program worker/parallel_program.cpp)

@@ -17,7 +17,7 @@ endif()
 dtrain_library(dtrain_train)
 add_library(dtrain::dtrain ALIAS dtrain_train)
 set_target_properties(dtrain_train PROPERTIES EXPORT_NAME dtrain)
-target_link_libraries(dtrain_train PUBLIC dtrain_formats LibTorch::LibTorch PRIVATE dtrain_contract ZLIB::ZLIB ${CMAKE_DL_LIBS})
+target_link_libraries(dtrain_train PUBLIC dtrain_formats LibTorch::LibTorch PRIVATE dtrain_runtime ZLIB::ZLIB ${CMAKE_DL_LIBS})
 target_link_options(dtrain_train INTERFACE LINKER:--undefined=dtrain_fork_mark)
 target_precompile_headers(dtrain_train PRIVATE precompiled.h)
 
@@ -64,7 +64,7 @@ endif()
 dtrain_library(dtrain_parallel dtrain/parallel.cpp)
 add_library(dtrain::parallel ALIAS dtrain_parallel)
 set_target_properties(dtrain_parallel PROPERTIES EXPORT_NAME parallel)
-target_link_libraries(dtrain_parallel PUBLIC dtrain_train PRIVATE dtrain_supervisor)
+target_link_libraries(dtrain_parallel PUBLIC dtrain_train PRIVATE dtrain_launcher)
 
 # A program of ours that uses the library, and shares its precompiled header.
 function(dtrain_torch_executable target)
@@ -75,7 +75,7 @@ endfunction()
 
 dtrain_torch_executable(dtrain-worker main.cpp probe.cpp)
 target_compile_definitions(dtrain-worker PRIVATE DTRAIN_VERSION="${PROJECT_VERSION}" DTRAIN_HAS_NCCL=$<BOOL:${DTRAIN_NCCL_HEADERS}>)
-target_link_libraries(dtrain-worker PRIVATE dtrain_contract)
+target_link_libraries(dtrain-worker PRIVATE dtrain_runtime)
 target_link_options(dtrain-worker PRIVATE -rdynamic)  # names in the stack of a crash
 
 if(DTRAIN_BUILD_TESTS)

@@ -19,7 +19,7 @@
 #include "dtrain/text.h"
 #include "dtrain/train/trainer.h"
 #include "probe.h"
-#include "rendezvous/rank_environment.h"
+#include "runtime/rank_environment.h"
 
 DTRAIN_FORKS_IN_MAIN;
 

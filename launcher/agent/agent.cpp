@@ -8,7 +8,7 @@
 #include "dtrain/text.h"
 #include "launcher/network/addresses.h"
 #include "launcher/plan/resolve.h"
-#include "rendezvous/wire.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "launcher/output/rank_output.h"
 #include "launcher/supervisor/messages.h"
-#include "rendezvous/progress.h"
+#include "runtime/progress.h"
 
 namespace dtrain::launch {
 

@@ -13,7 +13,7 @@
 #include "launcher/cli/commands.h"
 #include "launcher/doctor/checks.h"
 #include "launcher/plan/resolve.h"
-#include "rendezvous/descriptor_passing.h"
+#include "runtime/descriptor_passing.h"
 
 namespace dtrain::launch {
 namespace {

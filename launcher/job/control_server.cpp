@@ -2,7 +2,7 @@
 
 #include <boost/asio/write.hpp>
 
-#include "rendezvous/wire.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch {
 

@@ -10,7 +10,7 @@
 #include "dtrain/run_directory.h"
 #include "dtrain/text.h"
 #include "launcher/job/run_job.h"
-#include "rendezvous/descriptor_passing.h"
+#include "runtime/descriptor_passing.h"
 
 namespace dtrain::launch {
 namespace {

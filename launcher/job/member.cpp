@@ -10,7 +10,7 @@
 #include "launcher/job/frontend.h"
 #include "launcher/network/dialer.h"
 #include "launcher/supervisor/lease.h"
-#include "rendezvous/wire.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch {
 namespace {

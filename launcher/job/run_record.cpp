@@ -13,7 +13,7 @@
 #include "dtrain/error.h"
 #include "dtrain/text.h"
 #include "launcher/plan/resolve.h"
-#include "rendezvous/error_file.h"
+#include "runtime/error_file.h"
 
 namespace dtrain::launch {
 namespace {

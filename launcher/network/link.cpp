@@ -3,8 +3,8 @@
 #include "dtrain/text.h"
 #include "launcher/network/protocol.h"
 #include "launcher/plan/resolve.h"
-#include "rendezvous/descriptor_passing.h"
-#include "rendezvous/wire.h"
+#include "runtime/descriptor_passing.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "dtrain/overloaded.h"
 #include "dtrain/text.h"
-#include "rendezvous/wire.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch {
 

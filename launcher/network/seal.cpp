@@ -2,7 +2,7 @@
 
 #include <boost/hash2/sha2.hpp>
 
-#include "rendezvous/wire.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch {
 namespace {

@@ -8,7 +8,7 @@
 #include <array>
 
 #include "dtrain/text.h"
-#include "rendezvous/wire.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch {
 namespace {

@@ -7,7 +7,7 @@
 #include "dtrain/json.h"
 #include "dtrain/terminal.h"
 #include "dtrain/text.h"
-#include "rendezvous/progress.h"
+#include "runtime/progress.h"
 
 namespace dtrain::launch {
 namespace {

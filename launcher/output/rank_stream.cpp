@@ -8,7 +8,7 @@
 #include <array>
 #include <cstdlib>
 
-#include "rendezvous/descriptor_passing.h"
+#include "runtime/descriptor_passing.h"
 
 namespace dtrain::launch {
 namespace {

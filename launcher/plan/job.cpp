@@ -2,7 +2,7 @@
 
 #include "dtrain/config/scalar.h"
 #include "launcher/network/seal.h"
-#include "rendezvous/wire.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch {
 

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "dtrain/files.h"
-#include "rendezvous/rank_environment.h"
+#include "runtime/rank_environment.h"
 
 namespace dtrain::launch {
 

@@ -4,8 +4,8 @@
 
 #include "dtrain/config/launch_syntax.h"
 #include "dtrain/text.h"
-#include "rendezvous/error_file.h"
-#include "rendezvous/progress.h"
+#include "runtime/error_file.h"
+#include "runtime/progress.h"
 
 namespace dtrain::launch {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "rendezvous/rank_environment.h"
+#include "runtime/rank_environment.h"
 
 namespace dtrain::launch {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "launcher/plan/numa.h"
-#include "rendezvous/rank_environment.h"
+#include "runtime/rank_environment.h"
 
 namespace dtrain::launch {
 

@@ -3,8 +3,8 @@
 #include <array>
 #include <cerrno>
 
-#include "rendezvous/descriptor_passing.h"
-#include "rendezvous/wire.h"
+#include "runtime/descriptor_passing.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch {
 

@@ -1,8 +1,8 @@
 #include "launcher/process/fork_template.h"
 
 #include "launcher/process/spawn.h"
-#include "rendezvous/descriptor_passing.h"
-#include "rendezvous/wire.h"
+#include "runtime/descriptor_passing.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch {
 

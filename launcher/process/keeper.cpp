@@ -12,8 +12,8 @@
 #include "launcher/process/fork_template.h"
 #include "launcher/process/process_tree.h"
 #include "launcher/process/spawn.h"
-#include "rendezvous/leftovers.h"
-#include "rendezvous/wire.h"
+#include "runtime/leftovers.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch {
 namespace {

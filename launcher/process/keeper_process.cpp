@@ -16,9 +16,9 @@
 #include "launcher/clock.h"
 #include "launcher/process/keeper.h"
 #include "launcher/process/process_tree.h"
-#include "rendezvous/descriptor_passing.h"
-#include "rendezvous/fork_protocol.h"
-#include "rendezvous/fork_server.h"
+#include "runtime/descriptor_passing.h"
+#include "runtime/fork_protocol.h"
+#include "runtime/fork_server.h"
 
 namespace dtrain::launch {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "dtrain/files.h"
 #include "launcher/event_loop.h"
-#include "rendezvous/rank_environment.h"
+#include "runtime/rank_environment.h"
 
 namespace dtrain::launch {
 

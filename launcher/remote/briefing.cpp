@@ -7,7 +7,7 @@
 #include "dtrain/error.h"
 #include "dtrain/text.h"
 #include "launcher/network/protocol.h"
-#include "rendezvous/wire.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch {
 namespace {

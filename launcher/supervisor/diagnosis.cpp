@@ -9,7 +9,7 @@
 #include "dtrain/signals.h"
 #include "dtrain/terminal.h"
 #include "dtrain/text.h"
-#include "rendezvous/error_file.h"
+#include "runtime/error_file.h"
 
 namespace dtrain::launch {
 namespace {

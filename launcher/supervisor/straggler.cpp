@@ -5,7 +5,7 @@
 
 #include "dtrain/signals.h"
 #include "dtrain/text.h"
-#include "rendezvous/progress.h"
+#include "runtime/progress.h"
 
 namespace dtrain::launch {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <csignal>
 
-#include "rendezvous/error_file.h"
+#include "runtime/error_file.h"
 #include "tests/support.h"
 
 namespace dtrain::launch {

@@ -1,4 +1,4 @@
-#include "rendezvous/wire.h"
+#include "runtime/wire.h"
 
 #include "launcher/process/keeper_messages.h"
 #include "tests/support.h"

@@ -9,7 +9,7 @@
 #include "dtrain/run_directory.h"
 #include "dtrain/runtime/liveness.h"
 #include "dtrain/text.h"
-#include "rendezvous/rank_environment.h"
+#include "runtime/rank_environment.h"
 
 namespace dtrain {
 namespace {

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <limits>
 
-#include "rendezvous/progress.h"
+#include "runtime/progress.h"
 
 namespace dtrain::detail {
 namespace {

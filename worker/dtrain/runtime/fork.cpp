@@ -1,6 +1,6 @@
 #include "dtrain/runtime/fork.h"
 
-#include "rendezvous/fork_server.h"
+#include "runtime/fork_server.h"
 
 extern "C" {
 

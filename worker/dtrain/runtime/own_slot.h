@@ -1,6 +1,6 @@
 #pragma once
 
-#include "rendezvous/progress.h"
+#include "runtime/progress.h"
 
 namespace dtrain::detail {
 

@@ -12,9 +12,9 @@
 #include "dtrain/checkpoint/checkpointer.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
-#include "rendezvous/error_file.h"
-#include "rendezvous/leftovers.h"
-#include "rendezvous/rank_environment.h"
+#include "runtime/error_file.h"
+#include "runtime/leftovers.h"
+#include "runtime/rank_environment.h"
 
 namespace dtrain {
 namespace {

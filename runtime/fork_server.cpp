@@ -1,4 +1,4 @@
-#include "rendezvous/fork_server.h"
+#include "runtime/fork_server.h"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -10,9 +10,9 @@
 
 #include "dtrain/cpus.h"
 #include "dtrain/text.h"
-#include "rendezvous/descriptor_passing.h"
-#include "rendezvous/fork_protocol.h"
-#include "rendezvous/wire.h"
+#include "runtime/descriptor_passing.h"
+#include "runtime/fork_protocol.h"
+#include "runtime/wire.h"
 
 namespace dtrain::forking {
 namespace {

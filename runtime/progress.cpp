@@ -1,4 +1,4 @@
-#include "rendezvous/progress.h"
+#include "runtime/progress.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-#include "rendezvous/error_file.h"
+#include "runtime/error_file.h"
 
 #include <nlohmann/json.hpp>
 

@@ -1,4 +1,4 @@
-#include "rendezvous/rank_environment.h"
+#include "runtime/rank_environment.h"
 
 #include <unistd.h>
 

@@ -1,4 +1,4 @@
-#include "rendezvous/descriptor_passing.h"
+#include "runtime/descriptor_passing.h"
 
 #include <fcntl.h>
 #include <sys/socket.h>

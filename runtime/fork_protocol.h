@@ -4,7 +4,7 @@
 #include <variant>
 #include <vector>
 
-#include "rendezvous/rank_environment.h"
+#include "runtime/rank_environment.h"
 
 // What a keeper and a template say to each other, as wire frames. A template is a program that has
 // done its slow loading and now forks ranks on request. launcher/python/dtrain_template.py is the
