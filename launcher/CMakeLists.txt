@@ -2,7 +2,7 @@
 dtrain_library(dtrain_policy
   cli/arguments.cpp
   network/protocol.cpp
-  network/seal.cpp
+  network/authenticator.cpp
   observe/chart.cpp
   observe/report.cpp
   observe/status.cpp
@@ -10,7 +10,7 @@ dtrain_library(dtrain_policy
   plan/hostlist.cpp
   plan/hosts.cpp
   plan/job.cpp
-  plan/meeting.cpp
+  plan/rendezvous.cpp
   plan/numa.cpp
   plan/rank_plan.cpp
   plan/scheduler.cpp
@@ -62,13 +62,13 @@ dtrain_library(dtrain_launcher
   plan/resolve.cpp
   plan/topology.cpp
   process/boost_process_support.cpp
-  process/channel.cpp
+  process/message_socket.cpp
   process/fork_template.cpp
   process/keeper.cpp
   process/keeper_process.cpp
   process/process_tree.cpp
   process/spawn.cpp
-  remote/briefing.cpp
+  remote/agent_spec.cpp
   remote/host_starter.cpp
   ${python_archive})
 target_include_directories(dtrain_launcher PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -126,7 +126,7 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
   }
 
   void reset() {
-    // One that has said nothing yet may be a node on its way to knock.
+    // One that has said nothing yet may be an agent whose first byte is on its way.
     for (const auto& [id, connection] : std::unordered_map(connections_)) {
       if (connection->is_admitted || !acceptor_.is_open()) close(connection);
     }
@@ -185,10 +185,10 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
 
   /// Decides on a connection's first bytes whether it is a client of the store.
   bool screen(const ConnectionPtr& connection) {
-    if (options_.on_knock && connection->undecoded == std::string_view(&options_.knock, 1)) {
+    if (options_.on_agent && connection->undecoded == std::string_view(&options_.agent_magic, 1)) {
       UniqueFd socket(connection->socket.release());
       close(connection);
-      options_.on_knock(std::move(socket));
+      options_.on_agent(std::move(socket));
       return false;
     }
     connection->is_admitted =

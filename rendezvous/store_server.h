@@ -33,9 +33,9 @@ struct ServerOptions {
   std::function<void(const std::string&)> log;
   /// Whether the peer on this socket may use the store. Without it, anyone may.
   std::function<bool(int socket)> admits;
-  /// A connection that opens with this byte alone is another protocol's, and goes to `on_knock`.
-  char knock = '\0';
-  std::function<void(UniqueFd socket)> on_knock;
+  /// A connection that opens with this byte alone is another protocol's, and goes to `on_agent`.
+  char agent_magic = '\0';
+  std::function<void(UniqueFd socket)> on_agent;
 };
 
 /// Serves a State to c10d TCPStore clients from the thread that runs `io`.

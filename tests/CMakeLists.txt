@@ -11,12 +11,12 @@ dtrain_executable(unit-tests
   unit/launch_syntax_test.cpp
   unit/ledger_test.cpp
   unit/line_merger_test.cpp
-  unit/meeting_test.cpp
+  unit/rendezvous_test.cpp
   unit/numa_test.cpp
   unit/observe_test.cpp
   unit/rank_plan_test.cpp
   unit/scenario_test.cpp
-  unit/seal_test.cpp
+  unit/authenticator_test.cpp
   unit/simulation_test.cpp
   unit/store_protocol_test.cpp
   unit/store_server_test.cpp

@@ -32,11 +32,11 @@ endfunction()
 
 dtrain_add_folder(checkpoint archive checkpointer safetensors snapshot_memory state_dict training_state)
 dtrain_add_folder(data arrays cifar10 dataset generated idx image_folder loader npy sampler transform)
-dtrain_add_folder(distributed backend collectives ddp gradient_reducer group shared_memory_backend shared_memory_setup)
+dtrain_add_folder(distributed backend collectives ddp gradient_reducer group shards shared_memory_backend shared_memory_setup)
 dtrain_add_folder(metrics evaluate metric)
 dtrain_add_folder(models layer_stack models resnet torchscript vit)
 dtrain_add_folder(nn batch_norm momentum_teacher norm_passes self_distillation sync_batch_norm)
-dtrain_add_folder(optim mixed_precision optimizer schedule shards state zero)
+dtrain_add_folder(optim mixed_precision optimizer schedule state zero)
 dtrain_add_folder(runtime crash_handler fork liveness rank_main stop_signals threads)
 dtrain_add_folder(train folds learner objective progress reporter settings trainer)
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <stdexcept>
+#include <string>
 
 namespace dtrain {
 
@@ -18,6 +19,15 @@ class InputError : public std::runtime_error {
 class PeerError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+};
+
+/// The loss or the weights are no longer numbers. Trying again would end the same way.
+class NonFiniteError : public std::runtime_error {
+ public:
+  NonFiniteError(const std::string& message, int job_rank)
+      : std::runtime_error(message), rank(job_rank) {}
+
+  int rank;  ///< On which it showed first.
 };
 
 }  // namespace dtrain

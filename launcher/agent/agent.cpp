@@ -56,7 +56,7 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
       needs_template_(job.forks),
       stacks_alarm_(io) {
   if (job.runs_python) python_.emplace();
-  if (job.options().max_restarts > 0 || job.meeting().nodes.min < job.meeting().nodes.max)
+  if (job.options().max_restarts > 0 || job.rendezvous().nodes.min < job.rendezvous().nodes.max)
     snapshots_.emplace(kSnapshotFileName, "");
 }
 
@@ -177,7 +177,7 @@ void Agent::report_inspection(bool with_stacks) {
   RanksInspected report{placement_.attempt, with_stacks};
   for (const auto& rank : ranks_) {
     if (rank->has_ended()) continue;
-    report.ranks.push_back(rank->snapshot(cpu_counts));
+    report.ranks.push_back(rank->inspect(cpu_counts));
     if (with_stacks) report.ranks.back().stacks = rank->stacks();
   }
   callbacks_.on_report(report);

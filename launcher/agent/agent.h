@@ -8,9 +8,9 @@
 #include "launcher/agent/local_rank.h"
 #include "launcher/agent/oom_watch.h"
 #include "launcher/agent/python_support.h"
-#include "launcher/process/channel.h"
 #include "launcher/process/keeper_messages.h"
 #include "launcher/process/keeper_process.h"
+#include "launcher/process/message_socket.h"
 
 namespace dtrain::launch {
 
@@ -65,7 +65,7 @@ class Agent {
   Reach reach_;
   StoreRoute store_;
   Callbacks callbacks_;
-  Channel keeper_;
+  MessageSocket keeper_;
   ProgressBoard progress_;
   std::optional<MemoryFile> snapshots_;
   std::optional<PythonSupport> python_;

@@ -90,29 +90,27 @@ bool LocalRank::has_shown_progress() {
   return last_progress_.has_value();
 }
 
-RankSnapshot LocalRank::snapshot(bool cpu_counts) {
+RankProgress LocalRank::inspect(bool cpu_counts) {
   const Time now = Clock::now();
   look_for_progress(now);
-  RankSnapshot snapshot{.rank = plan_.rank,
-                        .phases_entered = progress_.phases_entered,
-                        .step = progress_.step,
-                        .phase = progress_.phase,
-                        .taken_at = to_seconds(now.time_since_epoch()),
-                        .seconds_on_its_own = seconds_of(progress_.time_on_its_own),
-                        .memory_bytes = resident_bytes(pid_)};
-  const bool may_take_long =
-      (will_report_ || snapshot.phases_entered > 0) &&
-      (snapshot.phase == Phase::kStarting || snapshot.phase == Phase::kSaving);
-  if (pid_ == 0 || (may_take_long && !is_paused_)) return snapshot;
+  RankProgress seen{.rank = plan_.rank,
+                    .phases_entered = progress_.phases_entered,
+                    .step = progress_.step,
+                    .phase = progress_.phase,
+                    .taken_at = to_seconds(now.time_since_epoch()),
+                    .seconds_on_its_own = seconds_of(progress_.time_on_its_own),
+                    .memory_bytes = resident_bytes(pid_)};
+  const bool may_take_long = (will_report_ || seen.phases_entered > 0) &&
+                             (seen.phase == Phase::kStarting || seen.phase == Phase::kSaving);
+  if (pid_ == 0 || (may_take_long && !is_paused_)) return seen;
   if (cpu_counts) {
     // A thread that merely wakes now and then uses a tick or two.
     const std::int64_t ticks = cpu_ticks_of_tree(pid_);
     const auto idle_ticks = static_cast<std::int64_t>(to_seconds(now - last_busy_));
     if (std::abs(ticks - std::exchange(cpu_ticks_, ticks)) > idle_ticks) last_busy_ = now;
   }
-  snapshot.idle_seconds =
-      to_seconds(now - std::max(last_busy_, last_progress_.value_or(last_busy_)));
-  return snapshot;
+  seen.idle_seconds = to_seconds(now - std::max(last_busy_, last_progress_.value_or(last_busy_)));
+  return seen;
 }
 
 bool LocalRank::prepare_for_stacks() {

@@ -31,8 +31,8 @@ class LocalRank {
   /// Whether it has ever written, reported or touched its heartbeat file.
   bool has_shown_progress();
 
-  /// With `cpu_counts`, having used the CPU since the last snapshot is progress too.
-  RankSnapshot snapshot(bool cpu_counts);
+  /// With `cpu_counts`, having used the CPU since the last call is progress too.
+  RankProgress inspect(bool cpu_counts);
 
   /// Returns whether SIGURG would now make it write its stacks.
   bool prepare_for_stacks();

@@ -179,7 +179,7 @@ int run_launch(const std::vector<std::string>& arguments) {
                            : JobRequest{.options = load_launch_options(settings), .target = target};
   if (request.options.resume && request.options.run_dir.empty())
     throw InputError("--resume needs the run's directory, as in --resume runs/NAME");
-  request.meeting = arrange_meeting(request.options, machine.environment);
+  request.rendezvous = arrange_rendezvous(request.options, machine.environment);
   Job job = resolve(std::move(request), std::move(machine));
   if (job.options().dry_run) return print(describe_job(std::move(job)));
   if (job.options().detach) return run_detached(std::move(job));
@@ -195,9 +195,9 @@ Subcommand launch_command() {
 }
 
 int run_agent(const std::vector<std::string>& /*arguments*/) {
-  const Briefing briefing = read_briefing(STDIN_FILENO);
+  const AgentSpec spec = read_agent_spec(STDIN_FILENO);
   become_subreaper();
-  return run_briefed(briefing).exit_code;
+  return run_ssh_agent(spec).exit_code;
 }
 
 }  // namespace dtrain::launch

@@ -20,28 +20,29 @@ constexpr NodeId kThisNode = 0;
 
 // A name may mean loopback here and something else to the other nodes, or not resolve here at all.
 // Then only listening everywhere is sure to work; the store still admits only the job's nodes.
-std::string address_to_bind(const Meeting& meeting) {
-  const bool is_alone = meeting.nodes.max == 1 && meeting.hosts.empty();
-  if (is_alone || meeting.host == "localhost") return meeting.host;
-  if (is_numeric(meeting.host) && !interface_of(resolve_host(meeting.host)[0]).empty())
-    return meeting.host;
+std::string address_to_bind(const Rendezvous& rendezvous) {
+  const bool is_alone = rendezvous.nodes.max == 1 && rendezvous.hosts.empty();
+  if (is_alone || rendezvous.host == "localhost") return rendezvous.host;
+  if (is_numeric(rendezvous.host) && !interface_of(resolve_host(rendezvous.host)[0]).empty())
+    return rendezvous.host;
   const auto is_here = [](const Host& host) { return host.name == "localhost"; };
-  const bool all_are_here =
-      std::ssize(meeting.hosts) == meeting.nodes.max && std::ranges::all_of(meeting.hosts, is_here);
-  return all_are_here && meeting.host.empty() ? "127.0.0.1" : store::kEveryAddress;
+  const bool all_are_here = std::ssize(rendezvous.hosts) == rendezvous.nodes.max &&
+                            std::ranges::all_of(rendezvous.hosts, is_here);
+  return all_are_here && rendezvous.host.empty() ? "127.0.0.1" : store::kEveryAddress;
 }
 
 SupervisorOptions supervisor_options(const Job& job) {
   const LaunchOptions& options = job.options();
-  const Meeting& meeting = job.meeting();
-  MembershipOptions membership{.min_nodes = meeting.nodes.min,
-                               .max_nodes = meeting.nodes.max,
-                               .nodes_can_return = meeting.hosts.empty() && meeting.nodes.max > 1,
-                               .join_timeout = from_seconds(meeting.join_timeout),
-                               .last_call = from_seconds(meeting.last_call)};
-  for (const Host& host : meeting.hosts) membership.expected.push_back(host.name);
+  const Rendezvous& rendezvous = job.rendezvous();
+  MembershipOptions membership{
+      .min_nodes = rendezvous.nodes.min,
+      .max_nodes = rendezvous.nodes.max,
+      .nodes_can_return = rendezvous.hosts.empty() && rendezvous.nodes.max > 1,
+      .join_timeout = from_seconds(rendezvous.join_timeout),
+      .last_call = from_seconds(rendezvous.last_call)};
+  for (const Host& host : rendezvous.hosts) membership.expected.push_back(host.name);
   // Hosts have a time limit each, which gives the better explanation.
-  if (!meeting.hosts.empty()) membership.join_timeout = 24h;
+  if (!rendezvous.hosts.empty()) membership.join_timeout = 24h;
   return {
       .membership = membership,
       .max_restarts = static_cast<int>(options.max_restarts),
@@ -49,7 +50,7 @@ SupervisorOptions supervisor_options(const Job& job) {
       .timeouts = {.grace = from_seconds(options.shutdown_timeout),
                    .hang = options.hang_timeout ? std::optional(from_seconds(*options.hang_timeout))
                                                 : std::nullopt,
-                   .heartbeat = from_seconds(meeting.heartbeat_timeout)},
+                   .heartbeat = from_seconds(rendezvous.heartbeat_timeout)},
       .first_attempt = next_attempt(options)};
 }
 
@@ -64,7 +65,7 @@ class Coordinator {
                   {.on_interrupt = [this](int signal) { on_interrupt(signal); },
                    .on_signal_for_ranks = [this](int signal) { pass_on(signal); },
                    .on_resize = [this] { agent_ ? agent_->follow_terminal_size() : void(); }}),
-        bound_(address_to_bind(job_.meeting())),
+        bound_(address_to_bind(job_.rendezvous())),
         store_(frontend_.io(), store_options()),
         record_(job_, say()),
         control_(frontend_.io(), record_.paths().run_dir,
@@ -81,7 +82,7 @@ class Coordinator {
   }
 
   Verdict run() {
-    if (job_.meeting().nodes.max > 1 && !hosts_) job_.on_under_way();
+    if (job_.rendezvous().nodes.max > 1 && !hosts_) job_.on_under_way();
     act();
     return frontend_.run();
   }
@@ -93,11 +94,11 @@ class Coordinator {
 
   store::ServerOptions store_options() {
     return {.host = bound_,
-            .port = job_.meeting().port,
+            .port = job_.rendezvous().port,
             .log = say(),
             .admits = [this](int socket) { return is_from_a_node(ends_of(socket)); },
-            .knock = protocol::kKnock,
-            .on_knock = [this](UniqueFd socket) { nodes_.accept(std::move(socket)); }};
+            .agent_magic = protocol::kMagic,
+            .on_agent = [this](UniqueFd socket) { nodes_.accept(std::move(socket)); }};
   }
 
   bool is_from_a_node(const SocketEnds& ends) const {
@@ -107,11 +108,11 @@ class Coordinator {
   }
 
   RemoteNodes::Options node_options() const {
-    return {identity_of(job_.request),
-            job_.meeting().secret,
+    return {protocol::identity_of(job_.request),
+            job_.rendezvous().secret,
             {.run_id = job_.run_id,
              .run_dir = record_.is_in_temporary_folder() ? "" : record_.paths().run_dir.native(),
-             .heartbeat_timeout = job_.meeting().heartbeat_timeout,
+             .heartbeat_timeout = job_.rendezvous().heartbeat_timeout,
              .max_restarts = static_cast<int>(job_.options().max_restarts)}};
   }
 
@@ -137,19 +138,19 @@ class Coordinator {
   void start_own_agent(const KeeperProcess& keeper) {
     // Ranks get the name that the user gave, unless that stands for more than one address.
     const std::string own = bound_ == store::kEveryAddress ? "127.0.0.1" : bound_;
-    const std::string address = bound_ == store::kEveryAddress || job_.meeting().nodes.max == 1
+    const std::string address = bound_ == store::kEveryAddress || job_.rendezvous().nodes.max == 1
                                     ? "127.0.0.1"
                                     : resolve_host(own).at(0);
     agent_.emplace(
         frontend_.io(), keeper, frontend_.console(), job_, Reach{own, store_.port(), address},
         Agent::Callbacks{[this](const NodeReport& report) { on_report(kThisNode, report); },
                          [this](const std::string& reason) { on_lost(kThisNode, reason); }});
-    supervisor_.on_join({kThisNode, job_.machine.host, job_.ranks, job_.meeting().node_rank},
+    supervisor_.on_join({kThisNode, job_.machine.host, job_.ranks, job_.rendezvous().node_rank},
                         Clock::now());
   }
 
   void start_hosts() {
-    const std::string& given = bound_ == store::kEveryAddress ? job_.meeting().host : bound_;
+    const std::string& given = bound_ == store::kEveryAddress ? job_.rendezvous().host : bound_;
     hosts_.emplace(frontend_.io(), frontend_.console(), job_,
                    given.empty() ? own_addresses() : std::vector{given}, store_.port(),
                    HostStarter::Callbacks{.on_unfit =

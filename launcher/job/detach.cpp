@@ -23,7 +23,7 @@ RunDirectory settle_directory(Job& job) {
     options.run_dir = RunDirectory::claim_default(
                           name.empty() ? fs::path(job.request.target.at(0)).stem().native() : name)
                           .root();
-  } else if (job.meeting().nodes.max > 1 && !options.has_hosts()) {
+  } else if (job.rendezvous().nodes.max > 1 && !options.has_hosts()) {
     fs::create_directories(options.run_dir);  // it may be the coordinator's
     return RunDirectory(options.run_dir);
   } else if (options.resume) {

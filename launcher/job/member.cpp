@@ -9,6 +9,7 @@
 #include "launcher/agent/agent.h"
 #include "launcher/job/frontend.h"
 #include "launcher/network/dialer.h"
+#include "launcher/network/protocol.h"
 #include "launcher/supervisor/lease.h"
 #include "runtime/wire.h"
 
@@ -33,12 +34,15 @@ std::vector<std::string> order_candidates(std::vector<std::string> addresses,
   return addresses;
 }
 
-DialOptions dial_options(const Job& job, const Briefing* briefing) {
-  const Meeting& meeting = job.meeting();
-  DialOptions options{
-      {meeting.host}, meeting.port, meeting.secret, "", from_seconds(meeting.join_timeout)};
-  if (briefing != nullptr) {
-    options.hosts = order_candidates(briefing->coordinator_addresses, job.machine.environment);
+DialOptions dial_options(const Job& job, const AgentSpec* spec) {
+  const Rendezvous& rendezvous = job.rendezvous();
+  DialOptions options{{rendezvous.host},
+                      rendezvous.port,
+                      rendezvous.secret,
+                      "",
+                      from_seconds(rendezvous.join_timeout)};
+  if (spec != nullptr) {
+    options.hosts = order_candidates(spec->coordinator_addresses, job.machine.environment);
     options.patience = 0s;
   } else if (const std::string& own = job.options().local_addr; !own.empty()) {
     const std::vector<std::string> addresses = resolve_host(own);
@@ -53,11 +57,11 @@ DialOptions dial_options(const Job& job, const Briefing* briefing) {
 
 class Member {
  public:
-  Member(const KeeperProcess& keeper, Job job, const Briefing* briefing)
+  Member(const KeeperProcess& keeper, Job job, const AgentSpec* spec)
       : keeper_(keeper),
         job_(std::move(job)),
-        is_briefed_(briefing != nullptr),
-        dial_(dial_options(job_, briefing)),
+        came_through_ssh_(spec != nullptr),
+        dial_(dial_options(job_, spec)),
         frontend_(job_.options(),
                   {.on_interrupt = [this](int signal) { on_interrupt(signal); },
                    .on_signal_for_ranks =
@@ -80,7 +84,7 @@ class Member {
                  .on_closed = [this](const Link::Closure& closure) { on_closed(closure); }}),
         ping_alarm_(frontend_.io()),
         lease_alarm_(frontend_.io()) {
-    if (briefing != nullptr) frontend_.console().stand_in_for(briefing->terminals);
+    if (spec != nullptr) frontend_.console().stand_in_for(spec->terminals);
     for (const std::string& note : job_.notes) say(note);
     job_.on_under_way();
   }
@@ -96,9 +100,9 @@ class Member {
 
   void introduce() {
     asked_at_ = Clock::now();
-    send(protocol::Hello{identity_of(job_.request), job_.machine.host, job_.ranks,
-                         job_.meeting().node_rank, is_briefed_});
-    lease_alarm_.set_in(from_seconds(job_.meeting().heartbeat_timeout),
+    send(protocol::Hello{protocol::identity_of(job_.request), job_.machine.host, job_.ranks,
+                         job_.rendezvous().node_rank, came_through_ssh_});
+    lease_alarm_.set_in(from_seconds(job_.rendezvous().heartbeat_timeout),
                         [this] { on_closed({"it does not answer"}); });
   }
 
@@ -178,14 +182,14 @@ class Member {
   }
 
   void handle(const protocol::Notice& notice) {
-    if (!is_briefed_) say(printable(notice.text));
+    if (!came_through_ssh_) say(printable(notice.text));
   }
 
   void handle(const protocol::Farewell& farewell) {
     const Verdict& verdict = farewell.verdict;
     if (agent_) agent_->release_output();
-    if (!is_briefed_ && verdict.failure) say(describe(*verdict.failure, verdict.restarts));
-    if (!is_briefed_ && verdict.status == Verdict::Status::kStopped &&
+    if (!came_through_ssh_ && verdict.failure) say(describe(*verdict.failure, verdict.restarts));
+    if (!came_through_ssh_ && verdict.status == Verdict::Status::kStopped &&
         !frontend_.was_interrupted()) {
       say(strf("the job was stopped by {} on another node", signal_name(verdict.exit_code - 128)));
     }
@@ -199,7 +203,8 @@ class Member {
                      1);
     give_up(
         strf("cannot join the coordinator at {}: {}{}", coordinator(), closure.reason,
-             is_briefed_ ? "; open that port, or name a reachable address with --master-addr" : ""),
+             came_through_ssh_ ? "; open that port, or name a reachable address with --master-addr"
+                               : ""),
         closure.is_final ? kExitBadInput : 1);
   }
 
@@ -239,7 +244,7 @@ class Member {
 
   const KeeperProcess& keeper_;
   Job job_;
-  bool is_briefed_;
+  bool came_through_ssh_;
   DialOptions dial_;
   Frontend frontend_;
   Dialer dialer_;
@@ -256,8 +261,8 @@ class Member {
 
 }  // namespace
 
-Verdict run_member(const KeeperProcess& keeper, Job job, const Briefing* briefing) {
-  return Member(keeper, std::move(job), briefing).run();
+Verdict run_member(const KeeperProcess& keeper, Job job, const AgentSpec* spec) {
+  return Member(keeper, std::move(job), spec).run();
 }
 
 }  // namespace dtrain::launch

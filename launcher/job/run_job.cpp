@@ -19,23 +19,22 @@
 namespace dtrain::launch {
 namespace {
 
-Job check_host(const Briefing& briefing) {
+Job check_host(const AgentSpec& spec) {
   std::vector<std::string> problems;
-  if (::chdir(briefing.working_directory.c_str()) != 0) {
+  if (::chdir(spec.working_directory.c_str()) != 0) {
     problems.push_back(
-        strf("it has no working directory {}", in_quotes(briefing.working_directory.native())));
+        strf("it has no working directory {}", in_quotes(spec.working_directory.native())));
   }
   std::error_code ignored;
-  if (const fs::path& data = briefing.request.data_path;
-      !data.empty() && !fs::exists(data, ignored)) {
+  if (const fs::path& data = spec.request.data_path; !data.empty() && !fs::exists(data, ignored)) {
     problems.push_back(strf("it has no data path {}", in_quotes(data.native())));
   }
   Machine machine = Machine::detect();
-  machine.host = briefing.request.host_name;
-  for (const auto& [name, value] : briefing.variables) machine.environment[name] = value;
+  machine.host = spec.request.host_name;
+  for (const auto& [name, value] : spec.variables) machine.environment[name] = value;
   Job job;
   try {
-    job = resolve(briefing.request, machine);
+    job = resolve(spec.request, machine);
     const std::string program =
         job.kind == Job::Kind::kProgram ? job.request.target[0] : job.runner.native();
     if (::access(find_program(program, machine.environment).c_str(), X_OK) != 0) {
@@ -58,7 +57,8 @@ std::string describe_node(Job job, const Placement& placement, const StoreRoute&
 
 std::string describe_hosts(const Job& job) {
   std::vector<Job> nodes;
-  Placement placement{.node_count = static_cast<int>(job.meeting().hosts.size()), .world_size = 0};
+  Placement placement{.node_count = static_cast<int>(job.rendezvous().hosts.size()),
+                      .world_size = 0};
   for (int node = 0; node < placement.node_count; ++node) {
     JobRequest request = request_for_host(job.request, node);
     Machine machine = job.machine;
@@ -69,15 +69,15 @@ std::string describe_hosts(const Job& job) {
   std::string text =
       "# No host was asked, so their programs, cores and devices are taken to be like this "
       "machine's.\n";
-  for (const Host& host : job.meeting().hosts) {
+  for (const Host& host : job.rendezvous().hosts) {
     Job& node = nodes[static_cast<std::size_t>(placement.node_rank)];
     node.run_id = job.run_id;
     std::vector<std::string> words;
     std::ranges::transform(agent_command(job, host), std::back_inserter(words), shell_quote);
     text += strf("# host {}: {}\n", host.name, printable(join(words, " ")));
-    text += describe_node(
-        node, placement,
-        {job.meeting().host.empty() ? job.machine.host : job.meeting().host, job.meeting().port});
+    text += describe_node(node, placement,
+                          {job.rendezvous().host.empty() ? job.machine.host : job.rendezvous().host,
+                           job.rendezvous().port});
     placement.node_rank += 1;
     placement.first_rank += node.ranks;
   }
@@ -87,16 +87,18 @@ std::string describe_hosts(const Job& job) {
 }  // namespace
 
 Verdict run_job(Job job, const std::function<void()>& rank_main) {
-  const Meeting meeting = job.meeting();
-  if (!meeting.hosts.empty()) {
+  const Rendezvous rendezvous = job.rendezvous();
+  if (!rendezvous.hosts.empty()) {
     raise_descriptor_limit();
     return run_coordinator(nullptr, std::move(job));
   }
   const TerminalModeGuard terminal_mode;
   const KeeperProcess keeper(job.forks ? rank_main : nullptr);
   raise_descriptor_limit();
-  if (meeting.role == Meeting::Role::kCoordinator) return run_coordinator(&keeper, std::move(job));
-  if (meeting.role == Meeting::Role::kEither && is_this_machine(meeting.host, job.machine.host)) {
+  if (rendezvous.role == Rendezvous::Role::kCoordinator)
+    return run_coordinator(&keeper, std::move(job));
+  if (rendezvous.role == Rendezvous::Role::kEither &&
+      is_this_machine(rendezvous.host, job.machine.host)) {
     try {
       return run_coordinator(&keeper, job);
     } catch (const store::AddressInUse&) {
@@ -106,21 +108,21 @@ Verdict run_job(Job job, const std::function<void()>& rank_main) {
   return run_member(keeper, std::move(job), nullptr);
 }
 
-Verdict run_briefed(const Briefing& briefing) {
-  Job job = check_host(briefing);
+Verdict run_ssh_agent(const AgentSpec& spec) {
+  Job job = check_host(spec);
   const KeeperProcess keeper;
   raise_descriptor_limit();
-  return run_member(keeper, std::move(job), &briefing);
+  return run_member(keeper, std::move(job), &spec);
 }
 
 std::string describe_job(Job job) {
-  const Meeting meeting = job.meeting();
+  const Rendezvous rendezvous = job.rendezvous();
   const std::string note =
-      meeting.port == 0 ? "# MASTER_PORT=0 stands for the free port that the store will take.\n"
-                        : "";
-  if (!meeting.hosts.empty()) return note + describe_hosts(job);
-  const int count = meeting.nodes.max;
-  const int place = meeting.node_rank.value_or(0);
+      rendezvous.port == 0 ? "# MASTER_PORT=0 stands for the free port that the store will take.\n"
+                           : "";
+  if (!rendezvous.hosts.empty()) return note + describe_hosts(job);
+  const int count = rendezvous.nodes.max;
+  const int place = rendezvous.node_rank.value_or(0);
   const Placement placement{.node_rank = place,
                             .node_count = count,
                             .first_rank = place * job.ranks,
@@ -128,7 +130,7 @@ std::string describe_job(Job job) {
   return (count > 1 ? strf("# This takes all {} nodes to join, each with as many ranks.\n", count)
                     : note) +
          describe_node(std::move(job), placement,
-                       {meeting.host, meeting.port, count == 1 ? "lo" : ""});
+                       {rendezvous.host, rendezvous.port, count == 1 ? "lo" : ""});
 }
 
 }  // namespace dtrain::launch

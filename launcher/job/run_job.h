@@ -4,7 +4,7 @@
 #include <string>
 
 #include "launcher/plan/job.h"
-#include "launcher/remote/briefing.h"
+#include "launcher/remote/agent_spec.h"
 #include "launcher/supervisor/verdict.h"
 
 namespace dtrain::launch {
@@ -17,7 +17,7 @@ namespace dtrain::launch {
 Verdict run_job(Job job, const std::function<void()>& rank_main = {});
 
 /// The same for an agent that ssh has started. One InputError lists all that its host lacks.
-Verdict run_briefed(const Briefing& briefing);
+Verdict run_ssh_agent(const AgentSpec& spec);
 
 /// Each rank's command and environment, as `--dry-run` prints them.
 std::string describe_job(Job job);

@@ -147,7 +147,7 @@ RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> war
     fs::remove(directory_.summary(), error);  // the last job's verdict is not this one's
   }
   if (job.request.target.empty()) {
-    const bool is_alone = job.meeting().nodes.max == 1 || !job.meeting().hosts.empty();
+    const bool is_alone = job.rendezvous().nodes.max == 1 || !job.rendezvous().hosts.empty();
     resume_command_ = strf("{} --resume {}", is_alone ? "dtrain launch" : "repeat the launch with",
                            shell_quote(shown_path(directory_.root())));
   }

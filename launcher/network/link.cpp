@@ -28,24 +28,24 @@ Link::Link(asio::io_context& io, UniqueFd socket, Side side, std::string secret,
       callbacks_(std::move(callbacks)),
       ends_(ends_of(socket.get())),
       handshake_alarm_(io) {
-  if (side_ == Side::kAgent) send_with_descriptors(socket.get(), {&protocol::kKnock, 1}, {});
-  channel_.emplace(
+  if (side_ == Side::kAgent) send_with_descriptors(socket.get(), {&protocol::kMagic, 1}, {});
+  socket_.emplace(
       io, std::move(socket),
       [this](std::string_view frame, const std::vector<UniqueFd>&) { receive(frame); },
       [this] {
         close({is_ready_ ? "the connection closed" : "it does not speak dtrain's protocol"});
       });
-  channel_->limit_messages_to(kStrangersMessageBytes);
+  socket_->limit_messages_to(kStrangersMessageBytes);
   handshake_alarm_.set_in(kHandshakeTime,
                           [this] { close({"it did not answer in dtrain's protocol"}); });
   if (side_ == Side::kCoordinator) greet();
 }
 
-void Link::greet() { channel_->send(wire::encode(Greeting{.nonce = nonce_})); }
+void Link::greet() { socket_->send(wire::encode(Greeting{.nonce = nonce_})); }
 
 void Link::receive(std::string_view frame) {
   if (!incoming_) return accept_greeting(frame);
-  const auto message = incoming_->open(frame);
+  const auto message = incoming_->verify(frame);
   if (!message) {
     return close(
         {is_ready_ ? "a message was altered on its way"
@@ -54,7 +54,7 @@ void Link::receive(std::string_view frame) {
   }
   if (std::exchange(is_ready_, true)) return std::function(callbacks_.on_message)(*message);
   handshake_alarm_.cancel();
-  channel_->limit_messages_to(Channel::kMaxMessageBytes);
+  socket_->limit_messages_to(MessageSocket::kMaxMessageBytes);
   std::function(callbacks_.on_ready)();
 }
 
@@ -81,7 +81,7 @@ void Link::accept_greeting(std::string_view frame) {
 void Link::close(const Closure& closure) {
   const auto on_closed = callbacks_.on_closed;
   handshake_alarm_.cancel();
-  channel_.reset();
+  socket_.reset();
   on_closed(closure);
 }
 

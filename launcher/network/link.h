@@ -5,15 +5,15 @@
 #include <string>
 
 #include "launcher/network/addresses.h"
-#include "launcher/network/seal.h"
-#include "launcher/process/channel.h"
+#include "launcher/network/authenticator.h"
+#include "launcher/process/message_socket.h"
 
 namespace dtrain::launch {
 
 /// An authenticated connection between a coordinator and an agent.
 ///
 /// The ends exchange their versions and nonces, and each then proves the secret with an empty
-/// sealed message. Nothing else is sent or believed before that. A callback may destroy the link.
+/// tagged message. Nothing else is sent or believed before that. A callback may destroy the link.
 class Link {
  public:
   enum class Side { kCoordinator, kAgent };
@@ -29,11 +29,11 @@ class Link {
     std::function<void(const Closure&)> on_closed;
   };
 
-  /// The coordinator's `socket` has had its knock read; the agent's has yet to knock.
+  /// An agent sends protocol::kMagic first. The coordinator has already read that from `socket`.
   Link(asio::io_context& io, UniqueFd socket, Side side, std::string secret, Callbacks callbacks);
 
   void send(const std::string& message) {
-    if (channel_ && outgoing_) channel_->send(outgoing_->close(message));
+    if (socket_ && outgoing_) socket_->send(outgoing_->sign(message));
   }
 
   const SocketEnds& ends() const { return ends_; }
@@ -49,9 +49,9 @@ class Link {
   std::string nonce_;
   Callbacks callbacks_;
   SocketEnds ends_;
-  std::optional<Channel> channel_;
-  std::optional<Seal> outgoing_;
-  std::optional<Seal> incoming_;
+  std::optional<MessageSocket> socket_;
+  std::optional<Authenticator> outgoing_;
+  std::optional<Authenticator> incoming_;
   Alarm handshake_alarm_;
   bool is_ready_ = false;
 };

@@ -1,8 +1,16 @@
 #include "launcher/network/protocol.h"
 
 #include "dtrain/text.h"
+#include "launcher/network/authenticator.h"
+#include "runtime/wire.h"
 
 namespace dtrain::launch::protocol {
+
+Identity identity_of(const JobRequest& request) {
+  const Rendezvous& rendezvous = request.rendezvous;
+  return {rendezvous.job_id, rendezvous.nodes.min, rendezvous.nodes.max,
+          digest_of(request.shared_settings), digest_of(wire::encode(request.target))};
+}
 
 std::optional<std::string> find_mismatch(const Identity& ours, const Identity& theirs) {
   const auto id_of = [](const Identity& one) {

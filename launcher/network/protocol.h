@@ -4,6 +4,7 @@
 #include <string>
 #include <variant>
 
+#include "launcher/plan/job.h"
 #include "launcher/supervisor/messages.h"
 #include "launcher/supervisor/verdict.h"
 
@@ -15,7 +16,7 @@ namespace dtrain::launch::protocol {
 inline constexpr int kVersion = 1;
 
 /// An agent's first byte, which tells it from the store's clients on the port that they share.
-inline constexpr char kKnock = '\xD7';
+inline constexpr char kMagic = '\xD7';
 
 /// What all nodes of a job must have in common.
 struct Identity {
@@ -74,6 +75,8 @@ struct Farewell {
 };
 
 using ToAgent = std::variant<Welcome, Refusal, Pong, NodeCommand, Notice, Farewell>;
+
+Identity identity_of(const JobRequest& request);
 
 /// Why a node with `theirs` does not belong to the job with `ours`, if it does not.
 std::optional<std::string> find_mismatch(const Identity& ours, const Identity& theirs);

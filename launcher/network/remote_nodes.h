@@ -35,7 +35,7 @@ class RemoteNodes {
   RemoteNodes(asio::io_context& io, Options options, Callbacks callbacks);
   ~RemoteNodes();
 
-  /// Takes a connection that has knocked.
+  /// Takes a connection that began with protocol::kMagic.
   void accept(UniqueFd socket);
 
   void send(NodeId node, const protocol::ToAgent& message);

@@ -14,7 +14,7 @@ namespace dtrain::launch {
 /// Where the ranks are that answered in time.
 struct Survey {
   int attempt = -1;
-  std::vector<RankSnapshot> ranks;
+  std::vector<RankProgress> ranks;
 };
 
 namespace control {

@@ -14,8 +14,8 @@ namespace {
 
 /// How one rank moved between two surveys.
 struct Movement {
-  const RankSnapshot* now = nullptr;
-  const RankSnapshot* before = nullptr;
+  const RankProgress* now = nullptr;
+  const RankProgress* before = nullptr;
 
   bool is_known() const {
     return before != nullptr && before->phases_entered > 0 && now->taken_at > before->taken_at;
@@ -31,8 +31,8 @@ using Movements = std::map<std::int64_t, Movement>;
 
 Movements compare(const Survey& before, const Survey& now) {
   Movements movements;
-  for (const RankSnapshot& rank : now.ranks) movements[rank.rank].now = &rank;
-  for (const RankSnapshot& rank : before.ranks) {
+  for (const RankProgress& rank : now.ranks) movements[rank.rank].now = &rank;
+  for (const RankProgress& rank : before.ranks) {
     if (before.attempt == now.attempt && movements.contains(rank.rank))
       movements[rank.rank].before = &rank;
   }

@@ -8,7 +8,7 @@
 
 #include "dtrain/terminal.h"
 #include "launcher/event_loop.h"
-#include "launcher/output/stream.h"
+#include "launcher/plan/stream.h"
 
 namespace dtrain::launch {
 

@@ -5,9 +5,8 @@
 #include <vector>
 
 #include "dtrain/config/launch_options.h"
-#include "launcher/network/protocol.h"
 #include "launcher/plan/machine.h"
-#include "launcher/plan/meeting.h"
+#include "launcher/plan/rendezvous.h"
 
 namespace dtrain::launch {
 
@@ -20,7 +19,7 @@ struct JobRequest {
   std::string config_yaml;      ///< With every default filled in. Empty for a job without a config.
   std::string shared_settings;  ///< The part of the config that all nodes must agree on.
   fs::path data_path;
-  Meeting meeting;
+  Rendezvous rendezvous;
   /// Set in what a host is sent: the name that the user knows it by, and its devices.
   std::string host_name;
   std::vector<int> slots;
@@ -60,7 +59,7 @@ struct Job {
 
   bool is_tuned() const { return kind == Kind::kWorker || options().tune; }
   const LaunchOptions& options() const { return request.options; }
-  const Meeting& meeting() const { return request.meeting; }
+  const Rendezvous& rendezvous() const { return request.rendezvous; }
 };
 
 /// The request as one of its hosts is to see it.
@@ -68,7 +67,5 @@ JobRequest request_for_host(JobRequest request, int node_rank);
 
 /// The node rank of the host that runs `rank` at first, or -1.
 int host_of_rank(const Job& job, std::int64_t rank);
-
-protocol::Identity identity_of(const JobRequest& request);
 
 }  // namespace dtrain::launch

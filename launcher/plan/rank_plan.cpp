@@ -48,7 +48,7 @@ Environment plan_defaults(const Job& job, const StoreRoute& store) {
   // A wrapper script may well start a Python, whose crash should give a stack too.
   if (job.kind == Job::Kind::kProgram && !job.runs_python) defaults["PYTHONFAULTHANDLER"] = "1";
   if (!store.interface.empty()) defaults["GLOO_SOCKET_IFNAME"] = store.interface;
-  if (!store.interface.empty() && job.meeting().nodes.max > 1)
+  if (!store.interface.empty() && job.rendezvous().nodes.max > 1)
     defaults["NCCL_SOCKET_IFNAME"] = store.interface;
   std::erase_if(defaults,
                 [&](const auto& entry) { return job.machine.environment.contains(entry.first); });
@@ -142,7 +142,7 @@ RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute&
     plan.variables["LOCAL_RANK"] = "0";
     plan.variables["CUDA_VISIBLE_DEVICES"] = job.devices.at(slot);
   }
-  if (job.meeting().under_srun) {
+  if (job.rendezvous().under_srun) {
     // SLURM's tasks are the launchers, but ignite and others expect them to be the ranks.
     plan.variables.insert({{"SLURM_PROCID", std::to_string(place.rank)},
                            {"SLURM_LOCALID", plan.variables["LOCAL_RANK"]},

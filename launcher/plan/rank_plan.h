@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include "launcher/output/stream.h"
 #include "launcher/plan/job.h"
 #include "launcher/plan/placement.h"
+#include "launcher/plan/stream.h"
 
 namespace dtrain::launch {
 

@@ -116,35 +116,35 @@ std::vector<Host> read_hosts(const LaunchOptions& options) {
 
 }  // namespace
 
-Meeting arrange_meeting(const LaunchOptions& options, const Environment& environment) {
-  Meeting meeting = plan_meeting(options, environment, read_hosts(options));
-  meeting.secret =
+Rendezvous arrange_rendezvous(const LaunchOptions& options, const Environment& environment) {
+  Rendezvous rendezvous = plan_rendezvous(options, environment, read_hosts(options));
+  rendezvous.secret =
       trim(options.secret_file.empty() ? value_of(environment, kSecretVariable)
                                        : read_input(options.secret_file, "--secret-file"));
-  if (meeting.secret.empty() && !options.secret_file.empty()) {
+  if (rendezvous.secret.empty() && !options.secret_file.empty()) {
     throw InputError(
         strf("--secret-file: {} is empty; fill it, for example with `openssl rand -hex 32`",
              in_quotes(options.secret_file.native())));
   }
-  if (meeting.secret.empty() && !meeting.hosts.empty())
-    meeting.secret = random_id() + random_id() + random_id();
-  return meeting;
+  if (rendezvous.secret.empty() && !rendezvous.hosts.empty())
+    rendezvous.secret = random_id() + random_id() + random_id();
+  return rendezvous;
 }
 
 Job resolve(JobRequest request, Machine machine) {
   Job job{.request = std::move(request), .machine = std::move(machine)};
   const LaunchOptions& options = job.options();
-  const Meeting& meeting = job.meeting();
-  job.run_id = meeting.job_id.empty() ? random_id() : meeting.job_id;
-  if (!meeting.hosts.empty()) return job;  // each host resolves the rest for itself
-  if (meeting.nodes.max > 1 && meeting.secret.empty()) {
+  const Rendezvous& rendezvous = job.rendezvous();
+  job.run_id = rendezvous.job_id.empty() ? random_id() : rendezvous.job_id;
+  if (!rendezvous.hosts.empty()) return job;  // each host resolves the rest for itself
+  if (rendezvous.nodes.max > 1 && rendezvous.secret.empty()) {
     job.notes.emplace_back(
         "warning: the job has no secret, so anyone who can reach its port can join it; set "
         "DTRAIN_SECRET or give --secret-file on every node");
   }
   job.ranks = job.request.slots.empty() ? count_ranks(options.nproc_per_node, job.machine)
                                         : static_cast<int>(job.request.slots.size());
-  if (meeting.nodes.max == 1 && options.stdin_rank >= job.ranks) {
+  if (rendezvous.nodes.max == 1 && options.stdin_rank >= job.ranks) {
     throw InputError(
         strf("--stdin-rank is {}, but the last rank is {}", *options.stdin_rank, job.ranks - 1));
   }

@@ -8,8 +8,8 @@ namespace dtrain::launch {
 inline constexpr int kExitCannotExecute = 126;
 inline constexpr int kExitNotFound = 127;
 
-/// plan_meeting, with the hostfile and the secret read. Throws InputError.
-Meeting arrange_meeting(const LaunchOptions& options, const Environment& environment);
+/// plan_rendezvous, with the hostfile and the secret read. Throws InputError.
+Rendezvous arrange_rendezvous(const LaunchOptions& options, const Environment& environment);
 
 /// Works out how many ranks this machine runs, and with which program. Leaves `paths` empty.
 /// Throws InputError or NotFoundError.

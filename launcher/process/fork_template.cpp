@@ -19,7 +19,7 @@ TemplateProcess spawn_template(asio::io_context& io, const keeper::StartTemplate
 
 ForkTemplate::ForkTemplate(asio::io_context& io, TemplateProcess process, Callbacks callbacks)
     : callbacks_(std::move(callbacks)), pid_(process.pid) {
-  channel_.emplace(
+  socket_.emplace(
       io, std::move(process.socket),
       [this](std::string_view message, const std::vector<UniqueFd>&) {
         on_reply(wire::decode<forking::Reply>(message));
@@ -37,7 +37,7 @@ void ForkTemplate::request(const PendingRank& rank) {
   std::vector<UniqueFd> copies;
   copies.reserve(rank.descriptors.size());
   for (const UniqueFd& descriptor : rank.descriptors) copies.push_back(duplicate(descriptor.get()));
-  channel_->send(wire::encode(rank.start.fork), std::move(copies));
+  socket_->send(wire::encode(rank.start.fork), std::move(copies));
 }
 
 void ForkTemplate::on_reply(const forking::Reply& reply) {

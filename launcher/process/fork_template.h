@@ -6,9 +6,9 @@
 #include <functional>
 #include <optional>
 
-#include "launcher/process/channel.h"
 #include "launcher/process/keeper.h"
 #include "launcher/process/keeper_messages.h"
+#include "launcher/process/message_socket.h"
 
 namespace dtrain::launch {
 
@@ -52,7 +52,7 @@ class ForkTemplate {
 
   Callbacks callbacks_;
   pid_t pid_ = 0;
-  std::optional<Channel> channel_;
+  std::optional<MessageSocket> socket_;
   std::deque<PendingRank> pending_;
   bool ready_ = false;
 };

@@ -252,7 +252,7 @@ class Keeper {
   asio::signal_set child_signals_;
   Alarm alarm_;
   Alarm deadline_alarm_;
-  Channel agent_;
+  MessageSocket agent_;
   std::vector<UniqueFd> descriptors_;  // of the request in hand
   std::optional<ForkTemplate> template_;
   std::map<pid_t, int> ranks_;

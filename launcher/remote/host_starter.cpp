@@ -13,7 +13,7 @@
 #include "launcher/output/rank_stream.h"
 #include "launcher/process/process_tree.h"
 #include "launcher/process/spawn.h"
-#include "launcher/remote/briefing.h"
+#include "launcher/remote/agent_spec.h"
 #include "runtime/descriptor_passing.h"
 
 namespace dtrain::launch {
@@ -72,7 +72,7 @@ struct HostStarter::Session {
   pid_t pid = 0;  // until it is reaped
   std::optional<NodeId> node;
   std::string problem;
-  std::string briefing;
+  std::string spec;
   asio::posix::stream_descriptor input;
   PerStream<std::string> held;  // until it has joined
   PerStream<std::unique_ptr<Console::Source>> sources;
@@ -90,7 +90,7 @@ HostStarter::HostStarter(asio::io_context& io, Console& console, const Job& job,
       port_(port),
       callbacks_(std::move(callbacks)),
       child_signals_(io, SIGCHLD) {
-  for (int place = 0; place < std::ssize(job.meeting().hosts); ++place)
+  for (int place = 0; place < std::ssize(job.rendezvous().hosts); ++place)
     sessions_.push_back(std::make_unique<Session>(io, place));
   await_exits();
   asio::post(io, [this] { start_more(); });
@@ -115,7 +115,8 @@ void HostStarter::start_more() {
   std::vector<std::string> problems;
   for (std::size_t i = 0; settled_ == sessions_.size() && i < sessions_.size(); ++i) {
     if (!sessions_[i]->problem.empty())
-      problems.push_back(strf("\n    {}: {}", job_.meeting().hosts[i].name, sessions_[i]->problem));
+      problems.push_back(
+          strf("\n    {}: {}", job_.rendezvous().hosts[i].name, sessions_[i]->problem));
   }
   if (!problems.empty())
     callbacks_.on_unfit(strf("{} of {} cannot run it:{}", problems.size(),
@@ -123,14 +124,14 @@ void HostStarter::start_more() {
 }
 
 void HostStarter::start(Session& session) {
-  const Host& host = job_.meeting().hosts[static_cast<std::size_t>(session.node_rank)];
-  Briefing briefing{request_for_host(job_.request, session.node_rank),
-                    addresses_,
-                    fs::current_path(),
-                    variables_to_pass_on(job_.machine.environment),
-                    {console_.terminal(Stream::kOut), console_.terminal(Stream::kErr)}};
-  briefing.request.meeting.port = port_;
-  session.briefing = encode_briefing(briefing);
+  const Host& host = job_.rendezvous().hosts[static_cast<std::size_t>(session.node_rank)];
+  AgentSpec spec{request_for_host(job_.request, session.node_rank),
+                 addresses_,
+                 fs::current_path(),
+                 variables_to_pass_on(job_.machine.environment),
+                 {console_.terminal(Stream::kOut), console_.terminal(Stream::kErr)}};
+  spec.request.rendezvous.port = port_;
+  session.spec = encode_agent_spec(spec);
 
   auto [read_end, write_end] = make_pipe();
   std::vector<UniqueFd> descriptors;
@@ -148,9 +149,9 @@ void HostStarter::start(Session& session) {
   }
   session.pid = spawn(io_, {agent_command(job_, host), job_.machine.environment, descriptors});
   session.input.assign(write_end.release());
-  asio::async_write(session.input, asio::buffer(session.briefing),
+  asio::async_write(session.input, asio::buffer(session.spec),
                     [](const boost::system::error_code&, std::size_t) {});
-  const double limit = job_.meeting().join_timeout;
+  const double limit = job_.rendezvous().join_timeout;
   session.alarm.set_in(from_seconds(limit), [this, &session, limit] {
     kill_child(session.pid);
     fail(session, strf("no answer within {}", format_seconds(limit)));

@@ -58,7 +58,7 @@ void Attempt::handle(NodeId /*node*/, const RankStarted& started, Time /*now*/) 
 }
 
 void Attempt::handle(NodeId /*node*/, const RankPaused& paused, Time now) {
-  if (phase_ >= Phase::kStopping) return;  // stopping wakes it, which must not clear its name
+  if (state_ >= State::kStopping) return;  // stopping wakes it, which must not clear its name
   history(paused.rank).paused_by = paused.signal;
   if (paused.signal != 0) {
     pauses_.insert({paused.rank, {now}});
@@ -72,7 +72,7 @@ void Attempt::handle(NodeId /*node*/, const RankEnded& ended, Time now) {
   RankHistory& rank = history(ended.rank);
   rank.end = ended.end;
   rank.end_order = ++ended_;
-  rank.was_asked_to_stop = phase_ >= Phase::kStopping;
+  rank.was_asked_to_stop = state_ >= State::kStopping;
   if (!ended.end.succeeded()) rank.diagnosis = diagnose(ended.end);
   pauses_.erase(ended.rank);
   record("worker_exited", ended.rank, {{"exit_code", ended.end.status()}});
@@ -87,28 +87,28 @@ void Attempt::handle(NodeId /*node*/, const RankEnded& ended, Time now) {
                                   [](const RankHistory& one) { return one.diagnosis || !one.end; });
     succeeded_ = !failed_;
     stop(SIGTERM, now);
-  } else if (failed_ && phase_ == Phase::kRunning) {
-    enter(Phase::kSettling, now + timeouts_.settle);
+  } else if (failed_ && state_ == State::kRunning) {
+    enter(State::kSettling, now + timeouts_.settle);
   }
 }
 
 void Attempt::handle(NodeId node, const RanksInspected& inspected, Time now) {
-  const bool is_awaited = phase_ == (inspected.with_stacks ? Phase::kInspecting : Phase::kRunning);
+  const bool is_awaited = state_ == (inspected.with_stacks ? State::kInspecting : State::kRunning);
   if (!is_awaited || !awaited_nodes_.contains(node)) return;
-  for (const RankSnapshot& snapshot : inspected.ranks) history(snapshot.rank).snapshot = snapshot;
+  for (const RankProgress& progress : inspected.ranks) history(progress.rank).progress = progress;
   stop_awaiting(node, now);
 }
 
 void Attempt::stop_awaiting(NodeId node, Time now) {
   if (awaited_nodes_.erase(node) == 0 || !awaited_nodes_.empty()) return;
-  if (phase_ == Phase::kInspecting) stop(SIGTERM, now);
-  if (phase_ == Phase::kRunning) check_progress(now);
+  if (state_ == State::kInspecting) stop(SIGTERM, now);
+  if (state_ == State::kRunning) check_progress(now);
 }
 
 void Attempt::handle(NodeId node, const NodeQuiet& /*quiet*/, Time /*now*/) {
-  if (phase_ < Phase::kStopping) return;
+  if (state_ < State::kStopping) return;
   busy_nodes_.erase(node);
-  if (busy_nodes_.empty()) enter(Phase::kOver, kNever);
+  if (busy_nodes_.empty()) enter(State::kOver, kNever);
 }
 
 void Attempt::on_node_lost(NodeId node, const std::string& reason, Time now) {
@@ -118,7 +118,7 @@ void Attempt::on_node_lost(NodeId node, const std::string& reason, Time now) {
     if (!history(rank).end) lost.push_back(rank);
   }
   // A node that is cut off is missed by the other ranks long before its heartbeat is.
-  if (!lost.empty() && !lost_node_ && (phase_ < Phase::kStopping || failed_)) {
+  if (!lost.empty() && !lost_node_ && (state_ < State::kStopping || failed_)) {
     lost_node_ = history(lost[0]).as_failure(lost[0]);
     lost_node_->kind = FailureKind::kNodeLost;
     lost_node_->how = "was lost with its node: " + reason;
@@ -127,7 +127,7 @@ void Attempt::on_node_lost(NodeId node, const std::string& reason, Time now) {
     stop(SIGTERM, now);
   }
   stop_awaiting(node, now);
-  if (busy_nodes_.empty()) enter(Phase::kOver, kNever);
+  if (busy_nodes_.empty()) enter(State::kOver, kNever);
 }
 
 Time Attempt::deadline() const {
@@ -137,7 +137,7 @@ Time Attempt::deadline() const {
 }
 
 Time Attempt::deadline_of(const Pause& pause) const {
-  if (phase_ != Phase::kRunning) return kNever;
+  if (state_ != State::kRunning) return kNever;
   const Time hang = timeouts_.hang ? pause.since + *timeouts_.hang : kNever;
   return pause.is_told ? hang : std::min(hang, pause.since + timeouts_.pause);
 }
@@ -164,30 +164,30 @@ void Attempt::on_deadline(Time now) {
   const std::vector<int> living = living_ranks();
   const std::string who =
       living.empty() ? "processes that the ranks left behind" : describe_ranks(living);
-  switch (phase_) {
-    case Phase::kRunning:
+  switch (state_) {
+    case State::kRunning:
       deadline_ = kNever;
-      return request_snapshots(/*with_stacks=*/false);
-    case Phase::kSettling:
+      return request_progress(/*with_stacks=*/false);
+    case State::kSettling:
       return inspect(now);
-    case Phase::kInspecting:
+    case State::kInspecting:
       return stop(SIGTERM, now);
-    case Phase::kStopping:
+    case State::kStopping:
       actions_.emplace_back(Say{strf("{} did not end within {}; sending SIGKILL", who,
                                      format_seconds(to_seconds(timeouts_.grace)))});
       return kill(now);
-    case Phase::kKilling:
+    case State::kKilling:
       actions_.emplace_back(
           Say{strf("{} survived SIGKILL, probably stuck in a driver or a file system; not waiting "
                    "any longer",
                    who)});
-      return enter(Phase::kOver, kNever);
-    case Phase::kOver:
+      return enter(State::kOver, kNever);
+    case State::kOver:
       return;
   }
 }
 
-void Attempt::request_snapshots(bool with_stacks) {
+void Attempt::request_progress(bool with_stacks) {
   awaited_nodes_ = busy_nodes_;
   tell_nodes(InspectRanks{number_, with_stacks});
 }
@@ -198,9 +198,9 @@ void Attempt::check_progress(Time now) {
   Duration idle = limit;
   for (const int rank : living_ranks()) {
     idle =
-        std::min(idle, from_seconds(history(rank).snapshot.value_or(RankSnapshot{}).idle_seconds));
+        std::min(idle, from_seconds(history(rank).progress.value_or(RankProgress{}).idle_seconds));
   }
-  if (idle < limit) return enter(Phase::kRunning, now + limit - idle);
+  if (idle < limit) return enter(State::kRunning, now + limit - idle);
   actions_.emplace_back(Say{strf("no rank has made progress for {} (--hang-timeout)",
                                  format_seconds(to_seconds(limit)))});
   inspect(now);
@@ -208,20 +208,20 @@ void Attempt::check_progress(Time now) {
 
 void Attempt::inspect(Time now) {
   failed_ = true;
-  enter(Phase::kInspecting, now + timeouts_.inspect);
-  request_snapshots(/*with_stacks=*/true);
+  enter(State::kInspecting, now + timeouts_.inspect);
+  request_progress(/*with_stacks=*/true);
 }
 
 void Attempt::stop(int signal, Time now) {
-  if (phase_ >= Phase::kStopping) return;
+  if (state_ >= State::kStopping) return;
   tell_nodes(StopRanks{number_, signal, failed_ || lost_node_.has_value()});
-  enter(busy_nodes_.empty() ? Phase::kOver : Phase::kStopping, now + timeouts_.grace);
+  enter(busy_nodes_.empty() ? State::kOver : State::kStopping, now + timeouts_.grace);
 }
 
 void Attempt::kill(Time now) {
-  if (phase_ >= Phase::kKilling) return;
+  if (state_ >= State::kKilling) return;
   tell_nodes(KillRanks{number_});
-  enter(Phase::kKilling, now + std::max(timeouts_.kill, timeouts_.heartbeat));
+  enter(State::kKilling, now + std::max(timeouts_.kill, timeouts_.heartbeat));
 }
 
 std::optional<Failure> Attempt::failure() const {
@@ -229,8 +229,8 @@ std::optional<Failure> Attempt::failure() const {
   return failed_ ? std::optional(assign_blame(ranks_)) : std::nullopt;
 }
 
-void Attempt::enter(Phase phase, Time deadline) {
-  phase_ = phase;
+void Attempt::enter(State state, Time deadline) {
+  state_ = state;
   deadline_ = deadline;
 }
 

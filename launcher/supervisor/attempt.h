@@ -33,7 +33,7 @@ struct Timeouts {
 ///
 ///   running -> settling -> inspecting -> stopping -> killing -> over
 ///
-/// Phases are skipped when there is no need for them, but never repeated.
+/// States are skipped when there is no need for them, but never repeated.
 class Attempt {
  public:
   /// Appends to `actions`, now and in every later call.
@@ -58,8 +58,8 @@ class Attempt {
   int world_size() const { return static_cast<int>(ranks_.size()); }
   int node_count() const { return static_cast<int>(spans_.size()); }
   bool includes(NodeId node) const { return spans_.contains(node); }
-  bool is_in_full_swing() const { return phase_ == Phase::kRunning && ended_ == 0; }
-  bool is_over() const { return phase_ == Phase::kOver; }
+  bool is_in_full_swing() const { return state_ == State::kRunning && ended_ == 0; }
+  bool is_over() const { return state_ == State::kOver; }
 
   /// Whether every rank ended well without having been asked to.
   bool has_succeeded() const { return succeeded_; }
@@ -68,7 +68,7 @@ class Attempt {
   std::optional<Failure> failure() const;
 
  private:
-  enum class Phase { kRunning, kSettling, kInspecting, kStopping, kKilling, kOver };
+  enum class State { kRunning, kSettling, kInspecting, kStopping, kKilling, kOver };
 
   struct Pause {
     Time since;
@@ -84,11 +84,11 @@ class Attempt {
   void on_deadline(Time now);
   void watch_pauses(Time now);
   Time deadline_of(const Pause& pause) const;
-  void request_snapshots(bool with_stacks);
+  void request_progress(bool with_stacks);
   void stop_awaiting(NodeId node, Time now);
   void check_progress(Time now);
   void inspect(Time now);
-  void enter(Phase phase, Time deadline);
+  void enter(State state, Time deadline);
   void tell_nodes(const NodeCommand& command);
   void record(const std::string& event, int rank, Record::Fields more = {});
   RankHistory& history(int rank) { return ranks_.at(static_cast<std::size_t>(rank)); }
@@ -101,9 +101,9 @@ class Attempt {
   Actions& actions_;
   History ranks_;
   std::set<NodeId> busy_nodes_;
-  std::set<NodeId> awaited_nodes_;  // that owe snapshots
+  std::set<NodeId> awaited_nodes_;  // that owe progress
   std::map<int, Pause> pauses_;
-  Phase phase_ = Phase::kRunning;
+  State state_ = State::kRunning;
   Time deadline_ = kNever;
   int ended_ = 0;
   bool succeeded_ = false;

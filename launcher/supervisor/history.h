@@ -14,7 +14,7 @@ struct RankHistory {
   int pid = 0;
   std::string log_dir;
   int paused_by = 0;                     ///< The signal, if it was stopped when trouble began.
-  std::optional<RankSnapshot> snapshot;  ///< The latest from before the ranks were asked to end.
+  std::optional<RankProgress> progress;  ///< The latest from before the ranks were asked to end.
   std::optional<RankEnd> end;
   std::optional<Diagnosis> diagnosis;  ///< Set if it ended badly.
   int end_order = 0;

@@ -56,7 +56,7 @@ struct RankPaused {
 };
 
 /// Where a running rank is.
-struct RankSnapshot {
+struct RankProgress {
   int rank = 0;
   double idle_seconds = 0;
   std::int64_t phases_entered = 0;  ///< 0 for a program that does not report them.
@@ -71,7 +71,7 @@ struct RankSnapshot {
 struct RanksInspected {
   int attempt = 0;
   bool with_stacks = false;
-  std::vector<RankSnapshot> ranks;
+  std::vector<RankProgress> ranks;
 };
 
 /// The training that a rank did, in seconds, if its program reports that.

@@ -27,8 +27,8 @@ Place main_thread_frames(const std::string& dump) {
 }
 
 Place place_of(const RankHistory& rank) {
-  if (!rank.snapshot) return {};
-  const RankSnapshot& seen = *rank.snapshot;
+  if (!rank.progress) return {};
+  const RankProgress& seen = *rank.progress;
   if (seen.phases_entered == 0) return main_thread_frames(seen.stacks);
   return {seen.step == 0 ? describe(seen.phase)
                          : strf("at step {}, {}", seen.step, describe(seen.phase))};
@@ -91,13 +91,13 @@ class Suspects {
   std::tuple<bool, std::int64_t, bool, std::size_t> standing(int rank) const {
     const RankHistory& one = at(history_, rank);
     const Place place = place_of(one);
-    return {one.paused_by == 0, one.snapshot ? one.snapshot->phases_entered : 0,
+    return {one.paused_by == 0, one.progress ? one.progress->phases_entered : 0,
             is_in_a_collective(place), by_place_.at(place).size()};
   }
 
   double idle_seconds(int rank) const {
-    const auto& snapshot = at(history_, rank).snapshot;
-    return snapshot ? snapshot->idle_seconds : 0;
+    const auto& progress = at(history_, rank).progress;
+    return progress ? progress->idle_seconds : 0;
   }
 
   std::vector<std::string> describe_others(int suspect) const {

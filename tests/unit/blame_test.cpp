@@ -138,7 +138,7 @@ RankHistory still_running(const std::vector<std::string>& files, std::int64_t ph
       "Thread 0x1 (most recent call first):\n  File \"threading.py\", line 1 in wait\n\n"
       "Current thread 0x2 (most recent call first):\n";
   for (const std::string& file : files) stacks += "  File \"" + file + "\", line 7 in f\n";
-  return {.snapshot = RankSnapshot{.phases_entered = phases_entered, .stacks = stacks}};
+  return {.progress = RankProgress{.phases_entered = phases_entered, .stacks = stacks}};
 }
 
 constexpr const char* kCollective = "/site-packages/torch/distributed/distributed_c10d.py";
@@ -173,7 +173,7 @@ TEST(Straggler, WhenNoneStandsOutTheVerdictSaysSo) {
 
 TEST(Straggler, AnExceptionFromASigtermHandlerDoesNotHideTheHang) {
   RankHistory waiting = ended(1, raised("SignalException: got SIGTERM"), true);
-  waiting.snapshot = still_running({kCollective}).snapshot;
+  waiting.progress = still_running({kCollective}).progress;
   EXPECT_EQ(assign_blame({waiting, still_running({"a.py"})}).rank, 1);
 }
 

@@ -6,7 +6,7 @@
 #include <torch/optim/sgd.h>
 #include <torch/utils.h>
 
-#include "dtrain/distributed/auto.h"
+#include "dtrain/auto.h"
 #include "dtrain/optim/mixed_precision.h"
 #include "dtrain/optim/state.h"
 #include "tests/support.h"

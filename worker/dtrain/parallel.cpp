@@ -45,7 +45,7 @@ launch::Job plan_job(const ParallelOptions& options, std::int64_t call) {
   request.options.start_method = options.start_method;
   request.options.no_python = request.options.tune = true;
   request.options.env[kCallVariable] = std::to_string(call);
-  request.meeting = launch::arrange_meeting(request.options, machine.environment);
+  request.rendezvous = launch::arrange_rendezvous(request.options, machine.environment);
   return launch::resolve(std::move(request), std::move(machine));
 }
 

@@ -2,7 +2,7 @@
 #include <torch/optim/sgd.h>
 #include <torch/utils.h>
 
-#include "dtrain/distributed/auto.h"
+#include "dtrain/auto.h"
 #include "dtrain/log/logger.h"
 #include "dtrain/parallel.h"
 #include "toy.h"

@@ -4,9 +4,9 @@
 #include <torch/optim/adam.h>
 #include <torch/utils.h>
 
+#include "dtrain/auto.h"
 #include "dtrain/checkpoint/checkpointer.h"
 #include "dtrain/data/generated.h"
-#include "dtrain/distributed/auto.h"
 #include "dtrain/log/logger.h"
 #include "dtrain/metrics/evaluate.h"
 #include "dtrain/runtime/rank_main.h"

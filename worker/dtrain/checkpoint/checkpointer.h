@@ -6,6 +6,7 @@
 #include <span>
 
 #include "dtrain/checkpoint/training_state.h"
+#include "dtrain/error.h"
 #include "dtrain/formats/checkpoint_folder.h"
 #include "dtrain/runtime/stop_signals.h"
 
@@ -25,15 +26,6 @@ struct CheckpointOptions {
   bool tracks_default_generators =
       true;            ///< Which threads share, so turn it off in one of several.
   std::string config;  ///< YAML, to be compared with the saved run's.
-};
-
-/// The loss or the weights are no longer numbers. Trying again would end the same way.
-class NonFiniteError : public std::runtime_error {
- public:
-  NonFiniteError(const std::string& message, int job_rank)
-      : std::runtime_error(message), rank(job_rank) {}
-
-  int rank;  ///< On which it showed first.
 };
 
 struct StepEnd {

@@ -5,10 +5,11 @@
 
 #include <torch/csrc/autograd/engine.h>
 #include <torch/nn/modules/embedding.h>
+#include <torch/optim/optimizer.h>
 
 #include "dtrain/distributed/gradient_reducer.h"
+#include "dtrain/distributed/shards.h"
 #include "dtrain/error.h"
-#include "dtrain/optim/zero.h"
 #include "dtrain/runtime/liveness.h"
 #include "dtrain/text.h"
 
@@ -146,7 +147,7 @@ std::shared_ptr<void> DdpBase::no_sync() {
 }
 
 void DdpBase::shard_gradients(const torch::optim::Optimizer& optimizer) {
-  const auto* const zero = dynamic_cast<const ZeroOptimizer*>(&optimizer);
+  const auto* const zero = dynamic_cast<const detail::ShardedOptimizer*>(&optimizer);
   if (zero == nullptr || zero->group().size() != group_.size()) {
     throw InputError(
         "sharded gradients need a ZeroOptimizer on the same ranks: any other would update the "

@@ -4,8 +4,8 @@
 #include <limits>
 #include <map>
 
+#include "dtrain/distributed/shards.h"
 #include "dtrain/error.h"
-#include "dtrain/optim/shards.h"
 #include "dtrain/text.h"
 
 namespace dtrain::detail {

@@ -6,8 +6,8 @@
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
+#include "dtrain/distributed/shards.h"
 #include "dtrain/error.h"
-#include "dtrain/optim/shards.h"
 #include "dtrain/optim/zero.h"
 #include "dtrain/text.h"
 

@@ -4,8 +4,8 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "dtrain/distributed/shards.h"
 #include "dtrain/error.h"
-#include "dtrain/optim/shards.h"
 
 namespace dtrain {
 

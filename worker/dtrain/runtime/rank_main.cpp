@@ -9,7 +9,6 @@
 #include <iostream>
 #include <thread>
 
-#include "dtrain/checkpoint/checkpointer.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
 #include "runtime/error_file.h"

@@ -1,4 +1,4 @@
-#include "launcher/process/channel.h"
+#include "launcher/process/message_socket.h"
 
 #include <array>
 #include <cerrno>
@@ -8,7 +8,8 @@
 
 namespace dtrain::launch {
 
-Channel::Channel(asio::io_context& io, UniqueFd socket, OnMessage on_message, OnClosed on_closed)
+MessageSocket::MessageSocket(asio::io_context& io, UniqueFd socket, OnMessage on_message,
+                             OnClosed on_closed)
     : socket_(io, socket.release()),
       on_message_(std::move(on_message)),
       on_closed_(std::move(on_closed)) {
@@ -16,18 +17,18 @@ Channel::Channel(asio::io_context& io, UniqueFd socket, OnMessage on_message, On
   await_input();
 }
 
-void Channel::send(const std::string& message, std::vector<UniqueFd> descriptors) {
+void MessageSocket::send(const std::string& message, std::vector<UniqueFd> descriptors) {
   if (!socket_.is_open()) return;
   outgoing_.push_back({wire::frame(message, descriptors.size()), 0, std::move(descriptors)});
   if (outgoing_.size() == 1) flush();
 }
 
-void Channel::await_input() {
+void MessageSocket::await_input() {
   socket_.async_wait(asio::posix::stream_descriptor::wait_read,
                      lifetime_.guard([this](const boost::system::error_code&) { receive(); }));
 }
 
-void Channel::receive() {
+void MessageSocket::receive() {
   std::array<char, 65536> buffer;
   const ssize_t count =
       receive_with_descriptors(socket_.native_handle(), buffer, incoming_descriptors_);
@@ -41,7 +42,7 @@ void Channel::receive() {
   }
 }
 
-void Channel::deliver() {
+void MessageSocket::deliver() {
   const auto alive = lifetime_.watch();
   std::string_view rest = incoming_;
   while (rest.size() >= wire::kFrameHeaderBytes) {
@@ -64,7 +65,7 @@ void Channel::deliver() {
   await_input();
 }
 
-void Channel::flush() {
+void MessageSocket::flush() {
   while (!outgoing_.empty()) {
     Outgoing& next = outgoing_.front();
     const ssize_t count = send_with_descriptors(
@@ -85,7 +86,7 @@ void Channel::flush() {
   }
 }
 
-void Channel::close() {
+void MessageSocket::close() {
   outgoing_.clear();
   socket_.close();
   OnClosed{on_closed_}();

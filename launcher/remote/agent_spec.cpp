@@ -1,4 +1,4 @@
-#include "launcher/remote/briefing.h"
+#include "launcher/remote/agent_spec.h"
 
 #include <unistd.h>
 
@@ -26,11 +26,11 @@ std::string read_exactly(int fd, std::size_t count) {
 
 }  // namespace
 
-std::string encode_briefing(const Briefing& briefing) {
-  return wire::encode(protocol::kVersion) + wire::frame(wire::encode(briefing));
+std::string encode_agent_spec(const AgentSpec& spec) {
+  return wire::encode(protocol::kVersion) + wire::frame(wire::encode(spec));
 }
 
-Briefing read_briefing(int fd) {
+AgentSpec read_agent_spec(int fd) {
   try {
     if (::isatty(fd) != 0) throw wire::MalformedMessage();
     const auto version = wire::decode<int>(read_exactly(fd, sizeof(std::uint64_t)));
@@ -41,7 +41,7 @@ Briefing read_briefing(int fd) {
                protocol::kVersion, version));
     }
     const auto header = wire::decode<wire::FrameHeader>(read_exactly(fd, wire::kFrameHeaderBytes));
-    return wire::decode<Briefing>(read_exactly(fd, header.size));
+    return wire::decode<AgentSpec>(read_exactly(fd, header.size));
   } catch (const wire::MalformedMessage&) {
     throw InputError(
         "the job did not arrive on standard input; `dtrain agent` is for dtrain launch to start, "

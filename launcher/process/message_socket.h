@@ -13,17 +13,17 @@
 namespace dtrain::launch {
 
 /// Framed messages, and descriptors with them, over a stream socket. Sending never blocks.
-/// A callback may destroy the channel.
-class Channel {
+/// A callback may destroy the socket.
+class MessageSocket {
  public:
-  /// May throw wire::MalformedMessage, which closes the channel.
+  /// May throw wire::MalformedMessage, which closes the socket.
   using OnMessage =
       std::function<void(std::string_view message, std::vector<UniqueFd> descriptors)>;
   using OnClosed = std::function<void()>;
 
   static constexpr std::size_t kMaxMessageBytes = 64 << 20;
 
-  Channel(asio::io_context& io, UniqueFd socket, OnMessage on_message, OnClosed on_closed);
+  MessageSocket(asio::io_context& io, UniqueFd socket, OnMessage on_message, OnClosed on_closed);
 
   void send(const std::string& message, std::vector<UniqueFd> descriptors = {});
 

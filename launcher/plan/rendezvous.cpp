@@ -1,4 +1,4 @@
-#include "launcher/plan/meeting.h"
+#include "launcher/plan/rendezvous.h"
 
 #include "dtrain/config/scalar.h"
 #include "dtrain/error.h"
@@ -41,28 +41,29 @@ void limit_slots(Host& host, const LaunchOptions& options) {
   host.slots.resize(static_cast<std::size_t>(*wanted));
 }
 
-void plan_for_hosts(Meeting& meeting, const LaunchOptions& options, std::vector<Host> hosts) {
+void plan_for_hosts(Rendezvous& rendezvous, const LaunchOptions& options, std::vector<Host> hosts) {
   const auto count = static_cast<int>(hosts.size());
   if (options.node_rank)
     throw InputError(
         "--node-rank is for one launcher per node; with a list of hosts, their order decides");
-  if (options.nnodes.empty()) meeting.nodes = {count, count};
-  if (count < meeting.nodes.min) {
+  if (options.nnodes.empty()) rendezvous.nodes = {count, count};
+  if (count < rendezvous.nodes.min) {
     throw InputError(strf("--nnodes asks for at least {}, but there {}",
-                          count_of(meeting.nodes.min, "node"),
+                          count_of(rendezvous.nodes.min, "node"),
                           count == 1 ? "is 1 host" : strf("are {} hosts", count)));
   }
-  hosts.resize(static_cast<std::size_t>(std::min(count, meeting.nodes.max)));
+  hosts.resize(static_cast<std::size_t>(std::min(count, rendezvous.nodes.max)));
   for (Host& host : hosts) limit_slots(host, options);
-  meeting.hosts = std::move(hosts);
+  rendezvous.hosts = std::move(hosts);
 }
 
-void follow_scheduler(Meeting& meeting, config::Endpoint& endpoint, const SchedulerPlace& place,
-                      const Environment& environment) {
-  meeting.under_srun = place.name == "srun";
-  if (!meeting.node_rank && place.count <= meeting.nodes.max && place.count >= meeting.nodes.min)
-    meeting.node_rank = place.rank;
-  if (meeting.job_id.empty()) meeting.job_id = place.job_id;
+void follow_scheduler(Rendezvous& rendezvous, config::Endpoint& endpoint,
+                      const SchedulerPlace& place, const Environment& environment) {
+  rendezvous.under_srun = place.name == "srun";
+  if (!rendezvous.node_rank && place.count <= rendezvous.nodes.max &&
+      place.count >= rendezvous.nodes.min)
+    rendezvous.node_rank = place.rank;
+  if (rendezvous.job_id.empty()) rendezvous.job_id = place.job_id;
   if (endpoint.host.empty()) endpoint.host = value_of(environment, "MASTER_ADDR");
   if (endpoint.host.empty()) endpoint.host = place.first_host;
   if (endpoint.host.empty())
@@ -75,54 +76,57 @@ void follow_scheduler(Meeting& meeting, config::Endpoint& endpoint, const Schedu
         port > 0 && port <= 65535 ? static_cast<std::uint16_t>(port) : port_for(place.job_id);
 }
 
-Meeting::Role role_of(Meeting& meeting, const LaunchOptions& options, std::optional<bool> is_host) {
-  using Role = Meeting::Role;
+Rendezvous::Role role_of(Rendezvous& rendezvous, const LaunchOptions& options,
+                         std::optional<bool> is_host) {
+  using Role = Rendezvous::Role;
   // As in torchrun, the c10d back end deals out node ranks itself.
-  if (options.rdzv_backend == "c10d" && !options.rdzv_endpoint.empty()) meeting.node_rank.reset();
+  if (options.rdzv_backend == "c10d" && !options.rdzv_endpoint.empty())
+    rendezvous.node_rank.reset();
   if (is_host) return *is_host ? Role::kCoordinator : Role::kMember;
-  if (!meeting.node_rank) return Role::kEither;
-  return meeting.node_rank == 0 ? Role::kCoordinator : Role::kMember;
+  if (!rendezvous.node_rank) return Role::kEither;
+  return rendezvous.node_rank == 0 ? Role::kCoordinator : Role::kMember;
 }
 
 }  // namespace
 
-Meeting plan_meeting(const LaunchOptions& options, const Environment& environment,
-                     std::vector<Host> hosts) {
+Rendezvous plan_rendezvous(const LaunchOptions& options, const Environment& environment,
+                           std::vector<Host> hosts) {
   if (options.standalone && !hosts.empty())
     throw InputError("--standalone means one node, and cannot go with a list of hosts");
   if (options.standalone) return {.host = "127.0.0.1"};
 
   const config::RendezvousTuning tuning = config::parse_rendezvous_tuning(options.rdzv_conf);
-  Meeting meeting{.node_rank = options.node_rank, .job_id = options.rdzv_id};
-  meeting.join_timeout = tuning.join_timeout.value_or(hosts.empty() ? meeting.join_timeout : 60);
-  meeting.last_call = tuning.last_call_timeout.value_or(meeting.last_call);
-  meeting.heartbeat_timeout =
+  Rendezvous rendezvous{.node_rank = options.node_rank, .job_id = options.rdzv_id};
+  rendezvous.join_timeout =
+      tuning.join_timeout.value_or(hosts.empty() ? rendezvous.join_timeout : 60);
+  rendezvous.last_call = tuning.last_call_timeout.value_or(rendezvous.last_call);
+  rendezvous.heartbeat_timeout =
       std::max(tuning.heartbeat_timeout.value_or(options.heartbeat_timeout), 0.1);
   config::Endpoint endpoint = given_endpoint(options);
   const auto scheduler = hosts.empty() ? read_scheduler(environment) : std::nullopt;
-  if (scheduler) meeting.nodes = {scheduler->count, scheduler->count};
-  if (!options.nnodes.empty()) meeting.nodes = config::parse_node_range(options.nnodes);
+  if (scheduler) rendezvous.nodes = {scheduler->count, scheduler->count};
+  if (!options.nnodes.empty()) rendezvous.nodes = config::parse_node_range(options.nnodes);
 
   if (!hosts.empty()) {
-    plan_for_hosts(meeting, options, std::move(hosts));
-  } else if (meeting.nodes.max > 1) {
-    if (scheduler) follow_scheduler(meeting, endpoint, *scheduler, environment);
+    plan_for_hosts(rendezvous, options, std::move(hosts));
+  } else if (rendezvous.nodes.max > 1) {
+    if (scheduler) follow_scheduler(rendezvous, endpoint, *scheduler, environment);
     if (endpoint.port == 0)
       throw InputError("the other nodes cannot guess a free port; give a port other than 0");
     if (!endpoint.port) endpoint.port = kStaticPort;
   }
-  if (meeting.node_rank >= meeting.nodes.max) {
+  if (rendezvous.node_rank >= rendezvous.nodes.max) {
     throw InputError(
         strf("--node-rank is {}, but the job has {} and they count from 0; check --nnodes",
-             *meeting.node_rank, count_of(meeting.nodes.max, "node")));
+             *rendezvous.node_rank, count_of(rendezvous.nodes.max, "node")));
   }
-  if (meeting.nodes.max > 1 && meeting.hosts.empty())
-    meeting.role = role_of(meeting, options, tuning.is_host);
-  if (endpoint.host.empty() && meeting.role != Meeting::Role::kMember)
+  if (rendezvous.nodes.max > 1 && rendezvous.hosts.empty())
+    rendezvous.role = role_of(rendezvous, options, tuning.is_host);
+  if (endpoint.host.empty() && rendezvous.role != Rendezvous::Role::kMember)
     endpoint.host = options.local_addr;
-  meeting.host = endpoint.host.empty() && meeting.hosts.empty() ? "127.0.0.1" : endpoint.host;
-  meeting.port = endpoint.port.value_or(0);
-  return meeting;
+  rendezvous.host = endpoint.host.empty() && rendezvous.hosts.empty() ? "127.0.0.1" : endpoint.host;
+  rendezvous.port = endpoint.port.value_or(0);
+  return rendezvous;
 }
 
 }  // namespace dtrain::launch

@@ -15,7 +15,7 @@ namespace dtrain::launch {
 inline constexpr const char* kSecretVariable = "DTRAIN_SECRET";
 
 /// How a job's nodes find each other.
-struct Meeting {
+struct Rendezvous {
   enum class Role {
     kCoordinator,
     kMember,
@@ -38,7 +38,7 @@ struct Meeting {
 
 /// Decides from the options and, where they are silent, from a scheduler's variables. It does no
 /// I/O, so the caller brings the hosts and fills in the secret. Throws InputError.
-Meeting plan_meeting(const LaunchOptions& options, const Environment& environment,
-                     std::vector<Host> hosts);
+Rendezvous plan_rendezvous(const LaunchOptions& options, const Environment& environment,
+                           std::vector<Host> hosts);
 
 }  // namespace dtrain::launch

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "dtrain/distributed/group.h"
 #include "dtrain/tensors.h"
 
 // How ZeRO deals out parameters. Each one is cut into a share for every rank, so that one large
@@ -22,5 +23,12 @@ void unpack_shares(const at::Tensor& rows, const std::vector<at::Tensor>& wholes
 at::Tensor pack_own_shares(const std::vector<at::Tensor>& wholes, int rank, int ranks);
 void unpack_own_shares(const at::Tensor& row, const std::vector<at::Tensor>& wholes, int rank,
                        int ranks);
+
+/// An optimizer that updates only this rank's share of each parameter.
+class ShardedOptimizer {
+ public:
+  virtual ~ShardedOptimizer() = default;
+  virtual const Group& group() const = 0;
+};
 
 }  // namespace dtrain::detail

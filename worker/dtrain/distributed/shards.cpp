@@ -1,4 +1,4 @@
-#include "dtrain/optim/shards.h"
+#include "dtrain/distributed/shards.h"
 
 #include <algorithm>
 

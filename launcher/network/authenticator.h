@@ -14,14 +14,14 @@ std::string digest_of(std::string_view bytes);
 ///
 /// Its key comes from the job's secret and a `context` of direction and both ends' nonces, and
 /// each tag covers a count, so a message cannot be replayed, reflected, reordered or dropped.
-class Seal {
+class Authenticator {
  public:
-  Seal(std::string_view secret, std::string_view context);
+  Authenticator(std::string_view secret, std::string_view context);
 
-  std::string close(std::string_view message);
+  std::string sign(std::string_view message);
 
   /// Nothing if it is not the next message of a sender that has the secret.
-  std::optional<std::string_view> open(std::string_view sealed);
+  std::optional<std::string_view> verify(std::string_view tagged);
 
  private:
   std::string next_tag(std::string_view message);

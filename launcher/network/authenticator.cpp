@@ -1,4 +1,4 @@
-#include "launcher/network/seal.h"
+#include "launcher/network/authenticator.h"
 
 #include <boost/hash2/sha2.hpp>
 
@@ -31,17 +31,20 @@ std::string digest_of(std::string_view bytes) {
   return to_string(hash.result());
 }
 
-Seal::Seal(std::string_view secret, std::string_view context) : key_(hmac(secret, {context})) {}
+Authenticator::Authenticator(std::string_view secret, std::string_view context)
+    : key_(hmac(secret, {context})) {}
 
-std::string Seal::close(std::string_view message) { return next_tag(message).append(message); }
-
-std::optional<std::string_view> Seal::open(std::string_view sealed) {
-  if (sealed.size() < kTagBytes) return std::nullopt;
-  const std::string_view message = sealed.substr(kTagBytes);
-  return are_equal(next_tag(message), sealed) ? std::optional(message) : std::nullopt;
+std::string Authenticator::sign(std::string_view message) {
+  return next_tag(message).append(message);
 }
 
-std::string Seal::next_tag(std::string_view message) {
+std::optional<std::string_view> Authenticator::verify(std::string_view tagged) {
+  if (tagged.size() < kTagBytes) return std::nullopt;
+  const std::string_view message = tagged.substr(kTagBytes);
+  return are_equal(next_tag(message), tagged) ? std::optional(message) : std::nullopt;
+}
+
+std::string Authenticator::next_tag(std::string_view message) {
   return hmac(key_, {wire::encode(count_++), message});
 }
 
