@@ -14,6 +14,7 @@ dtrain_library(dtrain_policy
   plan/numa.cpp
   plan/rank_plan.cpp
   plan/scheduler.cpp
+  process/keeper_core.cpp
   supervisor/attempt.cpp
   supervisor/blame.cpp
   supervisor/diagnosis.cpp
@@ -61,9 +62,7 @@ dtrain_library(dtrain_launcher
   plan/programs.cpp
   plan/resolve.cpp
   plan/topology.cpp
-  process/boost_process_support.cpp
   process/message_socket.cpp
-  process/fork_template.cpp
   process/keeper.cpp
   process/keeper_process.cpp
   process/process_tree.cpp
@@ -73,8 +72,7 @@ dtrain_library(dtrain_launcher
   ${python_archive})
 target_include_directories(dtrain_launcher PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(dtrain_launcher PUBLIC dtrain_policy dtrain_store)
-target_compile_definitions(dtrain_launcher PRIVATE
-  BOOST_PROCESS_USE_STD_FS BOOST_PROCESS_V2_DISABLE_NOTIFY_FORK)
+set_source_files_properties(process/spawn.cpp PROPERTIES COMPILE_DEFINITIONS "BOOST_PROCESS_USE_STD_FS;BOOST_POSIX_HAS_VFORK=1")
 target_precompile_headers(dtrain_launcher PRIVATE precompiled.h)
 
 dtrain_executable(dtrain

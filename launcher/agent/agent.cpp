@@ -224,6 +224,7 @@ void Agent::handle(const keeper::Paused& paused) {
   callbacks_.on_report(RankPaused{paused.attempt, rank.plan().rank, paused.signal});
 }
 
+void Agent::handle(const keeper::SignalHeld&) {}
 void Agent::handle(const keeper::TemplateGone& gone) {
   template_output_.reset();
   needs_template_ = gone.had_worked;

@@ -46,6 +46,7 @@ class Agent {
   void handle(const keeper::NotStarted& failed);
   void handle(const keeper::Exited& exited);
   void handle(const keeper::Paused& paused);
+  void handle(const keeper::SignalHeld&);
   void handle(const keeper::TemplateGone& gone);
   void handle(const keeper::Leftovers& leftovers);
   void handle(const keeper::Quiet& quiet);

@@ -14,6 +14,7 @@ namespace dtrain::launch::keeper {
 struct StartTemplate {
   std::vector<std::string> command;
   Environment environment;
+  std::vector<int> ignored_signals;
 };
 
 /// Comes with three descriptors: the rank's stdin, stdout and stderr.
@@ -23,12 +24,15 @@ struct Start {
   forking::Request fork;  ///< Used if there is a template, and for its `cpus` in any case.
   std::vector<std::string> command;
   Environment environment;
+  std::vector<int> ignored_signals;
 };
 
 /// Sends `signal` to one rank, or to all, but not to their children.
 struct Signal {
   int signal = 0;
   std::optional<int> local_rank;
+  /// The signal would kill a rank that is still starting, so it waits until the rank has a handler.
+  bool needs_handler = false;
 };
 
 /// Sends `signal` to each rank's process group, then SIGTERM to whatever outlives the ranks.
@@ -75,6 +79,13 @@ struct Paused {
   int signal = 0;  ///< 0 when it runs again.
 };
 
+/// A signal has long been waiting for this rank, and perhaps others, to install a handler.
+struct SignalHeld {
+  int attempt = 0;
+  int local_rank = 0;
+  int signal = 0;
+};
+
 /// Ranks are spawned from now on.
 struct TemplateGone {
   int attempt = 0;
@@ -93,6 +104,7 @@ struct Quiet {
   int attempt = 0;
 };
 
-using Report = std::variant<Started, NotStarted, Exited, Paused, TemplateGone, Leftovers, Quiet>;
+using Report =
+    std::variant<Started, NotStarted, Exited, Paused, SignalHeld, TemplateGone, Leftovers, Quiet>;
 
 }  // namespace dtrain::launch::keeper

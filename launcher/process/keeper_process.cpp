@@ -11,11 +11,10 @@
 #include <csignal>
 #include <thread>
 
-#include <boost/process/v2/posix/detail/close_handles.hpp>
-
 #include "launcher/clock.h"
 #include "launcher/process/keeper.h"
 #include "launcher/process/process_tree.h"
+#include "launcher/process/spawn.h"
 #include "runtime/descriptor_passing.h"
 #include "runtime/fork_protocol.h"
 #include "runtime/fork_server.h"
@@ -33,9 +32,10 @@ void detach_from_launcher(std::vector<int> kept) {
   ::sigdelset(&blocked, SIGCHLD);
   ::sigprocmask(SIG_SETMASK, &blocked, nullptr);
 
-  boost::system::error_code ignored;
   std::ranges::sort(kept);
-  boost::process::v2::posix::detail::close_all(kept, ignored);
+  int next = 0;
+  for (const int fd : kept) close_descriptors(std::exchange(next, fd + 1), fd - 1);
+  close_descriptors(next, std::numeric_limits<int>::max());
   for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) ::open("/dev/null", O_RDWR);
 }
 

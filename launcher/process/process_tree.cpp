@@ -63,6 +63,20 @@ std::vector<pid_t> with_descendants(std::vector<pid_t> roots) {
   return roots;
 }
 
+bool handles_signal(pid_t pid, int signal) {
+  const std::string status = try_read_file(strf("/proc/{}/status", pid)).value_or("");
+  const auto has = [&](std::string_view mask, int number) {
+    const std::size_t at = status.find(strf("\n{}:", mask));
+    if (at == std::string::npos) return false;
+    const std::uint64_t bits = std::strtoull(status.c_str() + at + mask.size() + 2, nullptr, 16);
+    return ((bits >> (number - 1)) & 1) != 0;
+  };
+  // A program that uses signalfd or sigwait blocks the signal, except during sigwait itself. The C
+  // library blocks all signals, even SIGSEGV, for a moment when it starts a thread or a process.
+  return has("SigCgt", signal) || (has("SigBlk", signal) && !has("SigBlk", SIGSEGV)) ||
+         contains(try_read_file(strf("/proc/{}/wchan", pid)).value_or(""), "sigtimedwait");
+}
+
 bool is_unreaped_child(pid_t pid) {
   siginfo_t ignored{};
   return ::waitid(P_PID, static_cast<id_t>(pid), &ignored, WEXITED | WNOHANG | WNOWAIT) == 0;

@@ -26,6 +26,9 @@ std::vector<pid_t> children_of(pid_t pid);
 /// `roots` and everything below them.
 std::vector<pid_t> with_descendants(std::vector<pid_t> roots);
 
+/// Whether the process catches `signal` or waits for it, rather than ignoring it or dying of it.
+bool handles_signal(pid_t pid, int signal);
+
 bool is_unreaped_child(pid_t pid);
 
 /// Kills a child of this process, and the group that it leads. Until the child is reaped neither

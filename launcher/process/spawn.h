@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "dtrain/files.h"
-#include "launcher/event_loop.h"
 #include "runtime/rank_environment.h"
 
 namespace dtrain::launch {
@@ -17,10 +16,14 @@ struct SpawnRequest {
   Environment environment;
   std::span<const UniqueFd> descriptors;  ///< Become its 0, 1, 2, ...; it inherits no others.
   std::vector<int> cpus;                  ///< Empty for any.
+  std::vector<int> ignored_signals;       ///< All others get their default handling.
 };
 
-/// Starts a child and returns its pid for the caller to reap. The child leads a new session, has
-/// default signal handling, and is killed if the caller dies. Throws std::system_error.
-pid_t spawn(asio::io_context& io, const SpawnRequest& request);
+/// Starts a child and returns its pid for the caller to reap. The child leads a new session, and is
+/// killed if the caller dies. Throws std::system_error.
+pid_t spawn(const SpawnRequest& request);
+
+/// Closes the descriptors from `first` to `last`. Does not allocate.
+void close_descriptors(int first, int last);
 
 }  // namespace dtrain::launch

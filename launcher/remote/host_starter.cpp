@@ -147,7 +147,7 @@ void HostStarter::start(Session& session) {
         });
     descriptors.push_back(session.streams[stream]->take_write_end());
   }
-  session.pid = spawn(io_, {agent_command(job_, host), job_.machine.environment, descriptors});
+  session.pid = spawn({agent_command(job_, host), job_.machine.environment, descriptors});
   session.input.assign(write_end.release());
   asio::async_write(session.input, asio::buffer(session.spec),
                     [](const boost::system::error_code&, std::size_t) {});
@@ -188,7 +188,7 @@ void HostStarter::forward_stdin(Session& session) {
   descriptors.push_back(open_file("/dev/null", O_WRONLY));
   if (host_of_rank(job_, job_.options().stdin_rank.value_or(-1)) != session.node_rank) return;
   try {
-    stdin_pump_ = spawn(io_, {{"cat"}, job_.machine.environment, descriptors});
+    stdin_pump_ = spawn({{"cat"}, job_.machine.environment, descriptors});
   } catch (const std::system_error& error) {
     console_.say("cannot pass standard input on: cat: " + error.code().message());
   }

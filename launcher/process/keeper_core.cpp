@@ -1,0 +1,215 @@
+#include "launcher/process/keeper_core.h"
+
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+
+namespace dtrain::launch::keeper {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Helpers such as Python's resource tracker end by themselves just after their rank.
+constexpr Duration kTimeToFollow = 250ms;
+// Only a process that is stuck in the kernel survives SIGKILL for this long.
+constexpr Duration kTimeToDie = 10s;
+// A rank that still has no handler after this long is mentioned, and then looked at less often.
+constexpr Duration kTimeToStart = 10s;
+constexpr Duration kBetweenEarlyOffers = 50ms;
+constexpr Duration kBetweenLateOffers = 1s;
+
+}  // namespace
+
+void Core::on_request(const Request& request, Time now) {
+  if (!is_abandoned_) std::visit([&](const auto& one) { handle(one, now); }, request);
+}
+
+void Core::handle(const StartTemplate& /*start*/, Time /*now*/) {
+  template_ = Template::kLoading;
+  actions_.emplace_back(LoadTemplate{});
+}
+
+void Core::handle(const Start& start, Time /*now*/) {
+  attempt_ = start.attempt;
+  state_ = State::kKeeping;
+  held_signals_.erase(start.local_rank);
+  unforked_.push_back(start.local_rank);
+  if (template_ == Template::kNone) settle_unforked_ranks();
+  if (template_ == Template::kReady) actions_.emplace_back(Fork{start.local_rank});
+}
+
+void Core::handle(const Signal& signal, Time now) {
+  const auto is_meant = [&](int rank) { return signal.local_rank.value_or(rank) == rank; };
+  for (const auto& [pid, rank] : ranks_) {
+    if (is_meant(rank) && signal.needs_handler) held_signals_[rank].insert(signal.signal);
+    if (is_meant(rank) && !signal.needs_handler)
+      actions_.emplace_back(SendSignal{pid, signal.signal});
+  }
+  if (!signal.needs_handler) return;
+  for (const int rank : unforked_) {
+    if (is_meant(rank)) held_signals_[rank].insert(signal.signal);
+  }
+  mention_at_ = std::min(mention_at_, now + kTimeToStart);
+  offer_held_signals(now);
+}
+
+void Core::handle(const Stop& stop, Time now) {
+  attempt_ = stop.attempt;
+  stop_signal_ = stop.signal;
+  state_ = State::kStopping;
+  if (template_ == Template::kLoading) settle_unforked_ranks();
+  stopped_groups_.clear();
+  for (const auto& rank : ranks_) stop_rank(rank.first);
+  if (has_ranks()) return;
+  state_ = State::kFollowing;
+  sweep_at_ = now + kTimeToFollow;
+}
+
+void Core::handle(const Kill& kill, Time /*now*/) {
+  attempt_ = kill.attempt;
+  state_ = State::kKilling;
+  if (is_forking()) on_template_gone("the template process did not answer");
+  settle_unforked_ranks();
+}
+
+void Core::handle(const Deadline& deadline, Time /*now*/) {
+  lease_ends_at_ = Time(std::chrono::nanoseconds(deadline.steady_nanoseconds));
+}
+
+void Core::on_agent_gone(Time now) {
+  if (std::exchange(is_abandoned_, true)) return;
+  state_ = State::kKilling;
+  lease_ends_at_ = kNever;
+  exit_at_ = now + kTimeToDie;
+  if (template_ != Template::kNone) on_template_gone("");
+}
+
+void Core::on_spawned(int local_rank, pid_t pid) {
+  ranks_[pid] = local_rank;
+  report(Started{attempt_, local_rank, pid});
+}
+
+void Core::on_not_spawned(int local_rank, int error) {
+  held_signals_.erase(local_rank);
+  report(NotStarted{attempt_, local_rank, error});
+}
+
+void Core::on_template_ready() {
+  template_ = Template::kReady;
+  for (const int rank : unforked_) actions_.emplace_back(Fork{rank});
+}
+
+bool Core::on_forked(pid_t pid) {
+  if (!is_forking()) return false;
+  on_spawned(unforked_.front(), pid);
+  unforked_.pop_front();
+  if (const auto early = early_statuses_.extract(pid)) on_child_status(pid, early.mapped());
+  if (!is_forking()) early_statuses_.clear();
+  if (state_ == State::kStopping && ranks_.contains(pid)) stop_rank(pid);
+  return true;
+}
+
+void Core::on_template_gone(const std::string& reason) {
+  report(TemplateGone{attempt_, reason,
+                      std::exchange(template_, Template::kNone) == Template::kReady});
+  actions_.emplace_back(DropTemplate{});
+  settle_unforked_ranks();
+}
+
+// No template will fork these, so they are spawned, unless the attempt is ending anyway.
+void Core::settle_unforked_ranks() {
+  for (const int rank : std::exchange(unforked_, {})) {
+    if (state_ == State::kKeeping) {
+      actions_.emplace_back(Spawn{rank});
+    } else {
+      held_signals_.erase(rank);
+      report(Exited{attempt_, rank, W_EXITCODE(0, SIGKILL)});
+    }
+  }
+}
+
+void Core::on_child_status(pid_t pid, int wait_status) {
+  const auto rank = ranks_.find(pid);
+  if (rank == ranks_.end()) {
+    // A forked rank can end before the message with its pid is read.
+    if (is_forking()) early_statuses_[pid] = wait_status;
+  } else if (WIFSTOPPED(wait_status) || WIFCONTINUED(wait_status)) {
+    report(Paused{attempt_, rank->second, WIFSTOPPED(wait_status) ? WSTOPSIG(wait_status) : 0});
+  } else {
+    report(Exited{attempt_, rank->second, wait_status});
+    held_signals_.erase(rank->second);
+    ranks_.erase(rank);
+  }
+}
+
+void Core::on_signal_taken(pid_t pid, int signal) {
+  const auto held = held_signals_.find(ranks_.at(pid));
+  held->second.erase(signal);
+  if (held->second.empty()) held_signals_.erase(held);
+  if (held_signals_.empty()) offer_at_ = mention_at_ = kNever;
+}
+
+void Core::offer_held_signals(Time now) {
+  for (const auto& [pid, rank] : ranks_) {
+    if (!held_signals_.contains(rank)) continue;
+    for (const int signal : held_signals_.at(rank)) actions_.emplace_back(OfferSignal{pid, signal});
+  }
+  if (held_signals_.empty()) {
+    offer_at_ = mention_at_ = kNever;
+  } else if (now >= mention_at_) {
+    mention_at_ = kNever;
+    const auto& [rank, signals] = *held_signals_.begin();
+    report(SignalHeld{attempt_, rank, *signals.begin()});
+  }
+  if (!held_signals_.empty())
+    offer_at_ = now + (mention_at_ == kNever ? kBetweenLateOffers : kBetweenEarlyOffers);
+}
+
+void Core::on_reaped(bool has_children) {
+  if (!has_ranks() && !has_children) {
+    state_ = State::kKeeping;
+    sweep_at_ = kNever;
+    report(Quiet{attempt_});
+    if (is_abandoned_) actions_.emplace_back(Exit{});
+  } else if (state_ == State::kKilling) {
+    // Their children become ours as they die, and their SIGCHLD brings us back for those.
+    actions_.emplace_back(KillChildren{});
+  } else if (state_ == State::kStopping && !has_ranks()) {
+    sweep();
+  }
+}
+
+void Core::on_tick(Time now) {
+  if (now >= exit_at_) {
+    exit_at_ = kNever;
+    actions_.emplace_back(Exit{});
+  }
+  if (now >= lease_ends_at_) on_agent_gone(now);
+  if (now >= offer_at_) offer_held_signals(now);
+  if (now >= sweep_at_) {
+    sweep_at_ = kNever;
+    if (state_ == State::kFollowing) sweep();
+  }
+}
+
+Time Core::deadline() const { return std::min({lease_ends_at_, sweep_at_, exit_at_, offer_at_}); }
+
+// Deaths that come of being abandoned are not the ranks' own, and must not be taken for a cause.
+void Core::report(Report message) {
+  if (!is_abandoned_) actions_.emplace_back(std::move(message));
+}
+
+void Core::stop_rank(pid_t pid) {
+  actions_.emplace_back(StopGroup{pid, stop_signal_});
+  stopped_groups_.insert(pid);
+}
+
+// A second signal could interrupt the clean-up that the first one began, so those groups are
+// spared.
+void Core::sweep() {
+  state_ = State::kSweeping;
+  actions_.emplace_back(Sweep{attempt_, stopped_groups_});
+}
+
+}  // namespace dtrain::launch::keeper

@@ -1,0 +1,135 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <deque>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "launcher/clock.h"
+#include "launcher/process/keeper_messages.h"
+
+namespace dtrain::launch::keeper {
+
+// What the keeper's core asks its driver to do.
+
+/// Starts the template of the latest StartTemplate.
+struct LoadTemplate {};
+/// Kills the template, and listens to it no more.
+struct DropTemplate {};
+
+/// These two start the rank of an earlier Start.
+struct Spawn {
+  int local_rank = 0;
+};
+struct Fork {
+  int local_rank = 0;
+};
+
+struct SendSignal {
+  pid_t pid = 0;
+  int signal = 0;
+};
+
+/// Sends the signal if the process has a handler for it, and then calls `on_signal_taken`.
+struct OfferSignal {
+  pid_t pid = 0;
+  int signal = 0;
+};
+
+struct StopGroup {
+  pid_t leader = 0;
+  int signal = 0;
+};
+
+/// Asks every descendant to end, except for the template and those in the `spared` process groups.
+struct Sweep {
+  int attempt = 0;
+  std::set<pid_t> spared;
+};
+
+/// Kills every child but the template.
+struct KillChildren {};
+struct Exit {};
+
+using Action = std::variant<Report, LoadTemplate, DropTemplate, Spawn, Fork, SendSignal,
+                            OfferSignal, StopGroup, Sweep, KillChildren, Exit>;
+
+/// The keeper's decisions: how ranks start, and how they and all that they started are ended.
+///
+/// It does no I/O and reads no clock. Its driver tells it what happened, carries out
+/// `take_actions()`, and calls `on_tick` at `deadline()`.
+class Core {
+ public:
+  void on_request(const Request& request, Time now);
+  void on_agent_gone(Time now);
+
+  /// These two answer Spawn.
+  void on_spawned(int local_rank, pid_t pid);
+  void on_not_spawned(int local_rank, int error);
+
+  void on_template_ready();
+  /// Answers the oldest Fork. Returns false if there is none.
+  bool on_forked(pid_t pid);
+  void on_template_gone(const std::string& reason);
+
+  /// For any child that has ended, been stopped or gone on.
+  void on_child_status(pid_t pid, int wait_status);
+  void on_signal_taken(pid_t pid, int signal);
+
+  /// While this holds, the driver calls `on_reaped` after every event.
+  bool is_ending() const { return state_ != State::kKeeping; }
+  /// `has_children` does not count the template.
+  void on_reaped(bool has_children);
+
+  void on_tick(Time now);
+  Time deadline() const;
+  std::vector<Action> take_actions() { return std::exchange(actions_, {}); }
+
+ private:
+  enum class State {
+    kKeeping,    // There is nothing to do but report.
+    kStopping,   // The ranks have been asked to end.
+    kFollowing,  // They have ended, and their helpers get a moment to do so too.
+    kSweeping,   // What was left has been asked to end.
+    kKilling,
+  };
+  enum class Template { kNone, kLoading, kReady };
+
+  void handle(const StartTemplate& start, Time now);
+  void handle(const Start& start, Time now);
+  void handle(const Signal& signal, Time now);
+  void handle(const Stop& stop, Time now);
+  void handle(const Kill& kill, Time now);
+  void handle(const Deadline& deadline, Time now);
+
+  void report(Report message);
+  void settle_unforked_ranks();
+  void stop_rank(pid_t pid);
+  void sweep();
+  void offer_held_signals(Time now);
+  bool is_forking() const { return template_ == Template::kReady && !unforked_.empty(); }
+  bool has_ranks() const { return !ranks_.empty() || is_forking(); }
+
+  std::vector<Action> actions_;
+  State state_ = State::kKeeping;
+  Template template_ = Template::kNone;
+  int attempt_ = 0;
+  int stop_signal_ = 0;
+  bool is_abandoned_ = false;
+
+  std::deque<int> unforked_;
+  std::map<pid_t, int> ranks_;
+  std::map<pid_t, int> early_statuses_;
+  std::set<pid_t> stopped_groups_;
+  std::map<int, std::set<int>> held_signals_;  // by local rank
+
+  Time lease_ends_at_ = kNever;
+  Time sweep_at_ = kNever;
+  Time exit_at_ = kNever;
+  Time offer_at_ = kNever;
+  Time mention_at_ = kNever;
+};
+
+}  // namespace dtrain::launch::keeper
