@@ -14,7 +14,10 @@ dtrain_library(dtrain_common
   dtrain/cpus.cpp
   dtrain/encoding.cpp
   dtrain/files.cpp
+  dtrain/formats/array.cpp
+  dtrain/formats/safetensors_header.cpp
   dtrain/json.cpp
+  dtrain/random_id.cpp
   dtrain/run_directory.cpp
   dtrain/signals.cpp
   dtrain/terminal.cpp

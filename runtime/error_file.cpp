@@ -22,8 +22,7 @@ double seconds_of(const Json& value) {
 }  // namespace
 
 std::optional<RecordedError> RecordedError::parse(std::string_view json) {
-  const auto is_shallow = [](int depth, Json::parse_event_t, Json&) { return depth < 8; };
-  const Json root = Json::parse(json, is_shallow, /*allow_exceptions=*/false);
+  const Json root = parse_shallow(json);
   const Json& message = member(root, "message");
   if (message.is_string()) {
     return RecordedError{.message = text_of(message),

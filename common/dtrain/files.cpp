@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -34,6 +35,18 @@ std::error_code read_up_to(const fs::path& path, std::size_t limit, std::string&
     }
   }
   return {};
+}
+
+/// What `path` leads to, even if that does not exist yet.
+fs::path follow_links(fs::path path) {
+  constexpr int kMostLinks = 40;
+  std::error_code error;
+  for (int links = 0; links < kMostLinks; ++links) {
+    const fs::path target = fs::read_symlink(path, error);
+    if (error) break;
+    path = path.parent_path() / target;
+  }
+  return path;
 }
 
 }  // namespace
@@ -105,6 +118,44 @@ std::vector<fs::path> list_directory(const fs::path& directory) {
   return entries;
 }
 
+std::vector<fs::path> read_directory(const fs::path& directory) {
+  std::vector<fs::path> entries;
+  if (!is_present(directory)) return entries;
+  std::error_code error;
+  for (fs::directory_iterator entry(directory, error); entry != fs::directory_iterator() && !error;
+       entry.increment(error)) {
+    entries.push_back(entry->path());
+  }
+  if (error) throw std::system_error(error, "cannot read " + printable(directory.native()));
+  return entries;
+}
+
+bool is_present(const fs::path& path) {
+  struct stat status{};
+  if (::stat(path.c_str(), &status) == 0) return true;
+  if (errno != ENOENT) throw_errno("cannot reach " + printable(path.native()));
+  std::error_code is_no_link;
+  if (const fs::path target = fs::read_symlink(path, is_no_link); !is_no_link) {
+    throw std::system_error(ENOENT, std::generic_category(),
+                            strf("cannot reach {}, a link to {}", printable(path.native()),
+                                 printable(target.native())));
+  }
+  if (path.has_relative_path() && path.has_parent_path()) is_present(path.parent_path());
+  return false;
+}
+
+std::size_t read_at(int fd, std::uint64_t position, std::span<char> bytes, const fs::path& name) {
+  std::size_t have = 0;
+  while (have < bytes.size()) {
+    const ssize_t count =
+        ::pread(fd, bytes.data() + have, bytes.size() - have, static_cast<off_t>(position + have));
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) throw_errno("cannot read " + printable(name.native()));
+    if (count > 0) have += static_cast<std::size_t>(count);
+  }
+  return have;
+}
+
 std::error_code write_all(int fd, std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t count = ::write(fd, bytes.data(), bytes.size());
@@ -126,6 +177,10 @@ std::string read_file(const fs::path& path, std::size_t limit) {
     throw std::system_error(error, "cannot read " + printable(path.native()));
   }
   return content;
+}
+
+std::optional<std::string> read_if_present(const fs::path& path) {
+  return is_present(path) ? std::optional(read_file(path)) : std::nullopt;
 }
 
 std::optional<std::string> try_read_file(const fs::path& path, std::size_t limit) {
@@ -153,16 +208,32 @@ void sync_directory(const fs::path& directory) {
 }
 
 void replace_file(const fs::path& path, std::string_view bytes, Durability durability) {
-  const fs::path partial = path.native() + ".partial";
-  const UniqueFd file = open_file(partial, O_WRONLY | O_CREAT | O_TRUNC);
-  std::error_code error = write_all(file.get(), bytes);
-  if (!error && durability == Durability::kPowerLoss && ::fsync(file.get()) != 0) {
-    error = last_error();
-  }
-  if (!error) fs::rename(partial, path, error);
-  if (error) {
+  replace_file(path, durability, [&](const ByteSink& write) { write(bytes); });
+}
+
+void replace_file(const fs::path& path, Durability durability,
+                  const std::function<void(const ByteSink&)>& produce) {
+  const auto check = [&](bool succeeded) {
+    if (!succeeded) throw_errno("cannot write " + printable(path.native()));
+  };
+  const auto fill = [&](const UniqueFd& file) {
+    check(bool(file));
+    produce([&](std::string_view bytes) { check(!write_all(file.get(), bytes)); });
+  };
+  if (std::error_code ignored; fs::is_other(path, ignored))
+    return fill(UniqueFd(::open(path.c_str(), O_WRONLY | O_CLOEXEC)));
+
+  const fs::path target = follow_links(path);
+  const fs::path partial = target.native() + ".partial";
+  try {
+    UniqueFd file(::open(partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+    fill(file);
+    if (durability == Durability::kPowerLoss) check(::fsync(file.get()) == 0);
+    check(::close(file.release()) == 0);  // a network file system may report a full disk only now
+    check(::rename(partial.c_str(), target.c_str()) == 0);
+  } catch (...) {
     ::unlink(partial.c_str());
-    throw std::system_error(error, "cannot write " + printable(path.native()));
+    throw;
   }
 }
 

@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <limits>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <system_error>
@@ -86,6 +88,17 @@ void restore_descriptor_limit();
 /// A directory's entries: as many as can be read, even if it is missing or vanishes meanwhile.
 std::vector<fs::path> list_directory(const fs::path& directory);
 
+/// A directory's entries; none if it does not exist. Throws std::system_error if that is not known.
+std::vector<fs::path> read_directory(const fs::path& directory);
+
+/// Throws std::system_error if that is not known, as on a failing disk, without permission, or
+/// behind a link that leads nowhere. Such a file may well exist.
+bool is_present(const fs::path& path);
+
+/// Returns how much of `bytes` it could fill before the file ended. Throws std::system_error, in
+/// which the file is called `name`.
+std::size_t read_at(int fd, std::uint64_t position, std::span<char> bytes, const fs::path& name);
+
 /// Writes all of `bytes`, waiting for room even if `fd` is non-blocking.
 std::error_code write_all(int fd, std::string_view bytes);
 
@@ -93,7 +106,10 @@ std::error_code write_all(int fd, std::string_view bytes);
 std::string read_file(const fs::path& path,
                       std::size_t limit = std::numeric_limits<std::size_t>::max());
 
-/// As read_file, for files that may well be missing, such as those under /proc.
+/// Nothing if the file is known not to exist. Throws std::system_error.
+std::optional<std::string> read_if_present(const fs::path& path);
+
+/// As read_file, for files whose absence and failure mean the same, such as those under /proc.
 std::optional<std::string> try_read_file(
     const fs::path& path, std::size_t limit = std::numeric_limits<std::size_t>::max());
 
@@ -111,7 +127,14 @@ enum class Durability {
   kPowerLoss,     ///< Also synced to the disk before it takes the name.
 };
 
-/// Replaces `path` in one step, so a reader sees the old content or the new, never a part.
+/// Replaces `path` in one step, so a reader sees the old content or the new, never a part. A link
+/// is followed, and a pipe or a device is written to. Throws std::system_error.
 void replace_file(const fs::path& path, std::string_view bytes, Durability durability);
+
+using ByteSink = std::function<void(std::string_view)>;
+
+/// The same for content that `produce` gives in parts.
+void replace_file(const fs::path& path, Durability durability,
+                  const std::function<void(const ByteSink&)>& produce);
 
 }  // namespace dtrain

@@ -16,9 +16,14 @@ std::string to_text(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
+Json parse_shallow(std::string_view text) {
+  const auto is_shallow = [](int depth, Json::parse_event_t, Json&) { return depth < 8; };
+  return Json::parse(text, is_shallow, /*allow_exceptions=*/false);
+}
+
 std::vector<Json> read_json_lines(const fs::path& path) {
   std::vector<Json> objects;
-  for (const std::string& line : split(try_read_file(path).value_or(""), '\n')) {
+  for (const std::string& line : split(read_if_present(path).value_or(""), '\n')) {
     Json value = Json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (value.is_object()) objects.push_back(std::move(value));
   }

@@ -15,7 +15,12 @@ using Json = nlohmann::ordered_json;
 /// Serialises `value`. Bytes that are not UTF-8 become U+FFFD, where the library would throw.
 std::string to_text(const Json& value, int indent = -1);
 
+/// For text from another program, which may nest without end. What lies deeper than 8 levels is
+/// left out, and text that is not JSON gives a value that is not an object.
+Json parse_shallow(std::string_view text);
+
 /// The objects in a file of JSON lines; none if it is missing. Damaged lines are left out.
+/// Throws std::system_error if it cannot be read.
 std::vector<Json> read_json_lines(const fs::path& path);
 
 /// Appends a JSON object per line. Each line reaches the file in one write, at once.

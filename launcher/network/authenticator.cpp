@@ -2,6 +2,7 @@
 
 #include <boost/hash2/sha2.hpp>
 
+#include "dtrain/random_id.h"
 #include "runtime/wire.h"
 
 namespace dtrain::launch {
@@ -14,13 +15,6 @@ std::string hmac(std::string_view key, std::initializer_list<std::string_view> p
   for (const std::string_view part : parts) mac.update(part.data(), part.size());
   const auto tag = mac.result();
   return {tag.begin(), tag.end()};
-}
-
-// Takes the same time wherever the first difference is.
-bool are_equal(std::string_view first, std::string_view second) {
-  volatile int difference = 0;
-  for (std::size_t i = 0; i < first.size(); ++i) difference = difference | (first[i] ^ second[i]);
-  return difference == 0;
 }
 
 }  // namespace
@@ -41,7 +35,9 @@ std::string Authenticator::sign(std::string_view message) {
 std::optional<std::string_view> Authenticator::verify(std::string_view tagged) {
   if (tagged.size() < kTagBytes) return std::nullopt;
   const std::string_view message = tagged.substr(kTagBytes);
-  return are_equal(next_tag(message), tagged) ? std::optional(message) : std::nullopt;
+  return equal_in_constant_time(next_tag(message), tagged.substr(0, kTagBytes))
+             ? std::optional(message)
+             : std::nullopt;
 }
 
 std::string Authenticator::next_tag(std::string_view message) {

@@ -1,8 +1,8 @@
 #include "launcher/network/link.h"
 
+#include "dtrain/random_id.h"
 #include "dtrain/text.h"
 #include "launcher/network/protocol.h"
-#include "launcher/plan/resolve.h"
 #include "runtime/descriptor_passing.h"
 #include "runtime/wire.h"
 

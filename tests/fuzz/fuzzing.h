@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "dtrain/error.h"
-#include "dtrain/formats/array.h"
+#include "dtrain/formats/array_files.h"
 
 namespace dtrain::test {
 

@@ -8,7 +8,7 @@
 
 #include "dtrain/checkpoint/safetensors.h"
 #include "dtrain/data/readers.h"
-#include "dtrain/formats/array.h"
+#include "dtrain/formats/array_files.h"
 #include "dtrain/text.h"
 
 namespace dtrain {

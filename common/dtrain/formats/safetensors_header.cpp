@@ -32,13 +32,12 @@ std::vector<Integer> counts_in(const SortedJson& list) {
 Array read_entry(const std::string& name, const SortedJson& entry, std::uint64_t data_bytes,
                  const fs::path& file) {
   const auto type = entry.at("dtype").get<std::string>();
-  const auto* const known = std::ranges::find(kElementNames, type);
-  if (known == kElementNames.end())
+  const std::optional<Element> element = safetensors_element(type);
+  if (!element)
     refuse(file, strf("has {} of the unsupported type {}; convert it to float32", in_quotes(name),
                       in_quotes(type)));
   const auto range = counts_in<std::uint64_t>(entry.at("data_offsets"));
-  Array array{.element = static_cast<Element>(known - kElementNames.begin()),
-              .shape = counts_in<std::int64_t>(entry.at("shape"))};
+  Array array{.element = *element, .shape = counts_in<std::int64_t>(entry.at("shape"))};
   measure(array, file);
   if (range.size() != 2 || range[1] < range[0] || range[1] - range[0] != array.bytes)
     refuse(file, strf("is damaged: the size of {} does not match its shape", in_quotes(name)));
@@ -77,17 +76,38 @@ SafetensorsHeader parse_safetensors(std::string_view content, const fs::path& fi
   return header;
 }
 
-std::string write_safetensors_header(const SafetensorsHeader& header) {
+std::string lay_out_safetensors(SafetensorsHeader& header) {
+  // The format allows no gaps, so the widest types go first to keep every array aligned.
+  std::vector<Array*> ordered;
+  ordered.reserve(header.arrays.size());
+  for (auto& entry : header.arrays) ordered.push_back(&entry.second);
+  std::ranges::stable_sort(ordered, std::greater(),
+                           [](const Array* array) { return size_of(array->element); });
+  std::uint64_t next = 0;
+  for (Array* array : ordered) array->offset = std::exchange(next, next + array->bytes);
+
+  header.metadata["format"] = "pt";
   SortedJson entries{{kMetadataKey, header.metadata}};
   for (const auto& [name, array] : header.arrays) {
-    entries[name] = {{"dtype", kElementNames.at(static_cast<std::size_t>(array.element))},
+    entries[name] = {{"dtype", safetensors_name(array.element)},
                      {"shape", array.shape},
                      {"data_offsets", {array.offset, array.offset + array.bytes}}};
   }
   std::string text = entries.dump(-1, ' ', false, SortedJson::error_handler_t::replace);
   text.append((8 - (text.size() % 8)) % 8, ' ');
   const std::uint64_t length = text.size();
+  for (Array* array : ordered) array->offset += sizeof length + length;
   return std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+}
+
+std::string_view safetensors_name(Element element) {
+  return kElementNames.at(static_cast<std::size_t>(element));
+}
+
+std::optional<Element> safetensors_element(std::string_view name) {
+  const auto* const known = std::ranges::find(kElementNames, name);
+  if (known == kElementNames.end()) return std::nullopt;
+  return static_cast<Element>(known - kElementNames.begin());
 }
 
 }  // namespace dtrain::formats

@@ -15,7 +15,11 @@ struct SafetensorsHeader {
 /// `content` is a whole file. Every array is sure to lie within it.
 SafetensorsHeader parse_safetensors(std::string_view content, const fs::path& file);
 
-/// All of a file that comes before the data. Here the offsets count from the data's beginning.
-std::string write_safetensors_header(const SafetensorsHeader& header);
+/// Gives each array its place in a new file, and returns all that comes before the data.
+std::string lay_out_safetensors(SafetensorsHeader& header);
+
+/// Between an element and its name, such as "F32".
+std::string_view safetensors_name(Element element);
+std::optional<Element> safetensors_element(std::string_view name);
 
 }  // namespace dtrain::formats
