@@ -13,10 +13,10 @@ dependencies:
   - yaml-cpp-static >=0.8
   - cli11
   - nlohmann_json
+  - zlib
   # Worker
   - python =3.13
   - pytorch-cpu =2.14.1
-  - zlib
   - libpng
   - libjpeg-turbo
   # Tests and benchmarks

@@ -3,7 +3,7 @@
 # needs only glibc either way.
 find_program(conda NAMES micromamba mamba conda $ENV{MAMBA_EXE} $ENV{CONDA_EXE})
 if(NOT conda OR DEFINED ENV{CMAKE_PREFIX_PATH})
-  message(STATUS "Using this system's compiler (GCC 13 or later), Boost, yaml-cpp, CLI11 and nlohmann_json. "
+  message(STATUS "Using this system's compiler (GCC 13 or later), Boost, yaml-cpp, zlib, CLI11 and nlohmann_json. "
                  "With micromamba, mamba or conda on PATH, none of them would be needed.")
   return()
 endif()
@@ -12,7 +12,7 @@ set(tools ${CMAKE_BINARY_DIR}/tools)
 if(NOT EXISTS ${tools}/bin/c++)
   execute_process(COMMAND_ERROR_IS_FATAL ANY
     COMMAND ${conda} create --yes --quiet --override-channels --channel conda-forge --prefix ${tools}
-            cxx-compiler "libboost-devel>=1.88" "yaml-cpp-static>=0.8" cli11 nlohmann_json)
+            cxx-compiler "libboost-devel>=1.88" "yaml-cpp-static>=0.8" cli11 nlohmann_json zlib)
 endif()
 set(CMAKE_CXX_COMPILER ${tools}/bin/c++)
 list(PREPEND CMAKE_PREFIX_PATH ${tools})

@@ -1,0 +1,135 @@
+#include "runtime/checkpoint/rank_file.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include <nlohmann/json.hpp>
+
+#include "dtrain/formats/safetensors_header.h"
+#include "dtrain/text.h"
+
+namespace dtrain::runtime {
+namespace {
+
+using SortedJson = nlohmann::json;
+
+constexpr const char* kPlacesKey = "pieces";
+
+bool is_a_plain_tensor(const Piece& piece) {
+  return piece.type.order.empty() && piece.region == Region::all_of(piece.type);
+}
+
+Piece read_piece(const std::string& name, const formats::Array& array, const SortedJson& places) {
+  Piece piece{name, {array.element, array.shape}};
+  piece.region = Region::all_of(piece.type);
+  if (!places.contains(name)) return piece;
+  const SortedJson& place = places[name];
+  piece.is_spare = place.value("spare", false);
+  if (!place.contains("offset")) return piece;
+  place.at("shape").get_to(piece.type.shape);
+  place.at("order").get_to(piece.type.order);
+  piece.region = {place["offset"].get<Shape>(), array.shape};
+  if (!is_valid(piece.type, piece.region))
+    throw std::runtime_error(strf("a piece of {} lies outside it", in_quotes(name)));
+  return piece;
+}
+
+std::vector<Piece> without_spares(std::vector<Piece> pieces) {
+  std::erase_if(pieces, [](const Piece& piece) { return piece.is_spare; });
+  return pieces;
+}
+
+Manifest index_of(const std::string& file, const FileChecksums& checksums,
+                  const std::vector<Piece>& pieces, const std::vector<std::uint64_t>& positions) {
+  Manifest index{.files = {{file, checksums}}};
+  for (std::size_t i = 0; i < pieces.size(); ++i)
+    index.tensors[pieces[i].name] = {pieces[i].type, {{file, positions[i], pieces[i].region}}};
+  return index;
+}
+
+/// The indices of `positions`, the earliest first.
+std::vector<std::size_t> in_file_order(const std::vector<std::uint64_t>& positions) {
+  std::vector<std::size_t> indices(positions.size());
+  std::iota(indices.begin(), indices.end(), 0);
+  std::ranges::sort(indices, {}, [&](std::size_t i) { return positions[i]; });
+  return indices;
+}
+
+}  // namespace
+
+RankFileLayout lay_out(const std::vector<Piece>& pieces) {
+  formats::SafetensorsHeader header;
+  SortedJson places = SortedJson::object();
+  for (const Piece& piece : pieces) {
+    const auto& [name, type, region, is_spare] = piece;
+    header.arrays[name] = {type.element, is_a_plain_tensor(piece) ? type.shape : region.shape, 0,
+                           count_bytes(type, region)};
+    if (!is_a_plain_tensor(piece))
+      places[name] = {{"shape", type.shape}, {"order", type.order}, {"offset", region.offset}};
+    if (is_spare) places[name]["spare"] = true;
+  }
+  header.metadata[kPlacesKey] = places.dump(-1, ' ', false, SortedJson::error_handler_t::replace);
+
+  RankFileLayout layout{formats::lay_out_safetensors(header)};
+  layout.bytes = layout.header.size();
+  for (const Piece& piece : pieces) {
+    const formats::Array& array = header.arrays.at(piece.name);
+    layout.positions.push_back(array.offset);
+    layout.bytes += array.bytes;
+  }
+  return layout;
+}
+
+std::string rank_file_name(int rank) { return strf("rank-{:05}.safetensors", rank); }
+
+RankFile::RankFile(int rank, const fs::path& path)
+    : name_(rank_file_name(rank)), file_(open_file(path, O_RDONLY)) {
+  const MappedFile content(path);
+  bytes_ = content.bytes().size();
+  formats::SafetensorsHeader header = formats::parse_safetensors(content.bytes(), name_);
+  try {
+    const SortedJson places = SortedJson::parse(header.metadata[kPlacesKey]);
+    for (const auto& [name, array] : header.arrays) {
+      pieces_.push_back(read_piece(name, array, places));
+      positions_.push_back(array.offset);
+    }
+  } catch (const SortedJson::exception&) {
+    throw std::runtime_error(name_ + " does not say where its pieces belong");
+  }
+  stored_layout_ = lay_out(without_spares(pieces_));
+}
+
+Manifest RankFile::index() const { return index_of(name_, {bytes_}, pieces_, positions_); }
+
+Manifest RankFile::copy_to(const std::function<void(std::string_view)>& write) const {
+  // This much stays in the cache from being read until it is checksummed and written.
+  constexpr std::size_t kBufferBytes = 512 << 10;
+  Checksummer checksums(stored_layout_.bytes);
+  std::string buffer = stored_layout_.header;
+  const auto flush = [&] {
+    checksums.add(buffer);
+    write(buffer);
+    buffer.clear();
+  };
+
+  const std::vector<Piece> stored = without_spares(pieces_);
+  for (const std::size_t i : in_file_order(stored_layout_.positions)) {
+    const auto source = std::ranges::lower_bound(pieces_, stored[i].name, {}, &Piece::name);
+    std::uint64_t position = positions_[static_cast<std::size_t>(source - pieces_.begin())];
+    for (std::uint64_t left = count_bytes(source->type, source->region); left > 0;) {
+      if (buffer.size() >= kBufferBytes) flush();
+      const std::size_t count = std::min<std::uint64_t>(left, kBufferBytes - buffer.size());
+      buffer.resize(buffer.size() + count);
+      if (read_at(file_.get(), position, std::span(buffer).last(count), name_) < count)
+        throw std::runtime_error(strf("the snapshot {} is cut short", name_));
+      position += count;
+      left -= count;
+    }
+  }
+  flush();
+  return index_of(name_, checksums.result(), stored, stored_layout_.positions);
+}
+
+}  // namespace dtrain::runtime

@@ -1,0 +1,22 @@
+#include "runtime/checkpoint/manifest.h"
+#include "tests/fuzz/fuzzing.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using namespace dtrain;
+  return test::accept_or_refuse(data, size, [](std::string_view body) {
+    try {
+      // With the right checksum, so that the fuzzer gets past it.
+      const runtime::Manifest manifest = runtime::parse_manifest(runtime::with_checksum(body));
+      for (const auto& [name, tensor] : manifest.tensors) {
+        for (const runtime::StoredPiece& piece : tensor.pieces) {
+          const std::uint64_t room = manifest.files.at(piece.file).bytes;
+          if (piece.position > room ||
+              runtime::count_bytes(tensor.type, piece.region) > room - piece.position)
+            std::abort();
+        }
+      }
+    } catch (const runtime::DamagedCheckpoint& damage) {
+      throw InputError(damage.what());
+    }
+  });
+}
