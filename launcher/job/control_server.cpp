@@ -2,6 +2,7 @@
 
 #include <boost/asio/write.hpp>
 
+#include "runtime/connection.h"
 #include "runtime/wire.h"
 
 namespace dtrain::launch {
@@ -23,7 +24,7 @@ void ControlServer::accept() {
   acceptor_.async_accept(lifetime_.guard([this](const error_code& error, Socket socket) {
     if (error) return;
     accept();
-    if (!control::is_own_user(socket.native_handle())) return;
+    if (!runtime::is_own_user(socket.native_handle())) return;
     const auto client = std::make_shared<Socket>(std::move(socket));
     const auto request = std::make_shared<char>();
     client->async_read_some(

@@ -2,12 +2,12 @@
 
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
 
 #include "dtrain/text.h"
+#include "runtime/connection.h"
 #include "runtime/wire.h"
 
 namespace dtrain::launch {
@@ -15,14 +15,9 @@ namespace {
 
 /// Everything that the launcher says until it hangs up. `patience` is in seconds; 0 is endless.
 std::optional<std::string> exchange(const RunDirectory& run, char request, time_t patience) {
-  const std::string name = control::address_of(run.root());
-  sockaddr_un address{.sun_family = AF_UNIX};
-  name.copy(address.sun_path, name.size());
-  const UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const auto length = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + name.size());
-  if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), length) != 0)
-    return std::nullopt;
-  if (!control::is_own_user(socket.get()))
+  const UniqueFd socket = runtime::connect_to_abstract_socket(control::address_of(run.root()));
+  if (!socket) return std::nullopt;
+  if (!runtime::is_own_user(socket.get()))
     throw std::runtime_error(
         strf("the job in {} belongs to another user", in_quotes(shown_path(run.root()))));
 
@@ -42,13 +37,6 @@ std::string control::address_of(const fs::path& run_dir) {
   struct stat found{};
   ::stat(run_dir.c_str(), &found);
   return '\0' + strf("dtrain/{}/{}", found.st_dev, found.st_ino);
-}
-
-bool control::is_own_user(int socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-         peer.uid == ::geteuid();
 }
 
 std::optional<Survey> ask_for_survey(const RunDirectory& run) {

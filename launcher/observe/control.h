@@ -25,8 +25,6 @@ inline constexpr char kAskStop = '!';
 /// With its leading zero byte.
 std::string address_of(const fs::path& run_dir);
 
-bool is_own_user(int socket);
-
 }  // namespace control
 
 /// Nothing if no launcher on this machine has the run. These throw if it is another user's.

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <stop_token>
+
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/server.h"
+
+// From the ranks' snapshots to a checkpoint on the disk. Every node writes its own ranks' files if
+// it shares the home's file system, and streams them to the home if not. These calls block until
+// the checkpoint is complete or has failed, so they belong on a thread of their own.
+namespace dtrain::runtime {
+
+/// One node's part in a save.
+struct SaveRequest {
+  std::int64_t ticket = 0;  ///< The same on all nodes, and greater than that of any earlier save.
+  CheckpointInfo info;
+  fs::path folder;  ///< As the home calls it.
+  std::int64_t keep = 1;
+  std::map<int, fs::path> snapshots;  ///< By rank.
+};
+
+struct SaveResult {
+  bool is_saved = false;
+  /// What to tell the user. It is empty if all went well, or if another node knows the cause.
+  std::string warning;
+};
+
+/// `server` may be null if all ranks are on this node.
+SaveResult save_at_home(const SaveRequest& request, CheckpointServer* server,
+                        const std::stop_token& stop);
+
+SaveResult save_from_afar(const SaveRequest& request, const ServerEndpoint& home,
+                          const std::stop_token& stop);
+
+}  // namespace dtrain::runtime

@@ -1,0 +1,121 @@
+#include "runtime/connection.h"
+
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstring>
+#include <memory>
+
+#include <nlohmann/json.hpp>
+
+#include "dtrain/text.h"
+
+namespace dtrain::runtime {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+bool wait_until_readable(int socket, Clock::time_point deadline) {
+  pollfd wanted{.fd = socket, .events = POLLIN};
+  while (true) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+    const int ready = ::poll(&wanted, 1, static_cast<int>(std::max<std::int64_t>(left.count(), 0)));
+    if (ready >= 0 || errno != EINTR) return ready != 0;
+  }
+}
+
+void set_option(int socket, int level, int name, int value) {
+  ::setsockopt(socket, level, name, &value, sizeof value);
+}
+
+}  // namespace
+
+Connection Connection::dial(const std::string& host, std::uint16_t port) {
+  const auto failure = [&](const char* reason) {
+    return ConnectionError(strf("cannot connect to {} port {}: {}", printable(host), port, reason));
+  };
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int error = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found))
+    throw failure(::gai_strerror(error));
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> addresses(found, ::freeaddrinfo);
+
+  int error = 0;
+  for (const addrinfo* address = found; address != nullptr; address = address->ai_next) {
+    UniqueFd socket(::socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    set_option(socket.get(), IPPROTO_TCP, TCP_NODELAY, 1);
+    set_option(socket.get(), IPPROTO_TCP, TCP_SYNCNT, 4);  // about half a minute
+    if (socket && ::connect(socket.get(), address->ai_addr, address->ai_addrlen) == 0)
+      return Connection(std::move(socket));
+    error = errno;
+  }
+  throw failure(std::strerror(error));
+}
+
+void Connection::send(const Json& message) { write(to_text(message) + '\n'); }
+
+void Connection::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    if (count < 0 && errno != EINTR) throw ConnectionError("the connection closed");
+    bytes.remove_prefix(static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
+  }
+}
+
+std::size_t Connection::read_some(std::span<char> buffer) {
+  while (true) {
+    const ssize_t count = ::recv(socket_.get(), buffer.data(), buffer.size(), 0);
+    if (count > 0) return static_cast<std::size_t>(count);
+    if (count == 0 || errno != EINTR) throw ConnectionError("the connection closed");
+  }
+}
+
+std::optional<Json> Connection::try_receive(Timeout timeout, std::size_t limit) {
+  const Clock::time_point began = Clock::now();
+  std::size_t end = unread_.find('\n');
+  while (end == std::string::npos) {
+    if (unread_.size() > limit) throw ConnectionError("a message is too long");
+    if (timeout && !wait_until_readable(socket_.get(), began + *timeout)) return std::nullopt;
+    std::array<char, 16384> block;
+    const std::size_t searched = unread_.size();
+    unread_.append(block.data(), read_some(block));
+    end = unread_.find('\n', searched);
+  }
+  Json message = parse_shallow(std::string_view(unread_).substr(0, end));
+  unread_.erase(0, end + 1);
+  if (!message.is_object()) throw ConnectionError("a message is not a JSON object");
+  return message;
+}
+
+Json Connection::receive() { return *try_receive(std::nullopt); }
+
+void Connection::read(std::span<char> bytes) {
+  std::size_t have = unread_.copy(bytes.data(), bytes.size());
+  unread_.erase(0, have);
+  while (have < bytes.size()) have += read_some(bytes.subspan(have));
+}
+
+void Connection::shut_down() const { ::shutdown(socket_.get(), SHUT_RDWR); }
+
+bool is_own_user(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == ::geteuid();
+}
+
+UniqueFd connect_to_abstract_socket(const std::string& name) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const std::size_t size = name.copy(address.sun_path, sizeof address.sun_path);
+  UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const auto length = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + size);
+  if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), length) != 0) return {};
+  return socket;
+}
+
+}  // namespace dtrain::runtime

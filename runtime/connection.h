@@ -1,0 +1,54 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+
+#include "dtrain/json.h"
+
+namespace dtrain::runtime {
+
+/// The other end has gone, or says something that is not in the protocol.
+class ConnectionError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// A stream socket that carries JSON objects, one to a line, and raw bytes between them. Its calls
+/// block, and throw ConnectionError.
+class Connection {
+ public:
+  using Timeout = std::optional<std::chrono::milliseconds>;
+
+  explicit Connection(UniqueFd socket) : socket_(std::move(socket)) {}
+
+  static Connection dial(const std::string& host, std::uint16_t port);
+
+  void send(const Json& message);
+  void write(std::string_view bytes);
+
+  /// Nothing if no whole line arrives in time. A line that is longer than `limit` is an error.
+  std::optional<Json> try_receive(Timeout timeout, std::size_t limit = std::size_t{1} << 30);
+  Json receive();
+  void read(std::span<char> bytes);
+
+  /// Makes every call fail from now on. Another thread may call this to end a wait.
+  void shut_down() const;
+
+ private:
+  std::size_t read_some(std::span<char> buffer);
+
+  UniqueFd socket_;
+  std::string unread_;
+};
+
+/// Whether the process at the other end of a Unix socket belongs to this one's user.
+bool is_own_user(int socket);
+
+/// Connects to a Unix socket that has no file; `name` begins with a zero byte. Returns no
+/// descriptor if nothing listens there.
+UniqueFd connect_to_abstract_socket(const std::string& name);
+
+}  // namespace dtrain::runtime

@@ -1,0 +1,199 @@
+#include <cstring>
+#include <future>
+#include <numeric>
+
+#include <nlohmann/json.hpp>
+
+#include "runtime/checkpoint/rank_file.h"
+#include "runtime/checkpoint/save.h"
+#include "tests/support.h"
+
+namespace dtrain::runtime {
+namespace {
+
+using formats::Element;
+using Values = std::vector<std::int32_t>;
+
+/// In these tests each element's value is its index in the whole tensor.
+Values values_of(const Shape& whole, const Region& region) {
+  Values values;
+  for (std::int32_t index = 0; index < count_elements(whole); ++index) {
+    const Shape& extents = region.shape.size() == 1 ? Shape{count_elements(whole)} : whole;
+    bool is_inside = true;
+    std::int64_t rest = index;
+    for (std::size_t dim = extents.size(); dim-- > 0; rest /= extents[dim]) {
+      const std::int64_t at = (rest % extents[dim]) - region.offset[dim];
+      is_inside = is_inside && at >= 0 && at < region.shape[dim];
+    }
+    if (is_inside) values.push_back(index);
+  }
+  return values;
+}
+
+std::unique_ptr<MemoryFile> snapshot_of(const std::vector<Piece>& pieces) {
+  const RankFileLayout layout = lay_out(pieces);
+  std::string content = layout.header;
+  content.resize(layout.bytes);
+  for (std::size_t i = 0; i < pieces.size(); ++i) {
+    const Values values = values_of(pieces[i].type.shape, pieces[i].region);
+    std::ranges::copy(std::as_bytes(std::span(values)),
+                      reinterpret_cast<std::byte*>(content.data()) + layout.positions[i]);
+  }
+  return std::make_unique<MemoryFile>("test", content);
+}
+
+Values read(CheckpointReader& reader, const Region& region) {
+  Values values(static_cast<std::size_t>(count_elements(region.shape)));
+  reader.read("x", region, {reinterpret_cast<char*>(values.data()), 4 * values.size()});
+  return values;
+}
+
+/// Part `index` of `count`, cut along `dim`, or as a range if that is no dimension.
+Region cut(const Shape& whole, std::size_t dim, std::int64_t index, std::int64_t count) {
+  Region region =
+      dim < whole.size() ? Region{Shape(whole.size()), whole} : Region::all_of({{}, whole});
+  if (dim >= whole.size()) dim = 0;
+  const std::int64_t extent = region.shape[dim];
+  region.offset[dim] = extent * index / count;
+  region.shape[dim] = (extent * (index + 1) / count) - region.offset[dim];
+  return region;
+}
+
+class CountingFiles final : public CheckpointFiles {
+ public:
+  CountingFiles(const fs::path& folder, std::size_t& count) : files_(folder), count_(count) {}
+  void read(const std::string& file, std::uint64_t position, std::span<char> bytes) override {
+    count_ += bytes.size();
+    files_.read(file, position, bytes);
+  }
+  std::optional<fs::path> path_of(const std::string& /*file*/) const override { return {}; }
+
+ private:
+  LocalFiles files_;
+  std::size_t& count_;
+};
+
+class Checkpoint : public testing::Test {
+ protected:
+  SaveRequest request(const Shape& shape, std::size_t dim, int ranks) {
+    SaveRequest all{++last_step, {.step = last_step, .world_size = ranks}, folder.root(), 2};
+    for (int rank = 0; rank < ranks; ++rank) {
+      const Piece spare{"spare", {Element::kI32, {3}}, Region::range(0, 3), /*is_spare=*/true};
+      const Piece piece{"x", {Element::kI32, shape}, cut(shape, dim, rank, ranks)};
+      all.snapshots[rank] = memory.emplace_back(snapshot_of({spare, piece}))->path();
+    }
+    return all;
+  }
+
+  CheckpointReader open_latest() {
+    const fs::path path = folder.list().at(0).path;
+    return {open_checkpoint(path), std::make_unique<CountingFiles>(path, bytes_read)};
+  }
+
+  test::TemporaryFolder temporary;
+  CheckpointFolder folder{temporary.path() / "checkpoints"};
+  std::vector<std::unique_ptr<MemoryFile>> memory;
+  std::int64_t last_step = 0;
+  std::size_t bytes_read = 0;
+};
+
+TEST_F(Checkpoint, AnyCutCanBeReadAsAnyOther) {
+  test::Dice dice(1);
+  for (int round = 0; round < 60; ++round) {
+    Shape shape(dice.below(4));
+    for (std::int64_t& extent : shape) extent = 1 + static_cast<std::int64_t>(dice.below(7));
+    const int ranks = 1 + static_cast<int>(dice.below(4));
+    ASSERT_TRUE(save_at_home(request(shape, dice.below(4), ranks), nullptr, {}).is_saved);
+    memory.clear();
+    CheckpointReader reader = open_latest();
+    EXPECT_FALSE(reader.manifest().tensors.contains("spare"));
+    for (std::size_t dim = 0; dim <= shape.size(); ++dim) {
+      for (std::int64_t index = 0; index < 3; ++index) {
+        const Region wanted = cut(shape, dim, index, 3);
+        ASSERT_EQ(read(reader, wanted), values_of(shape, wanted)) << "round " << round;
+      }
+    }
+  }
+  EXPECT_EQ(folder.list().size(), 2);
+}
+
+TEST_F(Checkpoint, AReaderTakesLittleMoreThanItsOwnBytesAndChecksThoseAll) {
+  const Shape shape{1 << 19};
+  ASSERT_TRUE(save_at_home(request(shape, 0, 1), nullptr, {}).is_saved);
+  const Region third = cut(shape, 0, 2, 4);
+  CheckpointReader reader = open_latest();
+  EXPECT_EQ(read(reader, third), values_of(shape, third));
+  EXPECT_LE(bytes_read, (4 * third.shape[0]) + (64 << 10));
+
+  const fs::path file = folder.path_of(1) / rank_file_name(0);
+  const std::string intact = read_file(file);
+  EXPECT_EQ(reader.manifest().files.begin()->second.whole, crc32_of(intact));
+  const std::uint64_t first =
+      reader.manifest().tensors.at("x").pieces[0].position + (4 * third.offset[0]);
+  for (const std::uint64_t at : {first, first + 200'000, first + (4 * third.shape[0]) - 1}) {
+    std::string altered = intact;
+    altered[at] ^= 1;
+    replace_file(file, altered, Durability::kProcessCrash);
+    CheckpointReader again = open_latest();
+    EXPECT_THROW(read(again, third), DamagedCheckpoint);
+  }
+}
+
+TEST_F(Checkpoint, NodesWithAndWithoutTheFolderDeliverAndReadBack) {
+  const Shape shape{30, 1000};
+  CheckpointServer server(folder.root(), "127.0.0.1", "127.0.0.1");
+  SaveRequest home = request(shape, 1, 3);
+  const auto from_afar = [&](int rank, const fs::path& seen_as) {
+    SaveRequest part = home;
+    part.folder = seen_as;
+    part.snapshots = {{rank, home.snapshots.extract(rank).mapped()}};
+    return std::async(std::launch::async, save_from_afar, part, server.endpoint(),
+                      std::stop_token());
+  };
+  auto sharing = from_afar(1, folder.root());
+  auto streaming = from_afar(2, temporary.path() / "elsewhere");
+  EXPECT_TRUE(save_at_home(home, &server, {}).is_saved);
+  EXPECT_TRUE(sharing.get().is_saved && streaming.get().is_saved);
+  EXPECT_FALSE(fs::exists(temporary.path() / "elsewhere"));
+
+  const std::string name = folder.path_of(1).filename();
+  const auto remote = [&](const ServerEndpoint& endpoint, const std::string& checkpoint) {
+    CheckpointReader reader(open_checkpoint(folder.path_of(1)),
+                            std::make_unique<RemoteFiles>(endpoint, checkpoint));
+    return read(reader, cut(shape, 0, 1, 2));
+  };
+  EXPECT_EQ(remote(server.endpoint(), name), values_of(shape, cut(shape, 0, 1, 2)));
+  EXPECT_THROW(remote({"127.0.0.1", server.endpoint().port, "another"}, name), ConnectionError);
+  EXPECT_THROW(remote(server.endpoint(), name + "/../" + name), ConnectionError);
+}
+
+TEST_F(Checkpoint, ASaveThatLacksANodeLeavesTheEarlierOnesAndNothingElse) {
+  ASSERT_TRUE(save_at_home(request({5}, 0, 1), nullptr, {}).is_saved);
+  CheckpointServer server(folder.root(), "127.0.0.1", "127.0.0.1");
+  SaveRequest home = request({5}, 0, 2);
+  home.snapshots.erase(1);
+  server.endpoint().call({{"ticket", home.ticket}, {"ranks", 1}});
+  const SaveResult result = save_at_home(home, &server, {});
+  EXPECT_FALSE(result.is_saved);
+  EXPECT_THAT(result.warning, testing::HasSubstr("that of step 1 is still there"));
+
+  const std::stop_source abandoned;
+  abandoned.request_stop();
+  ++home.ticket;
+  EXPECT_FALSE(save_at_home(home, &server, abandoned.get_token()).is_saved);
+  EXPECT_THAT(read_directory(folder.root()), testing::ElementsAre(folder.path_of(1)));
+}
+
+TEST_F(Checkpoint, TheLinkFollowsTheBestWhichIsNeverPruned) {
+  for (const auto& [loss, best] :
+       {std::pair(3.0, 1), {1.0, 2}, {2.0, 2}, {4.0, 2}, {5.0, 2}, {1.0, 6}}) {
+    SaveRequest next = request({5}, 0, 1);
+    next.info.score = {"loss", loss, /*lower_is_better=*/true};
+    ASSERT_TRUE(save_at_home(next, nullptr, {}).is_saved);
+    EXPECT_EQ(open_checkpoint(folder.root() / "best").info.step, best);
+  }
+  EXPECT_EQ(folder.list().size(), 2);
+}
+
+}  // namespace
+}  // namespace dtrain::runtime
