@@ -1,9 +1,26 @@
 # All that a rank and its launcher share. It needs neither LibTorch nor an event loop.
 dtrain_library(dtrain_runtime
+  channel.cpp
+  checkpoint/checksum.cpp
+  checkpoint/folder.cpp
+  checkpoint/manifest.cpp
+  checkpoint/rank_file.cpp
+  checkpoint/reader.cpp
+  checkpoint/region.cpp
+  checkpoint/save.cpp
+  checkpoint/server.cpp
+  connection.cpp
   descriptor_passing.cpp
   error_file.cpp
   fork_server.cpp
   progress.cpp
-  rank_environment.cpp)
+  rank_environment.cpp
+  snapshot/client.cpp
+  snapshot/finite.cpp
+  snapshot/in_process.cpp
+  snapshot/pacing.cpp
+  snapshot/slot_table.cpp
+  snapshot/store.cpp)
 target_include_directories(dtrain_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
-target_link_libraries(dtrain_runtime PUBLIC dtrain_common $<BUILD_INTERFACE:Boost::headers>)
+target_link_libraries(dtrain_runtime PUBLIC dtrain_common $<BUILD_INTERFACE:Boost::headers> Threads::Threads PRIVATE ZLIB::ZLIB)
+set_source_files_properties(snapshot/finite.cpp PROPERTIES COMPILE_OPTIONS -O3)

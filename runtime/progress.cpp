@@ -55,7 +55,7 @@ std::optional<SharedSlot> open_own_slot(const char* variable, const std::string&
 }
 
 ProgressSlot* map_own_progress_slot() {
-  const auto slot = open_own_slot(kProgressVariable, "dtrain-progress");
+  const auto slot = open_own_slot(kProgressVariable, kProgressFileName);
   if (!slot) return nullptr;
   const std::size_t bytes = static_cast<std::size_t>(slot->index + 1) * sizeof(ProgressSlot);
   if (std::cmp_less(::lseek(slot->file.get(), 0, SEEK_END), bytes)) return nullptr;
@@ -65,7 +65,7 @@ ProgressSlot* map_own_progress_slot() {
 
 ProgressBoard::ProgressBoard(int slots)
     : bytes_(static_cast<std::size_t>(slots) * sizeof(ProgressSlot)),
-      file_("dtrain-progress", std::string(bytes_, '\0')),
+      file_(kProgressFileName, std::string(bytes_, '\0')),
       slots_(map_slots(file_.fd(), bytes_)) {
   if (slots_ == nullptr) throw_errno("cannot map shared memory");
 }

@@ -14,14 +14,15 @@ namespace dtrain {
 
 /// "<slot>:<path of the shared memory>".
 inline constexpr const char* kProgressVariable = "DTRAIN_PROGRESS";
+inline constexpr const char* kProgressFileName = "dtrain-progress";
 
 /// A file that any program may touch to show that it is getting on.
 inline constexpr const char* kHeartbeatFileVariable = "DTRAIN_HEARTBEAT_FILE";
 
-/// Memory that outlives the ranks, for their snapshots: "<slot>:<path>", as above. It is set only
-/// where a rank may be restarted.
-inline constexpr const char* kSnapshotVariable = "DTRAIN_SNAPSHOTS";
-inline constexpr const char* kSnapshotFileName = "dtrain-snapshots";
+/// Programs that were built before checkpoint format 2 keep their snapshots in this memory, which
+/// outlives them: "<slot>:<path>", as above. It is set only where a rank may be restarted.
+inline constexpr const char* kOldSnapshotVariable = "DTRAIN_SNAPSHOTS";
+inline constexpr const char* kOldSnapshotFileName = "dtrain-snapshots";
 
 /// What the agent means by the signal that it sends next.
 enum class StopOrder {
@@ -44,6 +45,9 @@ struct alignas(64) ProgressSlot {
   std::atomic<std::int64_t> last_step_ended;
 
   std::atomic<StopOrder> stop_order;  ///< The one field that the agent writes.
+
+  // Programs that were built earlier use this layout too, so new fields go last.
+  std::atomic<std::int64_t> saving_time;  ///< In which it stood still for snapshots and saves.
 };
 
 /// A rank's part of a file in memory that its agent holds.

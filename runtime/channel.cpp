@@ -1,0 +1,76 @@
+#include "runtime/channel.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <boost/algorithm/hex.hpp>
+#include <nlohmann/json.hpp>
+
+#include "dtrain/text.h"
+#include "runtime/connection.h"
+#include "runtime/progress.h"
+#include "runtime/rank_environment.h"
+
+namespace dtrain::runtime {
+namespace {
+
+class SocketChannel final : public Channel {
+ public:
+  explicit SocketChannel(UniqueFd socket) : socket_(socket.get()), incoming_(std::move(socket)) {}
+
+  void send(const Json& message) override {
+    unsent_ += to_text(message) + '\n';
+    flush();
+  }
+
+  std::optional<Json> receive(bool waits) override {
+    flush();
+    // The answer that is awaited may be to a message that is still here.
+    for (pollfd room{.fd = socket_, .events = POLLOUT}; waits && !unsent_.empty(); flush())
+      ::poll(&room, 1, -1);
+    return incoming_.try_receive(waits ? Connection::Timeout() : std::chrono::milliseconds(0));
+  }
+
+ private:
+  void flush() {
+    if (unsent_.empty()) return;
+    const ssize_t count =
+        ::send(socket_, unsent_.data(), unsent_.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    if (count >= 0) {
+      unsent_.erase(0, static_cast<std::size_t>(count));
+    } else if (errno != EAGAIN && errno != EINTR) {
+      unsent_.clear();  // `receive` reports the end
+    }
+  }
+
+  int socket_;
+  Connection incoming_;
+  std::string unsent_;
+};
+
+}  // namespace
+
+AgentConnection connect_to_agent() {
+  const auto parts = split(value_of(current_environment(), kChannelVariable), ':');
+  // A rank that cannot open the agent's memory, as in a container, is better off on its own.
+  if (parts.size() != 3 || !open_own_slot(kProgressVariable, kProgressFileName)) return {};
+  UniqueFd socket = connect_to_abstract_socket('\0' + parts[2]);
+  if (!socket || !is_own_user(socket.get())) return {};
+  auto channel = std::make_unique<SocketChannel>(std::move(socket));
+  channel->send({{"type", "hello"},
+                 {"version", kChannelVersion},
+                 {"attempt", to_integer(parts[0]).value_or(-1)},
+                 {"local_rank", to_integer(parts[1]).value_or(-1)}});
+  try {
+    const Json welcome = *channel->receive(/*waits=*/true);
+    return {std::move(channel), parts[2], welcome.value("address", "")};
+  } catch (const ConnectionError&) {
+    return {};
+  }
+}
+
+std::string encode_path(const fs::path& path) { return boost::algorithm::hex(path.native()); }
+
+fs::path decode_path(const std::string& digits) { return boost::algorithm::unhex(digits); }
+
+}  // namespace dtrain::runtime

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "dtrain/json.h"
+
+// The channel between a rank and its agent carries JSON objects, one to a line, each with a `type`.
+// docs/runtime.md lists them.
+namespace dtrain::runtime {
+
+/// "<attempt>:<local rank>:<name of the agent's socket>".
+inline constexpr const char* kChannelVariable = "DTRAIN_CHANNEL";
+
+/// A rank and its agent use the channel only if they agree on this.
+inline constexpr int kChannelVersion = 1;
+
+/// A rank's end of the channel.
+class Channel {
+ public:
+  virtual ~Channel() = default;
+
+  /// Never blocks. What the other end does not take yet is sent with a later call.
+  virtual void send(const Json& message) = 0;
+
+  /// The next message, if one has arrived or `waits` is set. Throws ConnectionError once the other
+  /// end has gone.
+  virtual std::optional<Json> receive(bool waits) = 0;
+};
+
+struct AgentConnection {
+  std::unique_ptr<Channel> channel;  ///< Null if no agent answers, or it speaks another version.
+  std::string node;                  ///< The same for all ranks of one agent.
+  std::string address;               ///< At which the job's other nodes reach this one.
+};
+
+AgentConnection connect_to_agent();
+
+/// Paths are bytes, and JSON's strings are not, so they travel in hexadecimal.
+std::string encode_path(const fs::path& path);
+fs::path decode_path(const std::string& digits);
+
+}  // namespace dtrain::runtime

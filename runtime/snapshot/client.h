@@ -1,0 +1,96 @@
+#pragma once
+
+#include <span>
+
+#include "runtime/channel.h"
+#include "runtime/checkpoint/rank_file.h"
+#include "runtime/checkpoint/server.h"
+#include "runtime/snapshot/messages.h"
+
+namespace dtrain::runtime {
+
+/// A rank's dealings with its node's SnapshotStore, for one checkpoint folder. The calls that wait
+/// throw ConnectionError if the agent has gone.
+///
+/// Rank 0 opens first, and passes its `Home` to the other ranks. All of them then take the same
+/// snapshots in the same order.
+class SnapshotClient {
+ public:
+  /// What rank 0 tells the others.
+  struct Home {
+    fs::path folder;
+    std::int64_t keep = 1;
+    std::string series;
+    std::int64_t first_number = 0;
+    ServerEndpoint server;  ///< Without a port if all ranks share one store.
+  };
+
+  struct Place {
+    int rank = 0;
+    int world_size = 1;
+    int ranks_here = 1;  ///< That share this rank's store.
+    std::string config;
+  };
+
+  /// The committed snapshot, as far as this node holds it.
+  struct Committed {
+    std::int64_t number = 0;
+    CheckpointInfo info;
+    std::map<int, fs::path> files;  ///< By rank.
+    bool is_saved = false;          ///< It is on the disk, or on its way there.
+  };
+
+  /// `channel` must outlive it.
+  explicit SnapshotClient(Channel& channel);
+  ~SnapshotClient();
+  SnapshotClient(const SnapshotClient&) = delete;
+  SnapshotClient& operator=(const SnapshotClient&) = delete;
+
+  /// `listen` says where other nodes can reach this one, and is null if there are none.
+  Home open_as_home(const fs::path& folder, std::int64_t keep, const Place& place,
+                    const Json& listen);
+  void open(const Home& home, const Place& place);
+
+  /// These two are as they were at the opening.
+  const std::optional<Committed>& committed() const { return committed_; }
+  const std::optional<KnownCheckpoint>& known_checkpoint() const { return known_; }
+
+  bool has_free_slot();
+
+  /// Waits for a free slot, and returns the memory for each of the pieces. Throws std::system_error
+  /// if there is not enough.
+  std::vector<std::span<char>> begin(const std::vector<Piece>& pieces);
+
+  /// Hands over what has been copied since `begin`. Call it only if all ranks do.
+  void submit(const CheckpointInfo& info, bool is_for_disk);
+
+  /// Returns once every save that was asked for has succeeded or failed.
+  void wait_for_saves();
+  /// Of the latest save that succeeded; 0 if none has.
+  std::int64_t saved_step() const { return saved_step_; }
+
+  /// Lets the store free the memory, as soon as its content is on the disk.
+  void close();
+
+ private:
+  struct Slot;
+
+  Json exchange_opening(Json request, const fs::path& folder, std::int64_t keep,
+                        const Place& place);
+  void handle(const Json& message);
+  void wait_for_message();
+
+  Channel& channel_;
+  std::optional<Committed> committed_;
+  std::optional<KnownCheckpoint> known_;
+  std::int64_t last_number_ = 0;
+  std::map<int, std::unique_ptr<Slot>> slots_;
+  std::vector<int> free_slots_;
+  std::map<std::int64_t, std::int64_t> saves_;  // from a snapshot's number to its step
+  std::int64_t saved_step_ = 0;
+  // The pieces are nearly always those of the last time.
+  std::vector<Piece> pieces_;
+  RankFileLayout layout_;
+};
+
+}  // namespace dtrain::runtime

@@ -1,0 +1,286 @@
+#include "runtime/snapshot/store.h"
+
+#include <mutex>
+#include <thread>
+
+#include <nlohmann/json.hpp>
+
+#include "dtrain/random_id.h"
+#include "dtrain/text.h"
+#include "runtime/channel.h"
+
+namespace dtrain::runtime {
+namespace {
+
+// Each Checkpointer numbers its snapshots from a multiple of this, which the home deals out.
+constexpr std::int64_t kNumbersPerClient = std::int64_t{1} << 32;
+
+std::optional<Score> score_in(const Json& message) {
+  const Json score = message.value("score", Json());
+  if (!score.is_object() || !score.at("value").is_number()) return std::nullopt;
+  return Score{score.at("name"), score["value"], score.at("lower_is_better")};
+}
+
+}  // namespace
+
+struct SnapshotStore::Series {
+  struct Snapshot {
+    CheckpointInfo info;
+    std::int64_t keep = 1;
+    bool is_saved = false;
+  };
+
+  std::string id;
+  fs::path folder;
+  bool is_home = false;
+  std::shared_ptr<CheckpointServer> server;  // at the home, if other nodes take part
+  ServerEndpoint home;                       // on those other nodes
+  std::int64_t last_first_number = 0;
+
+  SlotTable table;
+  std::map<int, std::shared_ptr<MemoryFile>> slots;
+  std::map<std::int64_t, Snapshot> snapshots;
+  std::multiset<std::int64_t> being_saved;
+  std::shared_future<void> last_save;
+  bool is_closed = false;  // its ranks are done with it, and did not merely die
+};
+
+struct SnapshotStore::Client {
+  std::string series;
+  int ranks_here = 1;
+  Series::Snapshot pattern;
+};
+
+/// Lets a save's thread report back, if the store is still there.
+struct SnapshotStore::Mailbox {
+  std::mutex mutex;
+  std::function<void(std::function<void()>)> post;
+};
+
+SnapshotStore::SnapshotStore(Callbacks callbacks)
+    : callbacks_(std::move(callbacks)), mailbox_(std::make_shared<Mailbox>()) {
+  mailbox_->post = callbacks_.post;
+}
+
+SnapshotStore::~SnapshotStore() {
+  for (auto& save : saves_) save.second.request_stop();
+  const std::scoped_lock lock(mailbox_->mutex);
+  mailbox_->post = nullptr;
+}
+
+void SnapshotStore::begin_attempt(Attempt attempt) {
+  attempt_ = std::move(attempt);
+  while (!clients_.empty()) on_client_gone(clients_.begin()->first);
+  if (!attempt_.keeps_snapshots) series_.clear();
+  for (auto& [id, series] : series_) series->table.drop(/*also_committed=*/false);
+}
+
+void SnapshotStore::on_message(int client, const Json& message) {
+  const std::string type = message.at("type");
+  if (type == "open") open(client, message);
+  if (type == "snapshot") accept_snapshot(client, message);
+  if (type == "close") {
+    series_.at(clients_.at(client)->series)->is_closed = true;
+    on_client_gone(client);
+  }
+}
+
+void SnapshotStore::on_client_gone(int client) {
+  const auto entry = clients_.extract(client);
+  if (!entry) return;
+  series_.at(entry.mapped()->series)->table.remove_client(client);
+  tidy(entry.mapped()->series);
+}
+
+SnapshotStore::Series& SnapshotStore::find_series(const Json& request) {
+  const fs::path folder = decode_path(request.at("folder"));
+  std::string id = request.value("series", "");
+  const bool is_home = id.empty();
+  for (const auto& [known_id, series] : series_) {
+    if (is_home && series->is_home && series->folder == folder) id = known_id;
+  }
+  if (id.empty()) id = random_id();
+  auto& series = series_[id];
+  if (!series) series = std::make_unique<Series>(Series{id, folder, is_home});
+  return *series;
+}
+
+void SnapshotStore::open(int client, const Json& request) {
+  on_client_gone(client);
+  const Client opening{
+      .ranks_here = request.at("ranks_here"),
+      .pattern = {{.world_size = request.at("world_size"), .config = request.at("config")},
+                  request.at("keep")}};
+  const int rank = request.at("rank");
+  Series& series = find_series(request);
+  if (const Json home = request.value("server", Json()); !home.is_null())
+    series.home = ServerEndpoint::from_json(home);
+  series.is_closed = false;
+  series.table.add_client(client, rank);
+  (clients_[client] = std::make_unique<Client>(opening))->series = series.id;
+
+  Json reply = describe(series);
+  try {
+    if (rank == 0) reply["first_number"] = series.last_first_number += kNumbersPerClient;
+    if (rank == 0 && request.contains("listen")) {
+      if (!series.server) {
+        series.server = std::make_shared<CheckpointServer>(
+            series.folder, request["listen"].at("address"), request["listen"].at("host"));
+      }
+      reply["server"] = series.server->endpoint().to_json();
+    }
+    lend_slots(series);
+  } catch (const std::system_error& error) {
+    reply["error"] = error.what();
+  }
+  callbacks_.send(client, reply);
+}
+
+Json SnapshotStore::describe(const Series& series) const {
+  Json reply{{"type", "opened"}, {"series", series.id}};
+  if (const auto known = attempt_.known.find(within_run(series.folder));
+      known != attempt_.known.end())
+    reply["known"] = {{"step", known->second.step}, {"host", known->second.host}};
+  const std::int64_t number = series.table.committed();
+  if (number == 0) return reply;
+  const Series::Snapshot& snapshot = series.snapshots.at(number);
+  Json files = Json::array();
+  for (const auto& [rank, slot] : series.table.slots_of(number))
+    files.push_back({{"rank", rank}, {"path", series.slots.at(slot)->path()}});
+  reply["committed"] = {{"number", number},
+                        {"step", snapshot.info.step},
+                        {"world_size", snapshot.info.world_size},
+                        {"step_seconds", snapshot.info.step_seconds},
+                        {"config", snapshot.info.config},
+                        {"saved", snapshot.is_saved},
+                        {"saving", series.being_saved.contains(number)},
+                        {"files", files}};
+  return reply;
+}
+
+void SnapshotStore::accept_snapshot(int client, const Json& message) {
+  const Client& sender = *clients_.at(client);
+  Series& series = *series_.at(sender.series);
+  Series::Snapshot snapshot = sender.pattern;
+  snapshot.info.step = message.at("step");
+  snapshot.info.step_seconds = message.at("step_seconds");
+  snapshot.info.score = score_in(message);
+  const bool is_for_disk = message.at("save");
+  const std::int64_t number = message.at("number");
+  const int slot = message.at("slot");
+  if (!series.table.fill(client, slot, number))
+    throw std::invalid_argument("a snapshot in a slot that was not lent");
+
+  // The ranks' clocks differ, and it is the first rank's that a checkpoint records.
+  const std::map<int, int> slots = series.table.slots_of(number);
+  if (slots.begin()->second == slot) series.snapshots[number] = snapshot;
+  if (std::ssize(slots) < sender.ranks_here) return;
+  callbacks_.on_ready({attempt_.number,
+                       {series.id, number},
+                       snapshot.info.step,
+                       sender.ranks_here,
+                       snapshot.info.world_size,
+                       is_for_disk});
+}
+
+void SnapshotStore::execute(const CommitSnapshot& commit) {
+  const auto found = series_.find(commit.id.series);
+  if (found == series_.end() || !found->second->snapshots.contains(commit.id.number)) return;
+  Series& series = *found->second;
+  series.table.commit(commit.id.number);
+  series.snapshots.erase(series.snapshots.begin(), series.snapshots.find(commit.id.number));
+  lend_slots(series);
+}
+
+void SnapshotStore::execute(const SaveSnapshot& save) {
+  const auto found = series_.find(save.id.series);
+  if (found == series_.end() || found->second->table.committed() != save.id.number)
+    return callbacks_.on_save_ended({save.ticket, false, "a node no longer has its snapshot"});
+  Series& series = *found->second;
+  const Series::Snapshot& snapshot = series.snapshots.at(save.id.number);
+  SaveRequest request{save.ticket, snapshot.info, series.folder, snapshot.keep};
+  std::vector<std::shared_ptr<MemoryFile>> memory;
+  for (const auto& [rank, slot] : series.table.slots_of(save.id.number))
+    request.snapshots[rank] = memory.emplace_back(series.slots.at(slot))->path();
+  series.table.begin_reading(save.id.number);
+  series.being_saved.insert(save.id.number);
+
+  // The thread owns all that it uses, because a disk that hangs must not keep the launcher alive.
+  std::promise<void> done;
+  const std::shared_future<void> before = std::exchange(series.last_save, done.get_future());
+  auto write = [this, save, request, memory, before, done = std::move(done), mailbox = mailbox_,
+                is_home = series.is_home, server = series.server, home = series.home,
+                stop = saves_[save.ticket].get_token()]() mutable {
+    if (before.valid()) before.wait();
+    const SaveResult result =
+        is_home ? save_at_home(request, server.get(), stop) : save_from_afar(request, home, stop);
+    const std::scoped_lock lock(mailbox->mutex);
+    if (mailbox->post) mailbox->post([this, save, result] { end_save(save, result); });
+    done.set_value();
+  };
+  try {
+    std::thread(std::move(write)).detach();
+  } catch (const std::system_error& error) {
+    series.last_save = before;
+    end_save(save, {false, strf("the checkpoint of step {} is not saved: cannot start a thread: {}",
+                                request.info.step, error.what())});
+  }
+}
+
+void SnapshotStore::execute(const AbandonSave& abandon) {
+  if (const auto save = saves_.find(abandon.ticket); save != saves_.end())
+    save->second.request_stop();
+}
+
+void SnapshotStore::end_save(const SaveSnapshot& save, const SaveResult& result) {
+  saves_.erase(save.ticket);
+  SaveEnded ended{save.ticket, result.is_saved, result.warning};
+  if (const auto found = series_.find(save.id.series); found != series_.end()) {
+    Series& series = *found->second;
+    if (series.is_home) ended.folder = within_run(series.folder);
+    if (result.is_saved && series.snapshots.contains(save.id.number))
+      series.snapshots[save.id.number].is_saved = true;
+    series.being_saved.extract(save.id.number);
+    series.table.end_reading(save.id.number);
+    lend_slots(series);
+    for (const auto& [client, state] : clients_) {
+      if (state->series != series.id) continue;
+      callbacks_.send(client,
+                      {{"type", "saved"}, {"number", save.id.number}, {"saved", result.is_saved}});
+    }
+    tidy(save.id.series);
+  }
+  callbacks_.on_save_ended(ended);
+}
+
+void SnapshotStore::release(const SnapshotId& id) {
+  Series& series = *series_.at(id.series);
+  series.table.drop(/*also_committed=*/true);
+  lend_slots(series);
+}
+
+void SnapshotStore::lend_slots(Series& series) {
+  for (const auto& [client, slot] : series.table.lend()) {
+    auto& memory = series.slots[slot];
+    if (!memory) memory = std::make_shared<MemoryFile>(kSlotFileName, "");
+    callbacks_.send(client, {{"type", "slot"}, {"slot", slot}, {"path", memory->path()}});
+  }
+}
+
+// After a crash the memory stays, since the next attempt will need as much again.
+void SnapshotStore::tidy(const std::string& id) {
+  Series& series = *series_.at(id);
+  if (!series.is_closed || series.table.has_clients()) return;
+  for (const int slot : series.table.take_free_slots()) series.slots.erase(slot);
+  const std::int64_t committed = series.table.committed();
+  if (!series.table.has_pending() && series.being_saved.empty() &&
+      (committed == 0 || series.snapshots.at(committed).is_saved))
+    series_.erase(id);
+}
+
+std::string SnapshotStore::within_run(const fs::path& folder) const {
+  const fs::path relative = folder.lexically_relative(attempt_.run_dir.lexically_normal());
+  return relative.empty() || *relative.begin() == ".." ? "" : relative.native();
+}
+
+}  // namespace dtrain::runtime

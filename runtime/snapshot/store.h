@@ -1,0 +1,80 @@
+#pragma once
+
+#include <functional>
+#include <future>
+#include <memory>
+
+#include "runtime/checkpoint/save.h"
+#include "runtime/snapshot/messages.h"
+#include "runtime/snapshot/slot_table.h"
+
+namespace dtrain::runtime {
+
+/// The name of the files in memory that hold snapshots.
+inline constexpr const char* kSlotFileName = "dtrain-snapshot";
+
+/// A node's snapshots: the memory that ranks copy their state into, and its way to the disk. It
+/// lives in the agent, where it outlives the ranks, or else in the rank itself.
+///
+/// All calls come from one thread, and none of them waits for a disk or a network. Checksums, files
+/// and transfers are the work of a thread for each save.
+class SnapshotStore {
+ public:
+  struct Callbacks {
+    std::function<void(int client, const Json&)> send;
+    std::function<void(const SnapshotReady&)> on_ready;
+    std::function<void(const SaveEnded&)> on_save_ended;
+    /// Has the store's own thread run the function. Other threads call it, until the store is gone.
+    std::function<void(std::function<void()>)> post;
+  };
+
+  explicit SnapshotStore(Callbacks callbacks);
+  /// Abandons the saves that are under way, without waiting for them.
+  ~SnapshotStore();
+  SnapshotStore(const SnapshotStore&) = delete;
+  SnapshotStore& operator=(const SnapshotStore&) = delete;
+
+  struct Attempt {
+    int number = 0;
+    /// The committed snapshots are of use only if every rank is on the node where it was.
+    bool keeps_snapshots = false;
+    fs::path run_dir;
+    std::map<std::string, KnownCheckpoint> known;  ///< By folder, relative to `run_dir`.
+  };
+  /// Call this when no rank of an earlier attempt is left.
+  void begin_attempt(Attempt attempt);
+
+  /// Throws an exception if the message is malformed; the client should then be cut off.
+  void on_message(int client, const Json& message);
+  void on_client_gone(int client);
+
+  void execute(const CommitSnapshot& commit);
+  void execute(const SaveSnapshot& save);
+  void execute(const AbandonSave& abandon);
+
+  /// Frees a committed snapshot that no restart will ask for.
+  void release(const SnapshotId& id);
+
+ private:
+  struct Series;
+  struct Client;
+  struct Mailbox;
+
+  void open(int client, const Json& request);
+  Series& find_series(const Json& request);
+  Json describe(const Series& series) const;
+  void accept_snapshot(int client, const Json& message);
+  void end_save(const SaveSnapshot& save, const SaveResult& result);
+  void lend_slots(Series& series);
+  void tidy(const std::string& id);
+  std::string within_run(const fs::path& folder) const;
+
+  Callbacks callbacks_;
+  Attempt attempt_;
+  std::map<std::string, std::unique_ptr<Series>> series_;
+  std::map<int, std::unique_ptr<Client>> clients_;
+  std::map<std::int64_t, std::stop_source> saves_;  // by ticket
+  std::shared_ptr<Mailbox> mailbox_;
+};
+
+}  // namespace dtrain::runtime

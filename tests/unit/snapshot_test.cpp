@@ -1,0 +1,173 @@
+#include <cmath>
+#include <set>
+
+#include "runtime/snapshot/finite.h"
+#include "runtime/snapshot/pacing.h"
+#include "runtime/snapshot/slot_table.h"
+#include "tests/support.h"
+
+namespace dtrain::runtime {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Two ranks that fill slots, die and come back, under a supervisor that commits and saves.
+class SlotModel {
+ public:
+  explicit SlotModel(unsigned seed) : dice_(seed) { restart(); }
+
+  void step() {
+    const std::size_t event = dice_.below(10);
+    if (event < 5) fill();
+    if (event == 5 && reading_ == 0 && table_.committed() > 0)
+      table_.begin_reading(reading_ = table_.committed());
+    if (event == 6 && reading_ > 0) table_.end_reading(std::exchange(reading_, 0));
+    if (event == 7 && dice_.one_in(3)) restart();
+    if (event > 7 && table_.has_pending()) table_.commit(last_);
+    lend();
+  }
+
+  int filled() const { return static_cast<int>(last_); }
+
+ private:
+  void restart() {
+    for (const auto& entry : lent_) table_.remove_client(entry.first);
+    table_.drop(/*also_committed=*/false);
+    lent_.clear();
+    for (const int rank : {0, 1}) {
+      table_.add_client(++last_client_, rank);
+      lent_[last_client_] = {};
+    }
+    lend();
+  }
+
+  void fill() {
+    if (std::ranges::any_of(lent_, [](const auto& entry) { return entry.second.empty(); })) return;
+    ++last_;
+    for (auto& [client, slots] : lent_) {
+      content_[slots.back()] = last_;
+      EXPECT_TRUE(table_.fill(client, slots.back(), last_));
+      EXPECT_FALSE(table_.fill(client, slots.back(), last_));
+      slots.pop_back();
+    }
+  }
+
+  void lend() {
+    for (const auto& [client, slot] : table_.lend()) {
+      lent_.at(client).push_back(slot);
+      content_[slot] = -1;  // the rank may write to it at any time
+    }
+    EXPECT_LE(content_.size(), 4);
+    for (const std::int64_t needed : {table_.committed(), reading_}) {
+      if (needed == 0) continue;
+      EXPECT_EQ(table_.slots_of(needed).size(), 2);
+      for (const auto& entry : table_.slots_of(needed)) EXPECT_EQ(content_[entry.second], needed);
+    }
+  }
+
+  test::Dice dice_;
+  SlotTable table_;
+  std::map<int, std::vector<int>> lent_;
+  std::map<int, std::int64_t> content_;
+  int last_client_ = 0;
+  std::int64_t last_ = 0;
+  std::int64_t reading_ = 0;
+};
+
+TEST(SlotTable, NeverLendsASlotThatIsCommittedOrBeingReadAndNeverRunsDry) {
+  for (unsigned seed = 0; seed < 50; ++seed) {
+    SlotModel model(seed);
+    for (int step = 0; step < 300; ++step) model.step();
+    EXPECT_GT(model.filled(), 10) << "seed " << seed;
+  }
+}
+
+/// A leader and a follower that check in together.
+struct TwoRanks {
+  explicit TwoRanks(double every_seconds = 0)
+      : leader({true, 0, every_seconds}, now), follower({false, 0, every_seconds}, now) {}
+
+  Pacing::Decision check_in(const Pacing::Situation& first, const Pacing::Situation& second) {
+    Pacing::Vote sum = leader.vote(first, now);
+    std::ranges::transform(sum, follower.vote(second, now), sum.begin(), std::plus());
+    follower.decide(step, sum, now);
+    return leader.decide(step, sum, now);
+  }
+
+  Pacing::Time now = Pacing::Time() + 1h;
+  std::int64_t step = 0;
+  Pacing leader;
+  Pacing follower;
+};
+
+constexpr Pacing::Situation kReady{.can_snapshot = true};
+
+TEST(Pacing, ChecksInTwentyTimesASecondAndKeepsSnapshotsUnderOnePercent) {
+  TwoRanks ranks;
+  const Pacing::Time start = ranks.now;
+  int check_ins = 0;
+  Pacing::Duration stalled{};
+  while (ranks.now < start + 100s) {
+    ranks.now += 1ms;
+    ranks.leader.note_step(1ms);
+    ++ranks.step;
+    ASSERT_EQ(ranks.leader.is_check_in_due(ranks.step), ranks.follower.is_check_in_due(ranks.step));
+    if (!ranks.leader.is_check_in_due(ranks.step)) continue;
+    ++check_ins;
+    if (!ranks.check_in(kReady, kReady).snapshot) continue;
+    ranks.leader.note_snapshot(ranks.now, ranks.now + 10ms, false);
+    ranks.now += 10ms;
+    stalled += 10ms;
+  }
+  EXPECT_NEAR(check_ins, 2000, 20);
+  EXPECT_GT(stalled, 500ms);
+  EXPECT_LT(stalled, 1s);
+}
+
+TEST(Pacing, AllSkipASnapshotForWhichOneHasNoSlotButNeverASave) {
+  TwoRanks ranks(60);
+  EXPECT_FALSE(ranks.check_in(kReady, {}).snapshot);
+  EXPECT_TRUE(ranks.check_in(kReady, kReady).snapshot);
+  EXPECT_FALSE(ranks.check_in({}, {}).save);
+  const Pacing::Decision stopped = ranks.check_in({}, {.is_asked_to_stop = true});
+  EXPECT_TRUE(stopped.stop && stopped.save);
+  ranks.now += 60s;
+  EXPECT_TRUE(ranks.check_in({}, {}).save);
+  ranks.leader.note_snapshot(ranks.now, ranks.now, true);
+  EXPECT_FALSE(ranks.check_in({}, {}).save);
+}
+
+TEST(Pacing, OneSignalThatReachesTheRanksAMomentApartSavesOnce) {
+  constexpr Pacing::Situation kAsked{.is_asked_to_save = true};
+  TwoRanks ranks;
+  EXPECT_TRUE(ranks.check_in(kAsked, {}).save);
+  ranks.now += 50ms;
+  EXPECT_FALSE(ranks.check_in({}, kAsked).save);
+  ranks.now += 50ms;
+  EXPECT_TRUE(ranks.check_in({}, kAsked).save);
+}
+
+TEST(Finite, AgreesWithTheStandardLibraryWhereverTheNumberLies) {
+  test::Dice dice(1);
+  const auto check = [&]<class Number>(Number, formats::Element element) {
+    using Limits = std::numeric_limits<Number>;
+    for (const Number special : {Limits::max(), -Limits::max(), Limits::denorm_min(),
+                                 Limits::infinity(), -Limits::infinity(), Limits::quiet_NaN()}) {
+      std::vector<Number> numbers(1 + dice.below(100), Number(-1.5));
+      numbers[dice.below(numbers.size())] = special;
+      const std::string_view bytes(reinterpret_cast<char*>(numbers.data()),
+                                   numbers.size() * sizeof(Number));
+      EXPECT_EQ(is_finite(element, bytes), std::isfinite(special)) << special;
+    }
+  };
+  check(float{}, formats::Element::kF32);
+  check(double{}, formats::Element::kF64);
+  EXPECT_TRUE(is_finite(formats::Element::kF16, "\xff\xfb"));
+  EXPECT_FALSE(is_finite(formats::Element::kF16, "\x01\xfc"));
+  EXPECT_TRUE(is_finite(formats::Element::kBf16, "\x7f\x7f"));
+  EXPECT_FALSE(is_finite(formats::Element::kBf16, "\x80\x7f"));
+  EXPECT_TRUE(is_finite(formats::Element::kI16, "\xff\xff"));
+}
+
+}  // namespace
+}  // namespace dtrain::runtime
