@@ -4,26 +4,26 @@
 #include <csignal>
 #include <utility>
 
-#include "dtrain/overloaded.h"
 #include "dtrain/signals.h"
 #include "dtrain/text.h"
 #include "launcher/supervisor/blame.h"
 
 namespace dtrain::launch {
 
-Attempt::Attempt(int number, const std::vector<Node>& nodes, const Timeouts& timeouts,
+Attempt::Attempt(StartRanks start, const std::vector<Node>& nodes, const Timeouts& timeouts,
                  Actions& actions, Time now)
-    : number_(number), timeouts_(timeouts), actions_(actions) {
+    : number_(start.placement.attempt), timeouts_(timeouts), actions_(actions) {
   for (const Node& node : nodes)
     ranks_.insert(ranks_.end(), static_cast<std::size_t>(node.ranks), {.host = node.host});
-  Placement placement{
-      .attempt = number_, .node_count = static_cast<int>(nodes.size()), .world_size = world_size()};
+  Placement& placement = start.placement;
+  placement.node_count = static_cast<int>(nodes.size());
+  placement.world_size = world_size();
   actions_.emplace_back(Record{
       "attempt_started", number_, {{"world_size", world_size()}, {"nodes", placement.node_count}}});
   for (const Node& node : nodes) {
     busy_nodes_.insert(node.id);
     spans_[node.id] = {placement.first_rank, placement.first_rank + node.ranks};
-    actions_.emplace_back(Command{node.id, StartRanks{placement}});
+    actions_.emplace_back(Command{node.id, start});
     placement.node_rank += 1;
     placement.first_rank += node.ranks;
   }
@@ -34,7 +34,9 @@ void Attempt::on_report(NodeId node, const NodeReport& report, Time now) {
   if (is_over() || !busy_nodes_.contains(node) || !is_about_own_ranks(node, report)) return;
   std::visit(
       [&](const auto& message) {
-        if (message.attempt == number_) handle(node, message, now);
+        if constexpr (requires { handle(node, message, now); }) {
+          if (message.attempt == number_) handle(node, message, now);
+        }
       },
       report);
 }
@@ -44,10 +46,13 @@ bool Attempt::is_about_own_ranks(NodeId node, const NodeReport& report) const {
     const auto [first, end] = spans_.at(node);
     return about.rank >= first && about.rank < end && !at(ranks_, about.rank).end;
   };
+  if (const auto* const all = std::get_if<RanksInspected>(&report))
+    return std::ranges::all_of(all->ranks, is_own);
   return std::visit(
-      Overloaded{is_own,
-                 [&](const RanksInspected& all) { return std::ranges::all_of(all.ranks, is_own); },
-                 [](const NodeQuiet&) { return true; }},
+      [&](const auto& message) {
+        if constexpr (requires { message.rank; }) return is_own(message);
+        return true;
+      },
       report);
 }
 

@@ -25,6 +25,8 @@ struct Timeouts {
   Duration pause = std::chrono::seconds(1);
   /// For processes to vanish after SIGKILL. One that is stuck in a driver never does.
   Duration kill = std::chrono::seconds(10);
+  /// For the last snapshot to reach the disk, when no rank is left to wait for it.
+  Duration save = std::chrono::minutes(30);
   /// After which a node that has not heard from us is sure to have killed its ranks.
   Duration heartbeat = std::chrono::seconds(10);
 };
@@ -36,9 +38,10 @@ struct Timeouts {
 /// States are skipped when there is no need for them, but never repeated.
 class Attempt {
  public:
-  /// Appends to `actions`, now and in every later call.
-  Attempt(int number, const std::vector<Node>& nodes, const Timeouts& timeouts, Actions& actions,
-          Time now);
+  /// Each node is sent `start`, with its own place filled in. Appends to `actions`, now and in
+  /// every later call.
+  Attempt(StartRanks start, const std::vector<Node>& nodes, const Timeouts& timeouts,
+          Actions& actions, Time now);
 
   void on_report(NodeId node, const NodeReport& report, Time now);
   void on_node_lost(NodeId node, const std::string& reason, Time now);

@@ -27,6 +27,7 @@ Accounts Ledger::close(Time now) const {
     if (entry->work) {
       const double reached = entry->work->restored + entry->work->added;
       accounts.useful_seconds = std::max(reached - first->work->restored, 0.0);
+      accounts.saving_seconds = accounts.saving_seconds.value_or(0) + entry->work->saving;
       const auto heir = std::find_if(next, entries_.end(), has_work);
       if (heir != entries_.end()) repeated = std::max(reached - heir->work->restored, 0.0);
     }

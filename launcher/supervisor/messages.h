@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <variant>
@@ -7,13 +8,19 @@
 
 #include "dtrain/phase.h"
 #include "launcher/plan/placement.h"
+#include "runtime/snapshot/messages.h"
 
 // What the supervisor and a node's agent say to each other. Each message names its attempt, so one
 // that arrives late cannot be mistaken for news of the next.
 namespace dtrain::launch {
 
+/// By folder, relative to the run directory.
+using KnownCheckpoints = std::map<std::string, runtime::KnownCheckpoint>;
+
 struct StartRanks {
   Placement placement;
+  bool keeps_snapshots = false;  ///< Every rank is on the node where it was in the last attempt.
+  KnownCheckpoints known_checkpoints;
   /// Where nodes on other machines reach the coordinator, if there are any. The driver fills it in.
   std::string outside_address;
 };
@@ -40,7 +47,11 @@ struct KillRanks {
   int attempt = 0;
 };
 
-using NodeCommand = std::variant<StartRanks, SignalRanks, InspectRanks, StopRanks, KillRanks>;
+using SnapshotCommand =
+    std::variant<runtime::CommitSnapshot, runtime::SaveSnapshot, runtime::AbandonSave>;
+
+using NodeCommand =
+    std::variant<StartRanks, SignalRanks, InspectRanks, StopRanks, KillRanks, SnapshotCommand>;
 
 struct RankStarted {
   int attempt = 0;
@@ -80,6 +91,7 @@ struct WorkDone {
   double added = 0;
   double since_first_step = 0;  ///< From its beginning until the rank ended.
   double since_last_step = 0;   ///< From its end.
+  double saving = 0;            ///< In which it stood still for snapshots and saves.
 };
 
 /// How a rank ended, with the evidence that its node could find.
@@ -108,6 +120,9 @@ struct NodeQuiet {
   int attempt = 0;
 };
 
-using NodeReport = std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet>;
+using SnapshotReport = std::variant<runtime::SnapshotReady, runtime::SaveEnded>;
+
+using NodeReport = std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,
+                                runtime::RestoreEnded, SnapshotReport>;
 
 }  // namespace dtrain::launch

@@ -12,9 +12,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// `timeout` and some schedulers signal a process and then its group. That is not a second Ctrl-C.
-constexpr Duration kEcho = 20ms;
-
 constexpr Duration kYoung = 1s;
 constexpr int kImmediateRestarts = 5;
 constexpr Duration kFirstBackoff = 50ms;
@@ -36,13 +33,14 @@ Supervisor::Supervisor(SupervisorOptions options, Time now)
     : options_(std::move(options)),
       roster_(options_.membership.min_nodes, options_.membership.max_nodes,
               options_.membership.expected),
+      commits_(options_.known_checkpoints, actions_),
       ledger_(now),
       phase_began_(now),
       not_before_(now),
       tell_at_(now + kTellAfterChange) {}
 
 std::optional<std::string> Supervisor::on_join(const Node& node, Time now) {
-  if (finished_ || interrupt_ != 0) return "the job is ending";
+  if (is_ending_ || interrupt_) return "the job is ending";
   if (auto refusal = roster_.add(node)) return refusal;
   const MembershipOptions& membership = options_.membership;
   if (membership.max_nodes > 1) record("node_joined", {{"host", node.host}, {"ranks", node.ranks}});
@@ -64,12 +62,21 @@ void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
       ended->end.work) {
     ledger_.note_work(*ended->end.work, now);
   }
+  if (const auto* const snapshot = std::get_if<SnapshotReport>(&report);
+      snapshot != nullptr && !has_ended_)
+    commits_.on_report(node, *snapshot);
   if (attempt_) attempt_->on_report(node, report, now);
   advance(now);
 }
 
 void Supervisor::on_node_lost(NodeId node, const std::string& reason, Time now) {
-  if (finished_) return;
+  if (has_ended_) return;
+  commits_.on_node_lost(node);
+  on_node_broken(node, reason, now);
+}
+
+void Supervisor::on_node_broken(NodeId node, const std::string& reason, Time now) {
+  if (has_ended_) return;
   leavers_.erase(node);
   if (const auto lost = roster_.remove(node); lost && options_.membership.max_nodes > 1) {
     actions_.emplace_back(Say{strf("lost the node {}: {}", printable(lost->host), reason)});
@@ -81,7 +88,7 @@ void Supervisor::on_node_lost(NodeId node, const std::string& reason, Time now) 
 }
 
 void Supervisor::on_node_interrupted(NodeId node, int signal, Time now) {
-  if (finished_ || interrupt_ != 0) return;
+  if (is_ending_ || interrupt_) return;
   const bool is_needed = attempt_ && attempt_->includes(node);
   if (is_needed && roster_.size() <= options_.membership.min_nodes && !leavers_.contains(node))
     return on_interrupt(signal, now);
@@ -96,18 +103,23 @@ void Supervisor::on_node_interrupted(NodeId node, int signal, Time now) {
 }
 
 void Supervisor::on_interrupt(int signal, Time now) {
-  if (finished_) return;
-  if (interrupt_ != 0) {
-    const bool is_from_keyboard = signal == SIGINT || signal == SIGQUIT;
-    if (attempt_ && is_from_keyboard && now - interrupted_at_ >= kEcho) attempt_->kill(now);
+  if (has_ended_) return;
+  if (interrupt_) {
+    if (!interrupt_->is_escalated_by(signal, now)) return;
+    if (attempt_) return attempt_->kill(now);
+    commits_.give_up("it was interrupted");
+    return advance(now);
+  }
+  interrupt_ = {signal, now};
+  record("interrupted", {{"signal", signal_name(signal)}});
+  if (is_ending_) {
+    actions_.emplace_back(Say{"the job ends once its checkpoint is saved (Ctrl-C gives that up)"});
     return;
   }
-  interrupt_ = signal;
-  interrupted_at_ = now;
-  record("interrupted", {{"signal", signal_name(signal)}});
   if (!attempt_) {
     actions_.emplace_back(Say{"stopped by " + signal_name(signal)});
-    return finish(std::nullopt, now);
+    finish(std::nullopt);
+    return advance(now);
   }
   actions_.emplace_back(Say{strf("stopping on {}; the ranks have {} to end{}", signal_name(signal),
                                  format_seconds(to_seconds(options_.timeouts.grace)),
@@ -124,7 +136,9 @@ void Supervisor::survey() {
 }
 
 void Supervisor::abandon(const std::string& problems, Time now) {
-  if (!finished_ && attempts_ == 0) finish(gathering_failure(problems, kExitBadInput), now);
+  if (is_ending_ || attempts_ > 0) return;
+  finish(gathering_failure(problems, kExitBadInput));
+  advance(now);
 }
 
 void Supervisor::on_tick(Time now) {
@@ -133,14 +147,16 @@ void Supervisor::on_tick(Time now) {
 }
 
 Time Supervisor::deadline() const {
-  if (finished_) return kNever;
+  if (has_ended_) return kNever;
+  if (saves_due_at_ != kNever) return saves_due_at_;
   if (attempt_) return std::min(attempt_->deadline(), grow_at_);
   if (roster_.size() >= nodes_needed()) return start_time();
   return std::min(tell_at_, phase_began_ + options_.membership.join_timeout);
 }
 
 void Supervisor::advance(Time now) {
-  if (finished_) return;
+  if (has_ended_) return;
+  if (now >= saves_due_at_) commits_.give_up("it took too long");
   if (attempt_ && now >= grow_at_) {
     grow_at_ = kNever;
     // Once a rank has finished, the job is about to, and starting over would only lose its work.
@@ -151,8 +167,33 @@ void Supervisor::advance(Time now) {
     }
   }
   if (attempt_ && attempt_->is_over()) end_attempt(now);
-  dismiss_leavers();
-  if (!attempt_ && !finished_) gather(now);
+  if (!commits_.is_saving()) saves_due_at_ = kNever;
+  if (!is_ending_) dismiss_leavers(now);
+  if (!attempt_ && !is_ending_) gather(now);
+  if (is_ending_ && save_snapshots(now)) conclude(now);
+}
+
+/// Returns whether that is done. Ranks that have succeeded have saved all that they wanted to.
+bool Supervisor::save_snapshots(Time now) {
+  if (!succeeded_) commits_.save_all();
+  if (!commits_.is_saving()) return true;
+  saves_due_at_ = std::min(saves_due_at_, now + options_.timeouts.save);
+  return false;
+}
+
+void Supervisor::start_attempt(Time now) {
+  const std::vector<Node> nodes = roster_.line_up();
+  const bool keeps_snapshots = commits_.would_keep_snapshots(nodes);
+  if (!keeps_snapshots && !save_snapshots(now)) return;
+  const int number = options_.first_attempt + attempts_++;
+  phase_began_ = now;
+  saves_due_at_ = kNever;
+  actions_.emplace_back(ResetStore{});
+  ledger_.begin_attempt(number, now);
+  commits_.begin_attempt(number, nodes);
+  attempt_.emplace(StartRanks{{.attempt = number}, keeps_snapshots, commits_.known()}, nodes,
+                   options_.timeouts, actions_, now);
+  world_size_ = attempt_->world_size();
 }
 
 int Supervisor::nodes_needed() const {
@@ -170,23 +211,14 @@ Time Supervisor::start_time() const {
 void Supervisor::gather(Time now) {
   const MembershipOptions& membership = options_.membership;
   if (roster_.size() >= nodes_needed()) {
-    if (now < start_time()) return;
-    phase_began_ = now;
-    actions_.emplace_back(ResetStore{});
-    ledger_.begin_attempt(options_.first_attempt + attempts_, now);
-    world_size_ = attempt_
-                      .emplace(options_.first_attempt + attempts_++, roster_.line_up(),
-                               options_.timeouts, actions_, now)
-                      .world_size();
+    if (now >= start_time()) start_attempt(now);
   } else if (attempts_ > 0 && !membership.nodes_can_return) {
-    finish(gathering_failure("too few nodes are left: " + roster_.describe(nodes_needed()), 1),
-           now);
+    finish(gathering_failure("too few nodes are left: " + roster_.describe(nodes_needed()), 1));
   } else if (now >= phase_began_ + membership.join_timeout) {
     finish(gathering_failure(
-               strf("after {}, only {}", format_seconds(to_seconds(membership.join_timeout)),
-                    roster_.describe(nodes_needed())),
-               1),
-           now);
+        strf("after {}, only {}", format_seconds(to_seconds(membership.join_timeout)),
+             roster_.describe(nodes_needed())),
+        1));
   } else if (now >= tell_at_) {
     tell_at_ = now + kTellAgain;
     actions_.emplace_back(
@@ -203,7 +235,7 @@ void Supervisor::end_attempt(Time now) {
   tell_at_ = now + kTellAfterChange;
   grow_at_ = kNever;
   // A scheduler signals every process at once, and a rank's end can arrive before our own signal.
-  if (failure && interrupt_ != 0 && failure->exit_code == 128 + interrupt_) failure.reset();
+  if (failure && interrupt_ && failure->exit_code == 128 + interrupt_->signal) failure.reset();
   if (failure) {
     ledger_.note_failure(*failure);
     record("attempt_failed", {{"rank", failure->rank.value_or(0)},
@@ -211,7 +243,7 @@ void Supervisor::end_attempt(Time now) {
                               {"kind", name_of(failure->kind)},
                               {"detail", failure->detail()}});
   }
-  if (succeeded_ || interrupt_ != 0) return finish(failure, now);
+  if (succeeded_ || interrupt_) return finish(failure);
   if (failure) plan_restart(*failure, now);
 }
 
@@ -226,7 +258,7 @@ void Supervisor::plan_restart(const Failure& failure, Time now) {
   }
   if (failure.permanent || restarts_ == options_.max_restarts ||
       (!has_enough_nodes && !membership.nodes_can_return))
-    return finish(failure, now);
+    return finish(failure);
   const int doublings = std::min(young_deaths_ - kImmediateRestarts - 1, 30);
   const Duration backoff =
       doublings < 0 ? 0s : std::min(kFirstBackoff * (1 << doublings), options_.max_backoff);
@@ -237,9 +269,10 @@ void Supervisor::plan_restart(const Failure& failure, Time now) {
       /*to_all_nodes=*/true});
 }
 
-void Supervisor::dismiss_leavers() {
-  std::erase_if(leavers_, [this](const auto& leaver) {
-    if (finished_ || (attempt_ && attempt_->includes(leaver.first))) return false;
+// A leaver holds a part of the last snapshot, so it stays until that is on the disk.
+void Supervisor::dismiss_leavers(Time now) {
+  std::erase_if(leavers_, [this, now](const auto& leaver) {
+    if (commits_.took_part(leaver.first) && (attempt_ || !save_snapshots(now))) return false;
     actions_.emplace_back(
         Dismiss{leaver.first, verdict(Verdict::Status::kStopped, 128 + leaver.second)});
     return true;
@@ -251,12 +284,17 @@ Verdict Supervisor::verdict(Verdict::Status status, int exit_code) const {
       .status = status, .exit_code = exit_code, .restarts = restarts_, .world_size = world_size_};
 }
 
-void Supervisor::finish(std::optional<Failure> failure, Time now) {
-  finished_ = true;
-  Verdict result = failure      ? verdict(Verdict::Status::kFailed, failure->exit_code)
+void Supervisor::finish(std::optional<Failure> failure) {
+  is_ending_ = true;
+  failure_ = std::move(failure);
+}
+
+void Supervisor::conclude(Time now) {
+  has_ended_ = true;
+  Verdict result = failure_     ? verdict(Verdict::Status::kFailed, failure_->exit_code)
                    : succeeded_ ? verdict(Verdict::Status::kSucceeded, 0)
-                                : verdict(Verdict::Status::kStopped, 128 + interrupt_);
-  result.failure = std::move(failure);
+                                : verdict(Verdict::Status::kStopped, 128 + interrupt_->signal);
+  result.failure = failure_;
   result.accounts = ledger_.close(now);
   record("job_finished", {{"status", name_of(result.status)}, {"exit_code", result.exit_code}});
   actions_.emplace_back(Finish{std::move(result)});

@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "launcher/supervisor/attempt.h"
+#include "launcher/supervisor/commits.h"
+#include "launcher/supervisor/interrupt.h"
 #include "launcher/supervisor/ledger.h"
 
 namespace dtrain::launch {
@@ -29,10 +31,12 @@ struct SupervisorOptions {
   Duration max_backoff = std::chrono::seconds(1);
   Timeouts timeouts;
   int first_attempt = 0;  ///< A resumed run goes on counting.
+  KnownCheckpoints known_checkpoints;
 };
 
 /// The one brain of a job: it holds the nodes, the attempt number, the restart budget and the
 /// verdict. Between attempts it gathers nodes; an attempt begins only when the last one is over.
+/// Before the job ends badly or moves to other nodes, it has the last committed snapshot saved.
 ///
 /// It does no I/O and reads no clock. Its driver tells it what happened and when, carries out
 /// `take_actions()`, and calls `on_tick` at `deadline()`.
@@ -46,6 +50,9 @@ class Supervisor {
   std::optional<std::string> on_join(const Node& node, Time now);
   void on_report(NodeId node, const NodeReport& report, Time now);
   void on_node_lost(NodeId node, const std::string& reason, Time now);
+
+  /// The node can run no ranks, but still takes commands and can save its snapshots.
+  void on_node_broken(NodeId node, const std::string& reason, Time now);
   /// Another node's launcher got a signal. It leaves if the job can spare it, and else all stop.
   void on_node_interrupted(NodeId node, int signal, Time now);
   /// This launcher got a signal that ends the job.
@@ -68,8 +75,11 @@ class Supervisor {
   Time start_time() const;
   void end_attempt(Time now);
   void plan_restart(const Failure& failure, Time now);
-  void dismiss_leavers();
-  void finish(std::optional<Failure> failure, Time now);
+  bool save_snapshots(Time now);
+  void start_attempt(Time now);
+  void dismiss_leavers(Time now);
+  void finish(std::optional<Failure> failure);
+  void conclude(Time now);
   Verdict verdict(Verdict::Status status, int exit_code) const;
   void record(const std::string& event, Record::Fields fields);
 
@@ -78,6 +88,7 @@ class Supervisor {
   Roster roster_;
   std::map<NodeId, int> leavers_;  // and their signals
   std::optional<Attempt> attempt_;
+  Commits commits_;
   Ledger ledger_;
   int attempts_ = 0;
   int restarts_ = 0;
@@ -88,10 +99,12 @@ class Supervisor {
   Time tell_at_;
   Time grow_at_ = kNever;
   int young_deaths_ = 0;  // in a row
-  int interrupt_ = 0;
-  Time interrupted_at_;
+  std::optional<Interrupt> interrupt_;
+  Time saves_due_at_ = kNever;  // while they are all that the job waits for
+  std::optional<Failure> failure_;
   bool succeeded_ = false;
-  bool finished_ = false;
+  bool is_ending_ = false;  // the verdict is settled, and only saves may be left
+  bool has_ended_ = false;
 };
 
 }  // namespace dtrain::launch

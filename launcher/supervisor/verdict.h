@@ -60,6 +60,7 @@ struct Accounts {
 
   double wall_seconds = 0;
   std::optional<double> useful_seconds;  ///< In steps, each counted once.
+  std::optional<double> saving_seconds;  ///< Standing still for snapshots and saves.
   std::vector<Loss> losses;
 };
 
@@ -72,6 +73,7 @@ struct Verdict {
   int world_size = 0;
   std::optional<Failure> failure;
   Accounts accounts;
+  bool is_refused = false;  ///< The job could not resume its run, and leaves no trace in it.
 };
 
 const char* name_of(Verdict::Status status);

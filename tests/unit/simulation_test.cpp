@@ -32,6 +32,7 @@ struct ModelNode {
   int attempt = -1;
   bool is_stopping = false;
   std::set<int> living;
+  std::set<std::int64_t> snapshots;
 };
 
 struct Outcome {
@@ -40,6 +41,8 @@ struct Outcome {
   int attempts = 0;
   int overlaps = 0;
   int survivors = 0;
+  int incomplete_commits = 0;
+  int saves = 0;
 };
 
 class Simulation {
@@ -183,6 +186,7 @@ class Simulation {
       outcome_.overlaps += other.attempt != attempt && !other.living.empty() ? 1 : 0;
     node.attempt = attempt;
     node.is_stopping = false;
+    take_snapshots(node, placement, 1);
     for (int rank = placement.first_rank; rank < placement.first_rank + node.ranks; ++rank) {
       node.living.insert(rank);
       RankEnd end{.exit_code = dice_.one_in(10) ? 1 : 0};
@@ -203,6 +207,33 @@ class Simulation {
     }
   }
 
+  // Ranks that live copy their state every few seconds, and now and then want it on the disk.
+  void take_snapshots(ModelNode& node, const Placement& placement, std::int64_t step) {
+    after(4s, [this, &node, placement, step] {
+      if (node.attempt != placement.attempt || std::ssize(node.living) < node.ranks) return;
+      const runtime::SnapshotId id{"", (1000 * placement.attempt) + step};
+      node.snapshots.insert(id.number);
+      report(node, SnapshotReport(runtime::SnapshotReady{placement.attempt, id, step, node.ranks,
+                                                         placement.world_size, step % 3 == 0}));
+      take_snapshots(node, placement, step + 1);
+    });
+  }
+
+  void store(ModelNode& node, const SnapshotCommand& command) {
+    if (const auto* const commit = std::get_if<runtime::CommitSnapshot>(&command)) {
+      for (const ModelNode& other : nodes_) {
+        if (other.attempt == node.attempt && !other.snapshots.contains(commit->id.number))
+          ++outcome_.incomplete_commits;
+      }
+    } else if (const auto* const save = std::get_if<runtime::SaveSnapshot>(&command)) {
+      ++outcome_.saves;
+      after(within(3s), [this, &node, ticket = save->ticket] {
+        const bool is_saved = !dice_.one_in(10);
+        report(node, SnapshotReport(runtime::SaveEnded{ticket, is_saved, is_saved ? "" : "full"}));
+      });
+    }
+  }
+
   void obey(ModelNode& node, const NodeCommand& command) {
     std::visit(
         Overloaded{[&](const StartRanks& start) { start_ranks(node, start.placement); },
@@ -211,7 +242,8 @@ class Simulation {
                    },
                    [&](const StopRanks& stop) { signal_ranks(node, stop.attempt, stop.signal); },
                    [&](const KillRanks& kill) { signal_ranks(node, kill.attempt, SIGKILL); },
-                   [](const SignalRanks&) {}},
+                   [](const SignalRanks&) {},
+                   [&](const SnapshotCommand& order) { store(node, order); }},
         command);
   }
 
@@ -254,6 +286,7 @@ TEST(Simulation, NeverTwoLiveAttemptsAndAlwaysOneVerdict) {
     const Outcome outcome = simulation.run();
     const Verdict& verdict = outcome.verdict;
     ASSERT_EQ(outcome.overlaps, 0) << "seed " << seed;
+    ASSERT_EQ(outcome.incomplete_commits, 0) << "seed " << seed;
     ASSERT_EQ(outcome.verdicts, 1) << "seed " << seed;
     ASSERT_EQ(outcome.survivors, 0) << "seed " << seed;
     ASSERT_LE(verdict.restarts, simulation.budget()) << "seed " << seed;
@@ -261,9 +294,11 @@ TEST(Simulation, NeverTwoLiveAttemptsAndAlwaysOneVerdict) {
         << "seed " << seed;
     ++seen[verdict.failure ? name_of(verdict.failure->kind) : name_of(verdict.status)];
     if (outcome.attempts > verdict.restarts + 1) ++seen["resized"];
+    if (outcome.saves > 0) ++seen["saved"];
   }
   // The schedules prove little unless they reach all of these.
-  for (const char* ending : {"succeeded", "stopped", "exit", "node_lost", "rendezvous", "resized"})
+  for (const char* ending :
+       {"succeeded", "stopped", "exit", "node_lost", "rendezvous", "resized", "saved"})
     EXPECT_GT(seen[ending], schedules / 100) << ending;
 }
 

@@ -1,0 +1,130 @@
+#include "launcher/supervisor/commits.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "dtrain/text.h"
+
+namespace dtrain::launch {
+namespace {
+
+std::string not_saved(std::int64_t step, const std::string& reason) {
+  return strf("the checkpoint of step {} is not saved: {}", step, reason);
+}
+
+}  // namespace
+
+bool Commits::would_keep_snapshots(const std::vector<Node>& nodes) const {
+  return std::ranges::equal(nodes, line_up_, {}, &Node::id);
+}
+
+void Commits::begin_attempt(int number, const std::vector<Node>& nodes) {
+  if (!would_keep_snapshots(nodes)) committed_.clear();
+  attempt_ = number;
+  pending_.clear();
+  line_up_.clear();
+  hosts_.clear();
+  for (const Node& node : nodes) hosts_[line_up_.emplace_back(node.id)] = node.host;
+}
+
+void Commits::on_report(NodeId node, const SnapshotReport& report) {
+  if (took_part(node)) std::visit([&](const auto& one) { handle(node, one); }, report);
+}
+
+void Commits::handle(NodeId node, const runtime::SnapshotReady& ready) {
+  if (ready.attempt != attempt_) return;
+  const std::pair key(ready.id.series, ready.id.number);
+  Snapshot& snapshot = pending_.try_emplace(key, Snapshot{ready.id, ready.step}).first->second;
+  if (snapshot.nodes.insert(node).second) snapshot.ranks += ready.ranks;
+  if (snapshot.ranks < ready.world_size) return;
+  const Snapshot& whole = committed_[ready.id.series] = std::move(pending_.extract(key).mapped());
+  tell(whole.nodes, runtime::CommitSnapshot{whole.id});
+  if (ready.is_for_disk) begin_save(whole);
+}
+
+void Commits::begin_save(const Snapshot& snapshot) {
+  saves_[++last_ticket_] = {snapshot, snapshot.nodes};
+  tell(snapshot.nodes, runtime::SaveSnapshot{snapshot.id, last_ticket_});
+}
+
+void Commits::handle(NodeId node, const runtime::SaveEnded& ended) {
+  const auto found = saves_.find(ended.ticket);
+  if (found == saves_.end() || !found->second.awaited.contains(node)) return;
+  Save& save = found->second;
+  const std::int64_t step = save.snapshot.step;
+  if (ended.is_saved) {
+    if (!std::exchange(save.snapshot.is_on_disk, true) || !ended.warning.empty())
+      save.warning = printable(ended.warning);
+    const auto committed = committed_.find(save.snapshot.id.series);
+    if (committed != committed_.end() && committed->second.id == save.snapshot.id)
+      committed->second.is_on_disk = true;
+  }
+  if (ended.is_saved && !ended.folder.empty()) {
+    known_[ended.folder] = {step, hosts_.at(node)};
+    actions_.emplace_back(
+        Record{"checkpoint_saved",
+               attempt_,
+               {{"step", step}, {"folder", ended.folder}, {"host", hosts_.at(node)}}});
+  }
+  save.awaited.erase(node);
+  // A node that fails without a warning has left it to one that knows the cause and ends by itself.
+  if (!ended.is_saved && !ended.warning.empty()) abandon(ended.ticket, printable(ended.warning));
+  close_if_done(ended.ticket);
+}
+
+void Commits::on_node_lost(NodeId node) {
+  if (!took_part(node)) return;
+  const std::string reason = strf("{} was lost with its part", printable(hosts_.at(node)));
+  const auto is_held_there = [node](const auto& entry) {
+    return entry.second.nodes.contains(node);
+  };
+  std::erase_if(pending_, is_held_there);
+  std::erase_if(committed_, is_held_there);
+  for (const auto& [ticket, save] : std::map(saves_)) {
+    if (saves_.at(ticket).awaited.erase(node) == 0) continue;
+    abandon(ticket, not_saved(save.snapshot.step, reason));
+    close_if_done(ticket);
+  }
+}
+
+void Commits::save_all() {
+  for (auto& [series, snapshot] : committed_) {
+    const bool is_under_way = std::ranges::any_of(
+        saves_, [&id = snapshot.id](const auto& save) { return save.second.snapshot.id == id; });
+    if (snapshot.is_on_disk || is_under_way || std::exchange(snapshot.had_last_chance, true))
+      continue;
+    actions_.emplace_back(Say{strf("saving step {}, which all ranks had reached", snapshot.step)});
+    begin_save(snapshot);
+  }
+}
+
+void Commits::give_up(const std::string& reason) {
+  for (auto& committed : committed_) committed.second.had_last_chance = true;
+  while (!saves_.empty()) {
+    auto& [ticket, save] = *saves_.begin();
+    abandon(ticket, not_saved(save.snapshot.step, reason));
+    save.awaited.clear();
+    close_if_done(ticket);
+  }
+}
+
+void Commits::abandon(std::int64_t ticket, const std::string& warning) {
+  Save& save = saves_.at(ticket);
+  if (save.snapshot.is_on_disk || std::exchange(save.is_abandoned, true)) return;
+  save.warning = warning;
+  tell(save.awaited, runtime::AbandonSave{ticket});
+}
+
+void Commits::close_if_done(std::int64_t ticket) {
+  if (!saves_.at(ticket).awaited.empty()) return;
+  Save save = std::move(saves_.extract(ticket).mapped());
+  if (!save.snapshot.is_on_disk && save.warning.empty())
+    save.warning = not_saved(save.snapshot.step, "the connection between two nodes broke");
+  if (!save.warning.empty()) actions_.emplace_back(Say{"warning: " + save.warning});
+}
+
+void Commits::tell(const std::set<NodeId>& nodes, const SnapshotCommand& command) {
+  for (const NodeId node : nodes) actions_.emplace_back(Command{node, command});
+}
+
+}  // namespace dtrain::launch
