@@ -2,24 +2,25 @@
 
 #include <functional>
 #include <memory>
-#include <optional>
-#include <vector>
 
+#include "launcher/agent/agent_core.h"
+#include "launcher/agent/channel_server.h"
 #include "launcher/agent/local_rank.h"
 #include "launcher/agent/oom_watch.h"
 #include "launcher/agent/python_support.h"
-#include "launcher/process/keeper_messages.h"
 #include "launcher/process/keeper_process.h"
 #include "launcher/process/message_socket.h"
+#include "runtime/snapshot/store.h"
 
 namespace dtrain::launch {
 
-/// Runs one node's ranks as the supervisor commands, through the node's keeper. It decides nothing.
+/// Runs one node's ranks as the supervisor commands, and holds their snapshots. It connects
+/// agent::Core to the keeper, the ranks' streams and channels, and the clock.
 class Agent {
  public:
   struct Callbacks {
     std::function<void(const NodeReport&)> on_report;
-    /// The agent can do nothing more, for this reason.
+    /// The agent can run no more ranks, for this reason.
     std::function<void(const std::string&)> on_broken;
   };
 
@@ -28,6 +29,7 @@ class Agent {
         Reach reach, Callbacks callbacks);
 
   void execute(const NodeCommand& command);
+
   void follow_terminal_size();
 
   /// The keeper kills everything at `deadline`, unless this is called again first.
@@ -37,26 +39,29 @@ class Agent {
   void release_output();
 
  private:
-  void handle(const StartRanks& start);
-  void handle(const SignalRanks& signal);
-  void handle(const InspectRanks& inspect);
-  void handle(const StopRanks& stop);
-  void handle(const KillRanks& kill);
-  void handle(const keeper::Started& started);
-  void handle(const keeper::NotStarted& failed);
-  void handle(const keeper::Exited& exited);
-  void handle(const keeper::Paused& paused);
-  void handle(const keeper::SignalHeld&);
-  void handle(const keeper::TemplateGone& gone);
-  void handle(const keeper::Leftovers& leftovers);
-  void handle(const keeper::Quiet& quiet);
+  void act();
+  void perform(const agent::Launch& launch);
+  void perform(const keeper::Request& request) { tell_keeper(request); }
+  void perform(const SnapshotCommand& command);
+  void perform(const agent::OrderStop& stop);
+  void perform(NodeReport report);
+  void perform(const agent::ReportExit& exit);
+  void perform(const agent::PrepareStacks& prepare);
+  void perform(const agent::MeasureStacks& measure);
+  void perform(const agent::ReportProgress& progress);
+  void perform(const agent::ReleaseTemplate& /*release*/) { template_output_.reset(); }
+  void perform(const agent::ReleaseRanks& release);
+  void perform(const agent::Say& say) { console_.say(say.text); }
+
+  void on_rank_message(int client, const Json& message);
+  void report_soon(NodeReport report);
+  void send_reports();
 
   OutputTargets output_targets() const;
   Environment whole_environment(Environment variables) const;
+  std::vector<int> ignored_signals() const;
   void start_template();
   void start_rank(const OutputTargets& targets, int local_rank);
-  void await_stacks(std::vector<LocalRank*> asked, Time deadline, std::size_t bytes_before);
-  void report_inspection(bool with_stacks);
   void tell_keeper(const keeper::Request& request, std::vector<UniqueFd> descriptors = {});
   LocalRank& rank_at(int local_rank) { return *ranks_.at(static_cast<std::size_t>(local_rank)); }
 
@@ -66,16 +71,20 @@ class Agent {
   Reach reach_;
   StoreRoute store_;
   Callbacks callbacks_;
+  agent::Core core_;
   MessageSocket keeper_;
   ProgressBoard progress_;
-  std::optional<MemoryFile> snapshots_;
+  runtime::SnapshotStore snapshots_;
+  ChannelServer channels_;
+  std::optional<MemoryFile> old_snapshots_;
   std::optional<PythonSupport> python_;
   std::optional<OomWatch> oom_;
-  bool needs_template_;
   std::optional<RankOutput> template_output_;
-  Placement placement_;
   std::vector<std::unique_ptr<LocalRank>> ranks_;
-  Alarm stacks_alarm_;
+  std::vector<NodeReport> unsent_reports_;
+  Alarm alarm_;
+  Alarm report_alarm_;
+  bool is_acting_ = false;
 };
 
 }  // namespace dtrain::launch

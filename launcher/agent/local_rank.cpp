@@ -32,7 +32,8 @@ std::optional<WorkDone> work_in(const ProgressSlot& slot) {
   return WorkDone{.restored = seconds_of(slot.step_time_restored),
                   .added = seconds_of(slot.step_time),
                   .since_first_step = now - seconds_of(slot.first_step_began),
-                  .since_last_step = now - seconds_of(slot.last_step_ended)};
+                  .since_last_step = now - seconds_of(slot.last_step_ended),
+                  .saving = seconds_of(slot.saving_time)};
 }
 
 // Counts a page that several ranks share, as forked ones do, for each of them.

@@ -23,7 +23,6 @@ class Frontend {
 
   asio::io_context& io() { return io_; }
   Console& console() { return console_; }
-  bool was_interrupted() const { return was_interrupted_; }
 
   /// Runs until `end` has been called and the output is out.
   Verdict run();

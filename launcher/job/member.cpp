@@ -1,16 +1,15 @@
 #include "launcher/job/member.h"
 
 #include <algorithm>
-#include <csignal>
 
 #include "dtrain/error.h"
-#include "dtrain/signals.h"
 #include "dtrain/text.h"
 #include "launcher/agent/agent.h"
 #include "launcher/job/frontend.h"
+#include "launcher/job/member_core.h"
 #include "launcher/network/dialer.h"
 #include "launcher/network/protocol.h"
-#include "launcher/supervisor/lease.h"
+#include "launcher/supervisor/admission.h"
 #include "runtime/wire.h"
 
 namespace dtrain::launch {
@@ -55,35 +54,24 @@ DialOptions dial_options(const Job& job, const AgentSpec* spec) {
   return options;
 }
 
+member::Core::Options core_options(const Job& job, const DialOptions& dial, bool came_through_ssh) {
+  return {{protocol::identity_of(job.request), job.machine.host, job.ranks,
+           job.rendezvous().node_rank, came_through_ssh},
+          strf("{} port {}", printable(join(dial.hosts, " or ")), dial.port),
+          from_seconds(job.rendezvous().heartbeat_timeout)};
+}
+
+/// Connects member::Core to the coordinator, the agent, signals, time and the run directory.
 class Member {
  public:
   Member(const KeeperProcess& keeper, Job job, const AgentSpec* spec)
       : keeper_(keeper),
         job_(std::move(job)),
-        came_through_ssh_(spec != nullptr),
         dial_(dial_options(job_, spec)),
-        frontend_(job_.options(),
-                  {.on_interrupt = [this](int signal) { on_interrupt(signal); },
-                   .on_signal_for_ranks =
-                       [this](int signal) {
-                         agent_ ? agent_->execute(SignalRanks{.signal = signal}) : void();
-                       },
-                   .on_resize = [this] { agent_ ? agent_->follow_terminal_size() : void(); }}),
-        dialer_(frontend_.io(), dial_,
-                {.on_waiting =
-                     [this](const std::string& why) {
-                       say(strf("waiting for the coordinator at {}: {}", coordinator(), why));
-                     },
-                 .on_ready = [this] { introduce(); },
-                 .on_message =
-                     [this](std::string_view bytes) {
-                       if (!has_ended_)
-                         std::visit([this](const auto& message) { handle(message); },
-                                    wire::decode<protocol::ToAgent>(bytes));
-                     },
-                 .on_closed = [this](const Link::Closure& closure) { on_closed(closure); }}),
-        ping_alarm_(frontend_.io()),
-        lease_alarm_(frontend_.io()) {
+        core_(core_options(job_, dial_, spec != nullptr)),
+        frontend_(job_.options(), frontend_callbacks()),
+        dialer_(frontend_.io(), dial_, dialer_callbacks()),
+        alarm_(frontend_.io()) {
     if (spec != nullptr) frontend_.console().stand_in_for(spec->terminals);
     for (const std::string& note : job_.notes) say(note);
     job_.on_under_way();
@@ -93,33 +81,83 @@ class Member {
 
  private:
   void say(const std::string& message) { frontend_.console().say(message); }
-  void send(const protocol::ToCoordinator& message) { dialer_.link().send(wire::encode(message)); }
-  std::string coordinator() const {
-    return strf("{} port {}", printable(join(dial_.hosts, " or ")), dial_.port);
+
+  Frontend::Callbacks frontend_callbacks() {
+    return {.on_interrupt =
+                [this](int signal) {
+                  core_.on_interrupt(signal, Clock::now());
+                  act();
+                },
+            .on_signal_for_ranks =
+                [this](int signal) {
+                  if (agent_) agent_->execute(SignalRanks{.signal = signal});
+                },
+            .on_resize = [this] { agent_ ? agent_->follow_terminal_size() : void(); }};
   }
 
-  void introduce() {
-    asked_at_ = Clock::now();
-    send(protocol::Hello{protocol::identity_of(job_.request), job_.machine.host, job_.ranks,
-                         job_.rendezvous().node_rank, came_through_ssh_});
-    lease_alarm_.set_in(from_seconds(job_.rendezvous().heartbeat_timeout),
-                        [this] { on_closed({"it does not answer"}); });
+  Dialer::Callbacks dialer_callbacks() {
+    return {.on_waiting =
+                [this](const std::string& why) {
+                  say(strf("waiting for the coordinator at {}: {}", core_.coordinator(), why));
+                },
+            .on_ready =
+                [this] {
+                  core_.on_connected(Clock::now());
+                  act();
+                },
+            .on_message =
+                [this](std::string_view bytes) {
+                  if (!core_.on_message(wire::decode<protocol::ToAgent>(bytes), Clock::now()))
+                    throw wire::MalformedMessage();
+                  act();
+                },
+            .on_closed =
+                [this](const Link::Closure& closure) {
+                  core_.on_closed(closure.reason, closure.is_final);
+                  act();
+                }};
   }
 
-  void handle(const protocol::Welcome& welcome) {
+  // An action can cause a report at once, whose own actions must wait their turn.
+  void act() {
+    if (std::exchange(is_acting_, true)) return;
+    for (std::vector<member::Action> actions; !(actions = core_.take_actions()).empty();) {
+      for (const member::Action& action : actions)
+        std::visit([this](const auto& one) { perform(one); }, action);
+    }
+    is_acting_ = false;
+    alarm_.set(core_.deadline(), [this] {
+      core_.on_tick(Clock::now());
+      act();
+    });
+  }
+
+  void perform(const protocol::ToCoordinator& message) {
+    dialer_.link().send(wire::encode(message));
+  }
+
+  void perform(const NodeCommand& command) {
+    if (const auto* const start = std::get_if<StartRanks>(&command))
+      last_attempt_ = start->placement.attempt;
+    agent_->execute(command);
+  }
+
+  void perform(const member::Join& join) {
+    const protocol::Welcome& welcome = join.welcome;
     job_.run_id = welcome.run_id;
     job_.request.options.max_restarts = welcome.max_restarts;
     // The run directory is the coordinator's. This node has its own only where the user gave it
     // another.
     const fs::path& asked = job_.options().run_dir;
-    const bool has_own = welcome.run_dir.empty() || (!asked.empty() && asked != welcome.run_dir);
+    const bool has_own =
+        welcome.run.directory.empty() || (!asked.empty() && asked != welcome.run.directory);
     try {
       if (has_own) record_.emplace(job_, [this](const std::string& message) { say(message); });
-      job_.paths = record_ ? record_->paths() : guest_paths(job_, welcome.run_dir);
+      job_.paths = record_ ? record_->paths() : guest_paths(job_, welcome.run);
     } catch (const InputError& error) {
-      send(protocol::Broken{error.what()});
-      return give_up(error.what(), kExitBadInput);
+      return core_.on_broken(error.what(), kExitBadInput);
     }
+    admission_.emplace(record_ && record_->earlier().exist, job_.kind == Job::Kind::kWorker);
     // The run directory's copy may not be on this machine, or may name another data path.
     if (job_.kind == Job::Kind::kWorker)
       job_.paths.config = config_.emplace("dtrain-config", job_.request.config_yaml).path();
@@ -129,12 +167,9 @@ class Member {
                    Reach{ends.peer, dial_.port, ends.local},
                    Agent::Callbacks{[this](const NodeReport& report) { on_report(report); },
                                     [this](const std::string& reason) {
-                                      send(protocol::Broken{reason});
-                                      give_up("this node is lost: " + reason, 1);
+                                      core_.on_broken(reason, EXIT_FAILURE);
+                                      act();
                                     }});
-    lease_.emplace(from_seconds(welcome.heartbeat_timeout), asked_at_);
-    watch_lease();
-    ping();
   }
 
   void on_report(const NodeReport& report) {
@@ -145,118 +180,43 @@ class Member {
            started->attempt,
            {{"rank", started->rank}, {"pid", started->pid}, {"host", job_.machine.host}}});
     }
-    send(report);
+    if (admission_->on_report(report) && record_) record_->accept();
+    core_.on_report(report);
+    act();
   }
 
-  void ping() {
-    send(protocol::Ping{Clock::now().time_since_epoch().count()});
-    ping_alarm_.set_in(lease_->ping_interval(), [this] { ping(); });
+  void perform(const member::RunUntil& lease) {
+    if (agent_) agent_->run_no_longer_than(lease.deadline);
   }
 
-  void handle(const protocol::Pong& pong) {
-    if (!lease_) throw wire::MalformedMessage();
-    lease_->renew(Time(Duration(pong.sent_at)));
-    watch_lease();
-  }
-
-  void watch_lease() {
-    agent_->run_no_longer_than(lease_->expiry());
-    lease_alarm_.set(lease_->expiry(), [this] { on_closed({lease_expired()}); });
-  }
-
-  std::string lease_expired() const {
-    return "no answer for " + format_seconds(to_seconds(lease_->term()));
-  }
-
-  void handle(const NodeCommand& command) {
-    if (!lease_) throw wire::MalformedMessage();
-    // After a freeze, a command may have waited in the socket while the job went on without us.
-    if (Clock::now() >= lease_->expiry()) return on_closed({lease_expired()});
-    agent_->execute(command);
-  }
-
-  void handle(const protocol::Refusal& refusal) {
-    give_up(strf("the coordinator at {} refused this node: {}", coordinator(),
-                 printable(refusal.reason)),
-            kExitBadInput);
-  }
-
-  void handle(const protocol::Notice& notice) {
-    if (!came_through_ssh_) say(printable(notice.text));
-  }
-
-  void handle(const protocol::Farewell& farewell) {
-    const Verdict& verdict = farewell.verdict;
+  void perform(const member::ReleaseOutput& /*release*/) {
     if (agent_) agent_->release_output();
-    if (!came_through_ssh_ && verdict.failure) say(describe(*verdict.failure, verdict.restarts));
-    if (!came_through_ssh_ && verdict.status == Verdict::Status::kStopped &&
-        !frontend_.was_interrupted()) {
-      say(strf("the job was stopped by {} on another node", signal_name(verdict.exit_code - 128)));
-    }
-    end(verdict);
   }
 
-  void on_closed(const Link::Closure& closure) {
-    if (agent_)
-      return give_up(strf("lost the coordinator at {} ({}); this node's ranks are killed",
-                          coordinator(), closure.reason),
-                     1);
-    give_up(
-        strf("cannot join the coordinator at {}: {}{}", coordinator(), closure.reason,
-             came_through_ssh_ ? "; open that port, or name a reachable address with --master-addr"
-                               : ""),
-        closure.is_final ? kExitBadInput : 1);
-  }
+  void perform(const member::Say& message) { say(message.text); }
 
-  void on_interrupt(int signal) {
-    const Time now = Clock::now();
-    const bool is_second_ctrl_c = interrupted_at_ && (signal == SIGINT || signal == SIGQUIT) &&
-                                  now - *interrupted_at_ >= 20ms;
-    if (!agent_ || is_second_ctrl_c)
-      return end({.status = Verdict::Status::kStopped, .exit_code = 128 + signal});
-    if (interrupted_at_) return;
-    interrupted_at_ = now;
-    say(strf("stopping on {}", signal_name(signal)));
-    send(protocol::Interrupted{signal});
-  }
-
-  void give_up(const std::string& why, int exit_code) {
-    if (has_ended_) return;
-    say(why);
-    const Failure failure{.kind = FailureKind::kRendezvous,
-                          .rank = std::nullopt,
-                          .host = job_.machine.host,
-                          .how = why};
-    end({.status = Verdict::Status::kFailed, .exit_code = exit_code, .failure = failure});
-  }
-
-  void end(const Verdict& verdict) {
-    has_ended_ = true;
-    ping_alarm_.cancel();
-    lease_alarm_.cancel();
-    if (agent_) {
-      agent_->run_no_longer_than(Clock::now());
-      agent_->release_output();
-    }
-    if (record_) record_->write_summary(verdict);
-    frontend_.end(verdict, record_ ? &*record_ : nullptr);
+  void perform(const member::End& end) {
+    perform(member::RunUntil{Clock::now()});
+    perform(member::ReleaseOutput{});
+    if (end.verdict.is_refused && last_attempt_) remove_logs(job_.paths, *last_attempt_);
+    if (end.verdict.is_refused && record_) record_->withdraw();
+    if (record_) record_->write_summary(end.verdict);
+    frontend_.end(end.verdict, record_ ? &*record_ : nullptr);
   }
 
   const KeeperProcess& keeper_;
   Job job_;
-  bool came_through_ssh_;
   DialOptions dial_;
+  member::Core core_;
   Frontend frontend_;
   Dialer dialer_;
-  Alarm ping_alarm_;
-  Alarm lease_alarm_;
-  Time asked_at_;
-  std::optional<Lease> lease_;
+  Alarm alarm_;
   std::optional<RunRecord> record_;
+  std::optional<Admission> admission_;
   std::optional<MemoryFile> config_;
   std::optional<Agent> agent_;
-  std::optional<Time> interrupted_at_;
-  bool has_ended_ = false;
+  std::optional<int> last_attempt_;
+  bool is_acting_ = false;
 };
 
 }  // namespace

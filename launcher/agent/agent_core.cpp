@@ -1,0 +1,142 @@
+#include "launcher/agent/agent_core.h"
+
+#include <csignal>
+#include <cstring>
+#include <set>
+
+#include "dtrain/signals.h"
+#include "dtrain/text.h"
+#include "launcher/plan/resolve.h"
+
+namespace dtrain::launch::agent {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kBetweenMeasurements = 50ms;
+constexpr Duration kTimeForStacks = 2s;
+
+}  // namespace
+
+void Core::on_command(const NodeCommand& command) {
+  std::visit([this](const auto& one) { handle(one); }, command);
+}
+
+void Core::on_report(const keeper::Report& report) {
+  const bool outlives_attempts = std::holds_alternative<keeper::TemplateGone>(report);
+  std::visit(
+      [&](const auto& one) {
+        if (outlives_attempts || (has_ranks_ && one.attempt == placement_.attempt)) handle(one);
+      },
+      report);
+}
+
+void Core::forget_ranks() {
+  has_ranks_ = false;
+  measure_at_ = kNever;
+}
+
+void Core::handle(const StartRanks& start) {
+  placement_ = start.placement;
+  has_ranks_ = true;
+  has_killed_ = false;
+  measure_at_ = kNever;
+  actions_.emplace_back(Launch{start, std::exchange(needs_template_, false)});
+}
+
+void Core::handle(const SignalRanks& signal) {
+  request(keeper::Signal{.signal = signal.signal, .needs_handler = true});
+}
+
+void Core::handle(const InspectRanks& inspect) {
+  if (inspect.with_stacks) {
+    actions_.emplace_back(PrepareStacks{});
+  } else {
+    actions_.emplace_back(ReportProgress{});
+  }
+}
+
+void Core::on_stacks_prepared(const std::vector<int>& local_ranks, Time now) {
+  for (const int local_rank : local_ranks) request(keeper::Signal{SIGURG, local_rank});
+  asked_for_stacks_ = local_ranks;
+  stack_bytes_ = 0;
+  stacks_due_at_ = now + kTimeForStacks;
+  measure_at_ = local_ranks.empty() ? kNever : now + kBetweenMeasurements;
+  if (local_ranks.empty()) actions_.emplace_back(ReportProgress{/*with_stacks=*/true});
+}
+
+void Core::on_tick(Time now) {
+  if (now < measure_at_) return;
+  measure_at_ = kNever;
+  actions_.emplace_back(MeasureStacks{asked_for_stacks_});
+}
+
+// Python marks no end to a dump, so it is complete when every file has one and has stopped growing.
+void Core::on_stacks_measured(std::size_t bytes, bool all_have_answered, Time now) {
+  const bool has_grown = std::exchange(stack_bytes_, bytes) != bytes;
+  if ((all_have_answered && !has_grown) || now >= stacks_due_at_) {
+    actions_.emplace_back(ReportProgress{/*with_stacks=*/true});
+  } else {
+    measure_at_ = now + kBetweenMeasurements;
+  }
+}
+
+void Core::handle(const StopRanks& stop) {
+  actions_.emplace_back(OrderStop{stop.after_failure ? StopOrder::kAtOnce : StopOrder::kSaveFirst});
+  request(keeper::Stop{stop.attempt, stop.signal});
+}
+
+void Core::handle(const KillRanks& kill) {
+  has_killed_ = true;
+  request(keeper::Kill{kill.attempt});
+}
+
+void Core::handle(const keeper::Started& started) {
+  report(RankStarted{started.attempt, placement_.first_rank + started.local_rank, started.pid});
+}
+
+void Core::handle(const keeper::NotStarted& failed) {
+  const RankEnd end{
+      .exit_code = failed.error == ENOENT ? kExitNotFound : kExitCannotExecute,
+      .start_error = strf("{}: {}", in_quotes(options_.program), std::strerror(failed.error))};
+  report(RankEnded{failed.attempt, placement_.first_rank + failed.local_rank, end});
+}
+
+void Core::handle(const keeper::Exited& exited) {
+  actions_.emplace_back(ReportExit{exited.local_rank, exited.wait_status, !has_killed_});
+}
+
+void Core::handle(const keeper::Paused& paused) {
+  report(RankPaused{paused.attempt, placement_.first_rank + paused.local_rank, paused.signal});
+}
+
+void Core::handle(const keeper::SignalHeld& held) {
+  actions_.emplace_back(
+      Say{strf("rank {} has no handler for {}, and gets that signal only if it installs one",
+               placement_.first_rank + held.local_rank, signal_name(held.signal))});
+}
+
+void Core::handle(const keeper::TemplateGone& gone) {
+  needs_template_ = gone.had_worked;
+  const std::string reason = printable(gone.reason);
+  actions_.emplace_back(ReleaseTemplate{});
+  actions_.emplace_back(Say{gone.had_worked ? reason + "; the next attempt gets a new one"
+                                            : cannot_fork_note(reason)});
+}
+
+void Core::handle(const keeper::Leftovers& leftovers) {
+  const std::set<std::string> names(leftovers.names.begin(), leftovers.names.end());
+  actions_.emplace_back(
+      Say{strf("ending {} that the ranks left behind on {}: {}",
+               count_of(std::ssize(leftovers.names), "process"), printable(options_.host),
+               in_quotes(join({names.begin(), names.end()}, ", ")))});
+}
+
+// The ranks are released first, so that the supervisor hears of their last snapshot in time.
+void Core::handle(const keeper::Quiet& quiet) {
+  forget_ranks();
+  actions_.emplace_back(ReleaseRanks{});
+  report(NodeQuiet{quiet.attempt});
+}
+
+}  // namespace dtrain::launch::agent

@@ -1,0 +1,121 @@
+#pragma once
+
+#include <utility>
+
+#include "launcher/clock.h"
+#include "launcher/process/keeper_messages.h"
+#include "launcher/supervisor/messages.h"
+#include "runtime/progress.h"
+
+namespace dtrain::launch::agent {
+
+// What the agent's core asks its driver to do.
+
+/// Opens the ranks' logs and streams, and has the keeper start them.
+struct Launch {
+  StartRanks start;
+  bool with_template = false;
+};
+
+/// Tells the ranks, through their shared memory, what the next signal means.
+struct OrderStop {
+  StopOrder order = StopOrder::kNone;
+};
+
+/// Reports a rank's end, with the evidence that it has left.
+struct ReportExit {
+  int local_rank = 0;
+  int wait_status = 0;
+  bool may_be_for_memory = false;  ///< We have not sent SIGKILL ourselves.
+};
+
+/// Finds the ranks that can write their stacks, and calls `on_stacks_prepared`.
+struct PrepareStacks {};
+/// Calls `on_stacks_measured` for these ranks.
+struct MeasureStacks {
+  std::vector<int> local_ranks;
+};
+struct ReportProgress {
+  bool with_stacks = false;
+};
+
+struct ReleaseTemplate {};
+/// Passes on what the ranks last wrote and said, and stops listening to them.
+struct ReleaseRanks {};
+
+struct Say {
+  std::string text;
+};
+
+using Action =
+    std::variant<Launch, keeper::Request, SnapshotCommand, OrderStop, NodeReport, ReportExit,
+                 PrepareStacks, MeasureStacks, ReportProgress, ReleaseTemplate, ReleaseRanks, Say>;
+
+/// The agent's decisions: it turns the supervisor's commands into the keeper's, and the keeper's
+/// reports into the supervisor's.
+///
+/// It does no I/O and reads no clock. Its driver tells it what happened, carries out
+/// `take_actions()`, and calls `on_tick` at `deadline()`.
+class Core {
+ public:
+  struct Options {
+    bool forks = false;
+    std::string host;
+    std::string program;  ///< For messages.
+  };
+
+  explicit Core(Options options) : options_(std::move(options)), needs_template_(options_.forks) {}
+
+  void on_command(const NodeCommand& command);
+  void on_report(const keeper::Report& report);
+
+  void on_stacks_prepared(const std::vector<int>& local_ranks, Time now);
+  /// `bytes` is what those ranks have written. One that has ended counts as having answered.
+  void on_stacks_measured(std::size_t bytes, bool all_have_answered, Time now);
+
+  /// The driver no longer has the ranks, so reports about them are dropped.
+  void forget_ranks();
+
+  void on_tick(Time now);
+  Time deadline() const { return measure_at_; }
+  std::vector<Action> take_actions() { return std::exchange(actions_, {}); }
+
+  const Placement& placement() const { return placement_; }
+
+ private:
+  void handle(const StartRanks& start);
+  void handle(const SignalRanks& signal);
+  void handle(const InspectRanks& inspect);
+  void handle(const StopRanks& stop);
+  void handle(const KillRanks& kill);
+  void handle(const SnapshotCommand& command) { actions_.emplace_back(command); }
+
+  void handle(const keeper::Started& started);
+  void handle(const keeper::NotStarted& failed);
+  void handle(const keeper::Exited& exited);
+  void handle(const keeper::Paused& paused);
+  void handle(const keeper::SignalHeld& held);
+  void handle(const keeper::TemplateGone& gone);
+  void handle(const keeper::Leftovers& leftovers);
+  void handle(const keeper::Quiet& quiet);
+
+  void report(NodeReport message) { actions_.emplace_back(std::move(message)); }
+  template <class Request>
+  void request(const Request& message) {
+    actions_.emplace_back(std::in_place_type<keeper::Request>, message);
+  }
+
+  Options options_;
+  std::vector<Action> actions_;
+  Placement placement_;
+  bool needs_template_;
+  bool has_ranks_ = false;
+  bool has_killed_ = false;
+
+  std::vector<int> asked_for_stacks_;
+  std::size_t stack_bytes_ = 0;
+  Time measure_at_ = kNever;
+  Time stacks_due_at_;
+};
+
+}  // namespace dtrain::launch::agent

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <utility>
+
+#include "launcher/network/protocol.h"
+#include "launcher/supervisor/interrupt.h"
+#include "launcher/supervisor/lease.h"
+
+namespace dtrain::launch::member {
+
+// What a member's core asks its driver to do, beside sending a message or executing a command.
+
+/// Sets up the run directory and the agent, and calls `on_broken` if that fails.
+struct Join {
+  protocol::Welcome welcome;
+};
+
+/// The keeper is to kill the ranks at this time, unless it hears of a later one.
+struct RunUntil {
+  Time deadline;
+};
+
+/// Passes on the ranks' last output, so that the verdict comes after it.
+struct ReleaseOutput {};
+
+struct Say {
+  std::string text;
+};
+
+/// The last action.
+struct End {
+  Verdict verdict;
+};
+
+using Action =
+    std::variant<protocol::ToCoordinator, NodeCommand, Join, RunUntil, ReleaseOutput, Say, End>;
+
+/// The decisions of a node that is not the coordinator: when it may run ranks, and when it leaves.
+///
+/// It does no I/O and reads no clock. Its driver tells it what happened, carries out
+/// `take_actions()`, and calls `on_tick` at `deadline()`.
+class Core {
+ public:
+  struct Options {
+    protocol::Hello hello;
+    std::string coordinator;  ///< As messages call it.
+    Duration patience{};      ///< For the answer to its hello.
+  };
+
+  explicit Core(Options options) : options_(std::move(options)) {}
+
+  void on_connected(Time now);
+  /// Returns false if the protocol does not allow the message now.
+  bool on_message(const protocol::ToAgent& message, Time now);
+  /// `is_final` says that the two ends disagree, rather than that the connection failed.
+  void on_closed(const std::string& reason, bool is_final);
+
+  void on_report(const NodeReport& report);
+  void on_broken(const std::string& reason, int exit_code);
+  void on_interrupt(int signal, Time now);
+
+  void on_tick(Time now);
+  Time deadline() const;
+  std::vector<Action> take_actions() { return std::exchange(actions_, {}); }
+
+  const std::string& coordinator() const { return options_.coordinator; }
+
+ private:
+  void handle(const protocol::Welcome& welcome, Time now);
+  void handle(const protocol::Refusal& refusal, Time now);
+  void handle(const protocol::Pong& pong, Time now);
+  void handle(const NodeCommand& command, Time now);
+  void handle(const protocol::Notice& notice, Time now);
+  void handle(const protocol::Farewell& farewell, Time now);
+
+  void send(protocol::ToCoordinator message) { actions_.emplace_back(std::move(message)); }
+  void say(std::string text) { actions_.emplace_back(Say{std::move(text)}); }
+  void give_up(const std::string& why, int exit_code);
+  void end(const Verdict& verdict);
+
+  Options options_;
+  std::vector<Action> actions_;
+  std::optional<Time> asked_at_;
+  std::optional<Lease> lease_;
+  Time ping_at_ = kNever;
+  std::optional<Interrupt> interrupt_;
+  bool has_ended_ = false;
+};
+
+}  // namespace dtrain::launch::member

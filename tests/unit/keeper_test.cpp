@@ -1,0 +1,90 @@
+#include <sys/wait.h>
+
+#include "launcher/process/keeper_core.h"
+#include "tests/unit/scenario.h"
+
+namespace dtrain::launch::keeper {
+namespace {
+
+using scenario::Event;
+
+std::string describe_report(const Report& report) {
+  return std::visit(
+      Overloaded{
+          [](const Started& one) { return strf("rank {} started", one.local_rank); },
+          [](const NotStarted& one) { return strf("rank {} cannot start", one.local_rank); },
+          [](const Exited& one) { return strf("rank {} exited", one.local_rank); },
+          [](const Paused& one) { return strf("rank {} paused", one.local_rank); },
+          [](const SignalHeld& one) { return strf("rank {} has no handler", one.local_rank); },
+          [](const TemplateGone& one) {
+            return strf("template gone, had worked: {}", one.had_worked);
+          },
+          [](const Leftovers&) { return std::string("leftovers"); },
+          [](const Quiet&) { return std::string("quiet"); }},
+      report);
+}
+
+class KeeperStory final : public scenario::Story {
+  void tell(const Event& event) override {
+    const int rank = event.integer("rank");
+    const int pid = event.integer("pid");
+    const std::map<std::string, std::function<void()>> verbs{
+        {"keeper", [&] { core_ = {}; }},
+        {"template", [&] { core_.on_request(StartTemplate{}, now); }},
+        {"start", [&] { core_.on_request(Start{0, rank}, now); }},
+        {"signal",
+         [&] { core_.on_request(Signal{event.signal(), {}, event.integer("held") == 1}, now); }},
+        {"stop", [&] { core_.on_request(Stop{0, event.signal()}, now); }},
+        {"kill", [&] { core_.on_request(Kill{}, now); }},
+        {"lease",
+         [&] {
+           const Time end = now + from_seconds(event.number("seconds", 0));
+           core_.on_request(Deadline{end.time_since_epoch().count()}, now);
+         }},
+        {"agent-gone", [&] { core_.on_agent_gone(now); }},
+        {"spawned", [&] { core_.on_spawned(rank, pid); }},
+        {"not-spawned", [&] { core_.on_not_spawned(rank, ENOENT); }},
+        {"ready", [&] { core_.on_template_ready(); }},
+        {"forked", [&] { EXPECT_TRUE(core_.on_forked(pid)); }},
+        {"refused", [&] { core_.on_template_gone(""); }},
+        {"exit", [&] { core_.on_child_status(pid, W_EXITCODE(1, 0)); }},
+        {"pause", [&] { core_.on_child_status(pid, W_STOPCODE(SIGSTOP)); }},
+        {"taken", [&] { core_.on_signal_taken(pid, event.signal()); }},
+        {"reaped", [&] { core_.on_reaped(event.integer("children") > 0); }}};
+    verbs.at(event.verb)();
+  }
+
+  Time deadline() const override { return core_.deadline(); }
+  void tick() override { core_.on_tick(now); }
+
+  std::vector<std::string> take_actions() override {
+    return scenario::describe_each(
+        core_.take_actions(),
+        Overloaded{[](const Report& report) { return "report: " + describe_report(report); },
+                   [](const LoadTemplate&) { return std::string("load the template"); },
+                   [](const DropTemplate&) { return std::string("drop the template"); },
+                   [](const Spawn& one) { return strf("spawn rank {}", one.local_rank); },
+                   [](const Fork& one) { return strf("fork rank {}", one.local_rank); },
+                   [](const SendSignal& one) {
+                     return strf("send {} to {}", signal_name(one.signal), one.pid);
+                   },
+                   [](const OfferSignal& one) {
+                     return strf("offer {} to {}", signal_name(one.signal), one.pid);
+                   },
+                   [](const StopGroup& one) {
+                     return strf("stop group {} with {}", one.leader, signal_name(one.signal));
+                   },
+                   [](const Sweep& one) {
+                     return strf("sweep, sparing {}", count_of(std::ssize(one.spared), "group"));
+                   },
+                   [](const KillChildren&) { return std::string("kill the children"); },
+                   [](const Exit&) { return std::string("exit"); }});
+  }
+
+  Core core_;
+};
+
+TEST(Keeper, PlaysItsScenarios) { scenario::expect_all_play_as_written<KeeperStory>("keeper"); }
+
+}  // namespace
+}  // namespace dtrain::launch::keeper
