@@ -1,6 +1,8 @@
-# What decides without I/O: plans, the supervisor, blame, and the merging of output lines.
+# What decides without I/O: plans, the core of each role, blame, and the merging of output lines.
 dtrain_library(dtrain_policy
+  agent/agent_core.cpp
   cli/arguments.cpp
+  job/member_core.cpp
   network/protocol.cpp
   network/authenticator.cpp
   observe/chart.cpp
@@ -17,6 +19,7 @@ dtrain_library(dtrain_policy
   process/keeper_core.cpp
   supervisor/attempt.cpp
   supervisor/blame.cpp
+  supervisor/commits.cpp
   supervisor/diagnosis.cpp
   supervisor/ledger.cpp
   supervisor/roster.cpp
@@ -37,6 +40,7 @@ add_custom_command(OUTPUT ${python_archive} DEPENDS ${python_files} VERBATIM
 # The drivers around it, which own sockets, timers, signals and processes.
 dtrain_library(dtrain_launcher
   agent/agent.cpp
+  agent/channel_server.cpp
   agent/local_rank.cpp
   agent/oom_watch.cpp
   agent/python_support.cpp
@@ -44,6 +48,7 @@ dtrain_library(dtrain_launcher
   job/coordinator.cpp
   job/frontend.cpp
   job/member.cpp
+  job/run_claim.cpp
   job/run_job.cpp
   job/run_record.cpp
   job/signal_watcher.cpp
@@ -81,6 +86,7 @@ dtrain_executable(dtrain
   cli/main.cpp
   cli/parser.cpp
   cli/reference_commands.cpp
+  cli/resume.cpp
   cli/run_commands.cpp
   cli/store_command.cpp
   doctor/checks.cpp

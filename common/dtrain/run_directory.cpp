@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <ctime>
@@ -30,14 +31,60 @@ namespace {
 // Unlike flock, a lock of this kind can be looked at without taking it.
 flock whole_file_lock() { return {.l_type = F_WRLCK, .l_whence = SEEK_SET}; }
 
-void check_format(const RunDirectory& run) {
-  const Json summary = Json::parse(try_read_file(run.summary()).value_or(""), nullptr, false);
-  if (!summary.contains("format_version") ||
-      summary["format_version"] <= RunDirectory::kFormatVersion)
-    return;
-  throw InputError(strf("{} has format version {}, and this dtrain knows up to {}; upgrade dtrain",
-                        in_quotes(run.root().native()), to_text(summary["format_version"]),
-                        RunDirectory::kFormatVersion));
+[[noreturn]] void refuse_in_use(const fs::path& root) {
+  throw InputError(
+      strf("another job is using the run directory {}; wait for it, or end it with dtrain stop",
+           in_quotes(root.native())));
+}
+
+/// A field of summary.json; null if there is none.
+Json in_summary(const RunDirectory& run, const char* field) {
+  const Json summary = Json::parse(read_if_present(run.summary()).value_or(""), nullptr, false);
+  return summary.contains(field) ? summary[field] : Json();
+}
+
+// An evaluation is followed by a checkpoint, and a job that is stopped or succeeds ends with one.
+bool should_have_a_checkpoint(const RunDirectory& run, const std::vector<Json>& metrics) {
+  const auto is_evaluation = [](const Json& line) {
+    return line.value("split", Json()) == "test" && line.value("step", Json()) > 0;
+  };
+  const auto is_damaged = [](const fs::path& entry) { return entry.extension() == ".damaged"; };
+  const Json status = in_summary(run, "status");
+  return status == "succeeded" || status == "stopped" ||
+         std::ranges::any_of(read_directory(run.checkpoints()), is_damaged) ||
+         std::any_of(metrics.begin(), std::prev(metrics.end()), is_evaluation);
+}
+
+std::optional<std::string> check_one_model(const RunDirectory& run, bool uses_checkpoints) {
+  const std::string name = in_quotes(shown_path(run.root()));
+  const bool has_checkpoint =
+      std::ranges::any_of(read_directory(run.checkpoints()), [](const fs::path& entry) {
+        return entry.filename().native().starts_with("step-") && !entry.has_extension();
+      });
+  if (has_checkpoint && uses_checkpoints) return std::nullopt;
+  if (has_checkpoint) {
+    throw InputError(
+        strf("with checkpoint.enabled=false, {} would train again from step 0; add "
+             "checkpoint.enabled=true, or start a new run",
+             name));
+  }
+  if (is_present(run.model())) {
+    throw InputError(
+        strf("{} has a finished model but no checkpoint to go on from; start a new run "
+             "with model.weights={}",
+             name, shell_quote(shown_path(run.model()))));
+  }
+  const std::vector<Json> metrics = read_json_lines(run.metrics());
+  const Json step = metrics.empty() ? Json(0) : metrics.back().value("step", Json(0));
+  if (step == 0) return std::nullopt;
+  if (!uses_checkpoints || should_have_a_checkpoint(run, metrics)) {
+    throw InputError(
+        strf("{} has trained to step {} but has no checkpoint to go on from; bring "
+             "back its checkpoints folder, or start a new run",
+             name, to_text(step)));
+  }
+  return strf("{} was cut off at step {}, before its first checkpoint; it repeats those steps",
+              name, to_text(step));
 }
 
 }  // namespace
@@ -57,9 +104,10 @@ RunDirectory RunDirectory::claim(const fs::path& root) {
   std::error_code error;
   fs::create_directories(root, error);
   if (error) refuse_unwritable(root, error);
-  for (const auto& file :
-       {run.config(), run.metrics(), run.summary(), run.model(), run.checkpoints()}) {
+  for (const auto& file : {run.config(), run.command(), run.metrics(), run.summary(), run.model(),
+                           run.checkpoints()}) {
     if (fs::exists(file, error)) refuse_taken(root, file);
+    if (error) refuse_unwritable(root, error);
   }
   run.lock(O_EXCL);
   return run;
@@ -68,9 +116,18 @@ RunDirectory RunDirectory::claim(const fs::path& root) {
 RunDirectory RunDirectory::reclaim(const fs::path& root) {
   RunDirectory run(root);
   if (!run.holds_a_run()) return claim(root);
-  check_format(run);
+  run.check_can_be_reclaimed();
   run.lock(0);
   return run;
+}
+
+void RunDirectory::check_can_be_reclaimed() const {
+  if (is_in_use()) refuse_in_use(root_);
+  if (const Json version = in_summary(*this, "format_version"); version > kFormatVersion) {
+    throw InputError(
+        strf("{} has format version {}, and this dtrain knows up to {}; upgrade dtrain",
+             in_quotes(root_.native()), to_text(version), kFormatVersion));
+  }
 }
 
 void RunDirectory::lock(int open_flags) {
@@ -79,25 +136,25 @@ void RunDirectory::lock(int open_flags) {
   if (!claim_) refuse_unwritable(root_, {errno, std::generic_category()});
   // Some network file systems have no locks, which is no reason not to train.
   flock wanted = whole_file_lock();
-  if (::fcntl(claim_.get(), F_OFD_SETLK, &wanted) != 0 && (errno == EAGAIN || errno == EACCES)) {
-    throw InputError(
-        strf("another job is using the run directory {}; wait for it, or end it with dtrain stop",
-             in_quotes(root_.native())));
+  if (::fcntl(claim_.get(), F_OFD_SETLK, &wanted) != 0 && (errno == EAGAIN || errno == EACCES))
+    refuse_in_use(root_);
+}
+
+bool RunDirectory::holds_a_run() const { return is_present(events()) || is_present(config()); }
+
+bool RunDirectory::holds_results() const {
+  return std::ranges::any_of(std::array{metrics(), model(), checkpoints(), fold(1).root()},
+                             is_present);
+}
+
+std::optional<std::string> RunDirectory::check_resuming_loses_nothing(bool uses_checkpoints) const {
+  std::optional<std::string> note = check_one_model(*this, uses_checkpoints);
+  for (const fs::path& entry : read_directory(root_)) {
+    if (!entry.filename().native().starts_with("fold-") || entry.has_extension()) continue;
+    if (auto of_fold = check_one_model(RunDirectory(entry), uses_checkpoints))
+      note = std::move(of_fold);
   }
-}
-
-bool RunDirectory::holds_a_run() const {
-  std::error_code ignored;
-  return fs::exists(events(), ignored) || fs::exists(config(), ignored);
-}
-
-void RunDirectory::check_resuming_loses_nothing() const {
-  std::error_code ignored;
-  if (!fs::exists(model(), ignored) || !list_directory(checkpoints()).empty()) return;
-  throw InputError(
-      strf("{} has a finished model but no checkpoint to go on from; start a new run with "
-           "model.weights={}",
-           in_quotes(shown_path(root_)), shell_quote(shown_path(model()))));
+  return note;
 }
 
 bool RunDirectory::is_in_use() const {

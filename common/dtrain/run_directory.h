@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "dtrain/files.h"
@@ -28,16 +29,26 @@ class RunDirectory {
   /// another job has it, or if a later release wrote it.
   static RunDirectory reclaim(const fs::path& root);
 
-  bool holds_a_run() const;
+  /// Throws what `reclaim` would for another job or a later release, without touching anything.
+  void check_can_be_reclaimed() const;
 
-  /// Throws InputError if the worker, finding no checkpoint, would train over a finished model.
-  void check_resuming_loses_nothing() const;
+  /// These two throw std::system_error if the directory cannot be read. Results are what the worker
+  /// writes: metrics, checkpoints and weights.
+  bool holds_a_run() const;
+  bool holds_results() const;
+
+  /// Throws InputError if the worker would start from step 0 over what the run has achieved. Only a
+  /// run that was cut off before its first checkpoint may, and then this returns a note saying so.
+  std::optional<std::string> check_resuming_loses_nothing(bool uses_checkpoints = true) const;
 
   /// Whether a job has claimed it. A claim lasts as long as its RunDirectory, or its process.
   bool is_in_use() const;
 
   const fs::path& root() const { return root_; }
   fs::path config() const { return root_ / "config.yaml"; }
+  fs::path command() const { return root_ / "command.yaml"; }
+  fs::path id() const { return root_ / "run.id"; }
+  fs::path torchscript() const { return root_ / "model.torchscript"; }
   fs::path events() const { return root_ / "events.jsonl"; }
   fs::path metrics() const { return root_ / "metrics.jsonl"; }
   fs::path summary() const { return root_ / "summary.json"; }

@@ -12,6 +12,7 @@
 #include "launcher/cli/arguments.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/parser.h"
+#include "launcher/cli/resume.h"
 #include "launcher/job/detach.h"
 #include "launcher/job/run_job.h"
 #include "launcher/plan/resolve.h"
@@ -132,30 +133,8 @@ JobRequest request_from_config(const std::vector<std::string>& target,
           .name = config.name,
           .config_yaml = to_yaml(config),
           .shared_settings = config.launch.command.empty() ? to_yaml(shared) : "",
+          .saves_checkpoints = config.checkpoint.enabled,
           .data_path = config.data.format == DataFormat::kGenerated ? "" : config.data.path};
-}
-
-/// `--resume DIR` needs no config: it stands for `DIR/config.yaml --resume --run-dir DIR`.
-std::vector<std::string> name_resumed_config(const std::vector<std::string>& typed,
-                                             const std::vector<Flag>& flags) {
-  std::error_code ignored;
-  std::vector<std::string> arguments = spell_out_resume(typed, flags, [&](const std::string& word) {
-    return !fs::is_directory(word, ignored) && (contains(word, "=") || fs::exists(word, ignored) ||
-                                                !find_program(word, current_environment()).empty());
-  });
-  const auto [ours, target] = split_arguments(arguments, flags);
-  const auto flag = std::ranges::find(ours, "--run-dir");
-  if (std::ranges::count(ours, "--resume") == 0 || flag == ours.end()) return arguments;
-  const RunDirectory run(*std::next(flag));
-  const bool lacks_target =
-      target.empty() || (contains(target[0], "=") && !fs::exists(target[0], ignored));
-  if ((arguments != typed || lacks_target) && !run.holds_a_run()) {
-    throw InputError(strf("--resume: {} holds no run; name the directory that has its config.yaml",
-                          in_quotes(*std::next(flag))));
-  }
-  if (lacks_target && fs::exists(run.config(), ignored))
-    arguments.insert(arguments.begin(), run.config());
-  return arguments;
 }
 
 int run_launch(const std::vector<std::string>& arguments) {
@@ -163,7 +142,8 @@ int run_launch(const std::vector<std::string>& arguments) {
   std::vector<Flag> flags{{"help", false, 'h'}, {"print-completion"}};
   for (const Option& option : options)
     flags.push_back({option.name, !option.value_name.empty(), option.letter});
-  const auto [ours, target] = split_arguments(name_resumed_config(arguments, flags), flags);
+  const ResumeArguments expanded = expand_resume(arguments, flags);
+  const auto [ours, target] = split_arguments(expanded.arguments, flags);
   if (const auto flag = std::ranges::find(ours, "--print-completion"); flag != ours.end())
     return print_completion(*std::next(flag));
   const auto given = parse_options("launch", usage(), ours, options);
@@ -172,15 +152,23 @@ int run_launch(const std::vector<std::string>& arguments) {
     throw InputError("nothing to launch; name a config, a script or a program\n" +
                      usage().synopsis);
 
-  Machine machine = Machine::detect();
-  const std::vector<Setting> settings = collect_settings(options, *given, machine.environment);
+  const std::vector<Setting> settings = collect_settings(options, *given, current_environment());
   JobRequest request = names_a_config(target[0])
                            ? request_from_config(target, settings)
-                           : JobRequest{.options = load_launch_options(settings), .target = target};
+                           : request_for_program(target, settings, expanded.recorded_options);
   if (request.options.resume && request.options.run_dir.empty())
     throw InputError("--resume needs the run's directory, as in --resume runs/NAME");
+  std::error_code ignored;
+  // A recorded command stays where it is, with any overrides, and does not become a config.yaml.
+  if (request.options.resume && names_a_config(target[0]) &&
+      fs::equivalent(target[0], RunDirectory(request.options.run_dir).command(), ignored))
+    request.command_yaml = std::exchange(request.config_yaml, "");
+
+  const std::optional<std::string> note = enter_working_directory(request.options);
+  Machine machine = Machine::detect();
   request.rendezvous = arrange_rendezvous(request.options, machine.environment);
   Job job = resolve(std::move(request), std::move(machine));
+  if (note) job.notes.push_back(*note);
   if (job.options().dry_run) return print(describe_job(std::move(job)));
   if (job.options().detach) return run_detached(std::move(job));
   if (!job.options().has_hosts()) become_subreaper();

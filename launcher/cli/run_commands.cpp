@@ -58,7 +58,8 @@ int run_stop(const std::vector<std::string>& arguments) {
     throw std::runtime_error("the job's launcher is not on this machine; stop it there");
   std::string text =
       strf("{}: {}{}\n", status.run, was_reached ? "" : "not running; it has ", status.state);
-  if (std::error_code ignored; status.state == "stopped" && fs::exists(run.config(), ignored))
+  if (std::error_code ignored; status.state == "stopped" && (fs::exists(run.config(), ignored) ||
+                                                             fs::exists(run.command(), ignored)))
     text += strf("to go on: dtrain launch --resume {}\n", shell_quote(status.run));
   return print(text);
 }

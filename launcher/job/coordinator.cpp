@@ -8,6 +8,7 @@
 #include "launcher/job/frontend.h"
 #include "launcher/network/remote_nodes.h"
 #include "launcher/remote/host_starter.h"
+#include "launcher/supervisor/admission.h"
 #include "launcher/supervisor/supervisor.h"
 #include "rendezvous/store_server.h"
 
@@ -31,7 +32,7 @@ std::string address_to_bind(const Rendezvous& rendezvous) {
   return all_are_here && rendezvous.host.empty() ? "127.0.0.1" : store::kEveryAddress;
 }
 
-SupervisorOptions supervisor_options(const Job& job) {
+SupervisorOptions supervisor_options(const Job& job, const EarlierJobs& earlier) {
   const LaunchOptions& options = job.options();
   const Rendezvous& rendezvous = job.rendezvous();
   MembershipOptions membership{
@@ -51,7 +52,8 @@ SupervisorOptions supervisor_options(const Job& job) {
                    .hang = options.hang_timeout ? std::optional(from_seconds(*options.hang_timeout))
                                                 : std::nullopt,
                    .heartbeat = from_seconds(rendezvous.heartbeat_timeout)},
-      .first_attempt = next_attempt(options)};
+      .first_attempt = earlier.next_attempt,
+      .known_checkpoints = earlier.checkpoints};
 }
 
 /// Connects the supervisor to the world: the store, the agents, signals, time and the run
@@ -60,7 +62,6 @@ class Coordinator {
  public:
   Coordinator(const KeeperProcess* keeper, Job job)
       : job_(std::move(job)),
-        supervisor_(supervisor_options(job_), Clock::now()),
         frontend_(job_.options(),
                   {.on_interrupt = [this](int signal) { on_interrupt(signal); },
                    .on_signal_for_ranks = [this](int signal) { pass_on(signal); },
@@ -68,11 +69,16 @@ class Coordinator {
         bound_(address_to_bind(job_.rendezvous())),
         store_(frontend_.io(), store_options()),
         record_(job_, say()),
+        supervisor_(supervisor_options(job_, record_.earlier()), Clock::now()),
         control_(frontend_.io(), record_.paths().run_dir,
                  {[this] { survey(); }, [this] { on_interrupt(SIGTERM); }, say()}),
         nodes_(frontend_.io(), node_options(), node_callbacks()),
         alarm_(frontend_.io()) {
     job_.paths = record_.paths();
+    job_.run = record_.reference();
+    // The run directory keeps its earlier config until the ranks have found that this one fits.
+    if (is_worker() && record_.earlier().exist)
+      job_.paths.config = config_.emplace("dtrain-config", job_.request.config_yaml).path();
     for (const std::string& note : job_.notes) frontend_.console().say(note);
     if (keeper != nullptr) {
       start_own_agent(*keeper);
@@ -88,6 +94,8 @@ class Coordinator {
   }
 
  private:
+  bool is_worker() const { return job_.request.target.empty(); }
+
   std::function<void(const std::string&)> say() {
     return [this](const std::string& message) { frontend_.console().say(message); };
   }
@@ -111,7 +119,7 @@ class Coordinator {
     return {protocol::identity_of(job_.request),
             job_.rendezvous().secret,
             {.run_id = job_.run_id,
-             .run_dir = record_.is_in_temporary_folder() ? "" : record_.paths().run_dir.native(),
+             .run = record_.reference(),
              .heartbeat_timeout = job_.rendezvous().heartbeat_timeout,
              .max_restarts = static_cast<int>(job_.options().max_restarts)}};
   }
@@ -144,7 +152,10 @@ class Coordinator {
     agent_.emplace(
         frontend_.io(), keeper, frontend_.console(), job_, Reach{own, store_.port(), address},
         Agent::Callbacks{[this](const NodeReport& report) { on_report(kThisNode, report); },
-                         [this](const std::string& reason) { on_lost(kThisNode, reason); }});
+                         [this](const std::string& reason) {
+                           supervisor_.on_node_broken(kThisNode, reason, Clock::now());
+                           act();
+                         }});
     supervisor_.on_join({kThisNode, job_.machine.host, job_.ranks, job_.rendezvous().node_rank},
                         Clock::now());
   }
@@ -168,6 +179,7 @@ class Coordinator {
   void on_report(NodeId node, const NodeReport& report) {
     if (const auto* const inspected = std::get_if<RanksInspected>(&report))
       control_.note(*inspected);
+    if (!verdict_ && admission_.on_report(report)) record_.accept();
     supervisor_.on_report(node, report, Clock::now());
     act();
     if (std::holds_alternative<RankStarted>(report)) job_.on_under_way();
@@ -238,10 +250,11 @@ class Coordinator {
   }
 
   void perform(const Finish& finish) {
-    verdict_ = finish.verdict;
-    record_.write_summary(finish.verdict);
-    nodes_.send_to_all(protocol::Farewell{finish.verdict});
+    verdict_ = admission_.judge(finish.verdict);
     if (agent_) agent_->release_output();
+    if (verdict_->is_refused) record_.withdraw();
+    record_.write_summary(*verdict_);
+    nodes_.send_to_all(protocol::Farewell{*verdict_});
     if (hosts_) hosts_->stop_starting();
     wait_for_nodes();
     end_when_nodes_have();
@@ -275,13 +288,15 @@ class Coordinator {
   }
 
   Job job_;
-  Supervisor supervisor_;
   Frontend frontend_;
   std::string bound_;
   store::Server store_;
   RunRecord record_;
+  Supervisor supervisor_;
+  Admission admission_{record_.earlier().exist, is_worker()};
   ControlServer control_;
   RemoteNodes nodes_;
+  std::optional<MemoryFile> config_;
   std::optional<Agent> agent_;
   std::optional<HostStarter> hosts_;
   Alarm alarm_;

@@ -9,6 +9,7 @@
 
 #include "dtrain/run_directory.h"
 #include "dtrain/text.h"
+#include "launcher/job/run_claim.h"
 #include "launcher/job/run_job.h"
 #include "runtime/descriptor_passing.h"
 
@@ -27,11 +28,11 @@ RunDirectory settle_directory(Job& job) {
     fs::create_directories(options.run_dir);  // it may be the coordinator's
     return RunDirectory(options.run_dir);
   } else if (options.resume) {
-    RunDirectory::reclaim(options.run_dir);
+    claim_run(job);
   } else {
     RunDirectory::claim(options.run_dir);
   }
-  options.resume = true;
+  job.has_claimed_directory = true;
   return RunDirectory(options.run_dir);
 }
 
@@ -39,6 +40,7 @@ RunDirectory settle_directory(Job& job) {
 
 int run_detached(Job job) {
   const RunDirectory run = settle_directory(job);
+  const bool had_log = is_present(run.console());
   const UniqueFd log = open_file(run.console(), O_WRONLY | O_CREAT | O_APPEND);
   const auto earlier_bytes = static_cast<std::size_t>(::lseek(log.get(), 0, SEEK_END));
   auto [waiting, telling] = make_socket_pair();
@@ -68,6 +70,11 @@ int run_detached(Job job) {
   int status = 0;
   ::waitpid(launcher, &status, 0);
   std::ignore = write_all(STDERR_FILENO, read_file(run.console()).substr(earlier_bytes));
+  // The job never got under way, and the user has seen why, so the run is left as it was.
+  if (std::error_code ignored; job.options().resume && status != 0) {
+    fs::resize_file(run.console(), earlier_bytes, ignored);
+    if (!had_log) fs::remove(run.console(), ignored);
+  }
   return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 

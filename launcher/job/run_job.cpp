@@ -29,6 +29,11 @@ Job check_host(const AgentSpec& spec) {
   if (const fs::path& data = spec.request.data_path; !data.empty() && !fs::exists(data, ignored)) {
     problems.push_back(strf("it has no data path {}", in_quotes(data.native())));
   }
+  try {
+    check_hosts_directory(spec.run, spec.request);
+  } catch (const InputError& error) {
+    problems.emplace_back(error.what());
+  }
   Machine machine = Machine::detect();
   machine.host = spec.request.host_name;
   for (const auto& [name, value] : spec.variables) machine.environment[name] = value;

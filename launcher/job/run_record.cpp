@@ -2,48 +2,23 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
-#include <cstring>
 #include <ctime>
 
 #include <nlohmann/json.hpp>
 
 #include "dtrain/config/launch_syntax.h"
-#include "dtrain/config/resume.h"
 #include "dtrain/error.h"
+#include "dtrain/random_id.h"
 #include "dtrain/text.h"
-#include "launcher/plan/resolve.h"
 #include "runtime/error_file.h"
 
 namespace dtrain::launch {
 namespace {
 
-bool needs_temporary_folder(const Job& job) {
-  return job.options().run_dir.empty() && job.request.config_yaml.empty();
-}
-
 /// Whether some output goes only to the logs, so that they must be kept.
 bool relies_on_logs(const LaunchOptions& options) {
   return !config::parse_stream_choice(options.redirects).is_empty() ||
          !options.duplicate_stdout_filters.empty() || !options.duplicate_stderr_filters.empty();
-}
-
-fs::path temporary_pattern(const Job& job) {
-  const std::string base = value_of(job.machine.environment, "TMPDIR");
-  std::error_code ignored;
-  return fs::path(fs::is_directory(base, ignored) ? base : "/tmp") / "dtrain-XXXXXX";
-}
-
-RunDirectory claim_directory(const Job& job) {
-  if (job.options().resume) return RunDirectory::reclaim(job.options().run_dir);
-  if (!job.options().run_dir.empty()) return RunDirectory::claim(job.options().run_dir);
-  if (!needs_temporary_folder(job)) return RunDirectory::claim_default(job.request.name);
-  std::string root = temporary_pattern(job);
-  if (::mkdtemp(root.data()) == nullptr) {
-    throw InputError(strf("cannot create {}: {}; set TMPDIR or give --run-dir", in_quotes(root),
-                          std::strerror(errno)));
-  }
-  return RunDirectory(root);
 }
 
 JobPaths paths_in(const RunDirectory& directory, const Job& job) {
@@ -91,28 +66,21 @@ Json to_json(const Accounts& accounts) {
   return {{"wall_seconds", rounded(accounts.wall_seconds)},
           {"useful_seconds", rounded(useful)},
           {"goodput", useful ? rounded(*useful / accounts.wall_seconds) : Json()},
+          {"saving_seconds", rounded(accounts.saving_seconds)},
           {"failures", failures}};
 }
 
-// Before anything in the directory is changed.
-std::vector<std::string> check_config_fits(const RunDirectory& directory, const Job& job) {
-  const std::optional<std::string> saved = try_read_file(directory.config());
-  if (!saved || job.request.config_yaml.empty()) return {};
-  return config::check_resumable(*saved, job.request.config_yaml, shown_path(directory.root()));
+std::string resume_command(const Job& job, const fs::path& root) {
+  if (job.request.config_yaml.empty() && job.request.command_yaml.value_or("").empty()) return "";
+  const bool is_alone = job.rendezvous().nodes.max == 1 || !job.rendezvous().hosts.empty();
+  // With a working directory of its own, the job may no longer be where the user is.
+  const std::string path =
+      job.options().working_dir.empty() ? shown_path(root) : printable(root.native());
+  return strf("{} --resume {}", is_alone ? "dtrain launch" : "repeat the launch with",
+              shell_quote(path));
 }
 
 }  // namespace
-
-int next_attempt(const LaunchOptions& options) {
-  int next = 0;
-  if (!options.resume) return next;
-  for (const Json& event : read_json_lines(RunDirectory(options.run_dir).events())) {
-    if (event.contains("attempt") && event["attempt"].is_number_integer() &&
-        event.value("event", Json()) != "job_started")
-      next = std::max(next, event["attempt"].get<int>() + 1);
-  }
-  return next;
-}
 
 JobPaths preview_paths(const Job& job) {
   fs::path root = job.options().run_dir;
@@ -122,47 +90,107 @@ JobPaths preview_paths(const Job& job) {
   return paths_in(RunDirectory(root), job);
 }
 
-JobPaths guest_paths(const Job& job, const fs::path& run_dir) {
-  std::error_code error;
-  fs::create_directories(run_dir, error);
-  if (error)
-    throw InputError(strf("cannot create the run directory {}: {}", in_quotes(run_dir.native()),
-                          error.message()));
-  JobPaths paths = paths_in(RunDirectory(run_dir), job);
+JobPaths guest_paths(const Job& job, const RunReference& run) {
+  check_hosts_directory(run, job.request);
+  mark_hosts_directory(run);
+  JobPaths paths = paths_in(RunDirectory(run.directory), job);
   paths.is_temporary = false;
   return paths;
 }
 
+void remove_logs(const JobPaths& paths, int attempt) {
+  std::error_code ignored;
+  fs::remove_all(paths.attempt_logs(attempt), ignored);
+  fs::remove(paths.logs, ignored);  // only if it is empty
+}
+
 RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> warn)
-    : is_in_temporary_folder_(needs_temporary_folder(job)),
-      directory_(claim_directory(job)),
-      paths_(paths_in(directory_, job)),
+    : claim_(claim_run(job)),
+      paths_(paths_in(claim_.directory, job)),
+      config_yaml_(job.request.config_yaml),
+      command_yaml_(job.request.command_yaml),
+      resume_command_(resume_command(job, paths_.run_dir)),
       warn_(std::move(warn)),
-      events_(directory_.events()),
       own_error_file_(value_of(job.machine.environment, kErrorFileVariable)) {
+  try {
+    begin(job);
+  } catch (const std::runtime_error& error) {
+    withdraw();
+    remove_if_temporary();
+    throw InputError(error.what());
+  }
+  for (const std::string& note : claim_.notes) warn_(note);
+  if (needs_temporary_folder(job) && !paths_.is_temporary)
+    warn_("the logs are in " + printable(paths_.logs.native()));
+  if (command_yaml_ == "")
+    warn_("the command has bytes that are not text, so it is not recorded for --resume");
+  append({"job_started", earlier().next_attempt});
+}
+
+void RunRecord::begin(const Job& job) {
+  const RunDirectory& run = claim_.directory;
   std::error_code error;
-  if (job.options().resume) {
-    if (job.request.target.empty()) directory_.check_resuming_loses_nothing();
-    for (const std::string& change : check_config_fits(directory_, job)) warn_(change);
-    fs::remove(directory_.summary(), error);  // the last job's verdict is not this one's
-  }
-  if (job.request.target.empty()) {
-    const bool is_alone = job.rendezvous().nodes.max == 1 || !job.rendezvous().hosts.empty();
-    resume_command_ = strf("{} --resume {}", is_alone ? "dtrain launch" : "repeat the launch with",
-                           shell_quote(shown_path(directory_.root())));
-  }
   if (paths_.logs_by_local_rank) fs::create_directories(paths_.logs, error);
   if (error) {
-    remove_if_temporary();
     throw InputError(
         strf("--log-dir: cannot create {}: {}", in_quotes(paths_.logs.native()), error.message()));
   }
-  if (needs_temporary_folder(job) && !paths_.is_temporary)
-    warn_("the logs are in " + printable(paths_.logs.native()));
-  if (!job.request.config_yaml.empty()) {
-    replace_file(directory_.config(), job.request.config_yaml, Durability::kProcessCrash);
+  events_.emplace(run.events());
+  is_accepted_ = !earlier().exist;
+  if (is_accepted_) write_target();
+
+  const bool has_other_nodes = job.rendezvous().nodes.max > 1 || !job.rendezvous().hosts.empty();
+  if (needs_temporary_folder(job) || !has_other_nodes) return;
+  if (!earlier().exist) replace_file(run.id(), random_id() + '\n', Durability::kPowerLoss);
+  reference_ = {.directory = run.root(),
+                .id = std::string(trim(read_if_present(run.id()).value_or(""))),
+                .is_resumed = earlier().exist,
+                .may_adopt = job.options().resume && !earlier().exist};
+}
+
+void RunRecord::write_target() const {
+  const RunDirectory& run = claim_.directory;
+  const auto durability = earlier().exist ? Durability::kPowerLoss : Durability::kProcessCrash;
+  if (!config_yaml_.empty()) replace_file(run.config(), config_yaml_, durability);
+  if (!command_yaml_.value_or("").empty()) {
+    replace_file(run.command(), *command_yaml_, durability);
+  } else if (earlier().exist && (command_yaml_ || !config_yaml_.empty())) {
+    fs::remove(run.command());
   }
-  append({"job_started", next_attempt(job.options())});
+}
+
+void RunRecord::accept() {
+  if (std::exchange(is_accepted_, true)) return;
+  try {
+    fs::remove(claim_.directory.summary());  // the last job's verdict is not this one's
+    write_target();
+  } catch (const std::system_error& error) {
+    warn_(
+        strf("{}; the job goes on, but a later --resume will not know its settings", error.what()));
+  }
+}
+
+void RunRecord::withdraw() {
+  const RunDirectory& run = claim_.directory;
+  std::error_code ignored;
+  events_.reset();
+  if (earlier().events_bytes) {
+    fs::resize_file(run.events(), *earlier().events_bytes, ignored);
+    fs::last_write_time(run.events(), earlier().events_time, ignored);
+  } else {
+    fs::remove(run.events(), ignored);
+  }
+  if (!earlier().exist) fs::remove(run.id(), ignored);
+  remove_logs(paths_, earlier().next_attempt);
+  if (!is_accepted_) return;
+  for (const fs::path& file : {run.config(), run.command(), run.summary()}) {
+    const auto before = earlier().replaceable_files.find(file);
+    if (before == earlier().replaceable_files.end()) {
+      fs::remove(file, ignored);
+    } else if (try_read_file(file) != before->second) {
+      write(file, before->second);
+    }
+  }
 }
 
 void RunRecord::append(const Record& record) {
@@ -171,7 +199,7 @@ void RunRecord::append(const Record& record) {
     std::visit([&](const auto& value) { line[field.first] = value; }, field.second);
   }
   try {
-    events_.append(line);
+    if (events_) events_->append(line);
   } catch (const std::system_error& error) {
     if (!std::exchange(events_have_failed_, true))
       warn_(strf("{}; the job goes on, but events are lost", error.what()));
@@ -186,7 +214,7 @@ void RunRecord::write_summary(const Verdict& verdict) {
                {"world_size", verdict.world_size},
                {"root_cause", verdict.failure ? to_json(*verdict.failure) : Json()}};
   summary.update(to_json(verdict.accounts));
-  write(directory_.summary(), to_text(summary, 2) + '\n');
+  if (!verdict.is_refused) write(claim_.directory.summary(), to_text(summary, 2) + '\n');
   // As torchrun does, for a scheduler that reads the launcher's own error file.
   if (const auto& failure = verdict.failure; failure && !own_error_file_.empty()) {
     const RecordedError made_up{
@@ -212,7 +240,7 @@ std::string RunRecord::how_to_resume() const {
 
 void RunRecord::remove_if_temporary() const {
   std::error_code ignored;
-  if (paths_.is_temporary) fs::remove_all(directory_.root(), ignored);
+  if (paths_.is_temporary) fs::remove_all(paths_.run_dir, ignored);
 }
 
 }  // namespace dtrain::launch

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "dtrain/json.h"
-#include "dtrain/run_directory.h"
+#include "launcher/job/run_claim.h"
 #include "launcher/plan/job.h"
 #include "launcher/supervisor/actions.h"
 
@@ -15,40 +15,51 @@ namespace dtrain::launch {
 JobPaths preview_paths(const Job& job);
 
 /// The paths on a node that uses the coordinator's run directory. It may or may not be the same
-/// folder there. Throws InputError if it cannot be made.
-JobPaths guest_paths(const Job& job, const fs::path& run_dir);
+/// folder there. Throws InputError if it cannot be made, or holds another run.
+JobPaths guest_paths(const Job& job, const RunReference& run);
 
-/// The number of a job's first attempt: 0, or the next of the run that it resumes.
-int next_attempt(const LaunchOptions& options);
+/// Removes the logs of one attempt of a job that was refused.
+void remove_logs(const JobPaths& paths, int attempt);
 
 /// The launcher's files in the run directory. Once the job runs, failing to write them is
 /// reported and does not stop it.
+///
+/// A job that resumes a run may turn out not to fit it. So the run's config and verdict stay until
+/// `accept`, and `withdraw` takes back all that the job has written.
 class RunRecord {
  public:
-  /// Claims the directory and writes config.yaml. Throws InputError.
+  /// Claims the directory. Throws InputError, and has then changed no file.
   RunRecord(const Job& job, std::function<void(const std::string&)> warn);
 
   const JobPaths& paths() const { return paths_; }
+  const RunReference& reference() const { return reference_; }
+  const EarlierJobs& earlier() const { return claim_.earlier; }
 
-  bool is_in_temporary_folder() const { return is_in_temporary_folder_; }
+  void accept();
+  void withdraw();
 
   void append(const Record& record);
   void write_summary(const Verdict& verdict);
   void remove_if_temporary() const;
 
-  /// A line that ends in the command which continues the run. Empty for a script or program.
+  /// A line that ends in the command which continues the run. Empty if the run has no record of it.
   std::string how_to_resume() const;
 
  private:
+  void begin(const Job& job);
+  void write_target() const;
   void write(const fs::path& file, std::string_view content) const;
 
-  bool is_in_temporary_folder_;
-  std::string resume_command_;
-  RunDirectory directory_;
+  RunClaim claim_;
   JobPaths paths_;
+  RunReference reference_;
+  std::string config_yaml_;
+  std::optional<std::string> command_yaml_;
+  std::string resume_command_;
   std::function<void(const std::string&)> warn_;
-  JsonLines events_;
+  std::optional<JsonLines> events_;
   fs::path own_error_file_;
+  bool is_accepted_ = false;
   bool events_have_failed_ = false;
 };
 

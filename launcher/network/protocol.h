@@ -13,7 +13,7 @@
 namespace dtrain::launch::protocol {
 
 /// Raise it with any change to what goes over a Link or through ssh.
-inline constexpr int kVersion = 1;
+inline constexpr int kVersion = 2;
 
 /// An agent's first byte, which tells it from the store's clients on the port that they share.
 inline constexpr char kMagic = '\xD7';
@@ -52,7 +52,7 @@ using ToCoordinator = std::variant<Hello, Ping, NodeReport, Interrupted, Broken>
 
 struct Welcome {
   std::string run_id;
-  std::string run_dir;  ///< Empty if it is a temporary one.
+  RunReference run;
   double heartbeat_timeout = 0;
   int max_restarts = 0;
 };

@@ -39,10 +39,13 @@ void note_rank(const std::string& kind, const Json& event, RunHistory::Rank& ran
   rank.is_paused = kind == "worker_paused";
 }
 
-void read_events(const RunDirectory& run, RunHistory& history) {
+/// Returns whether the last job that started has not finished.
+bool read_events(const RunDirectory& run, RunHistory& history) {
+  bool has_open_job = false;
   for (const Json& event : read_json_lines(run.events())) {
     const std::string kind = text_in(event, "event");
     const double time = number_in(event, "time").value_or(0);
+    if (kind.starts_with("job_")) has_open_job = kind == "job_started";
     if (kind == "job_started") {
       if (!history.attempts.empty() && history.attempts.back().outcome.empty())
         history.attempts.back().outcome = "died";
@@ -69,13 +72,15 @@ void read_events(const RunDirectory& run, RunHistory& history) {
     if (kind == "attempt_failed")
       std::tie(attempt.outcome, attempt.failure) = std::pair("failed", describe_failure(event));
   }
+  return has_open_job;
 }
 
-void read_summary(const RunDirectory& run, RunHistory& history) {
+void read_summary(const RunDirectory& run, bool has_open_job, RunHistory& history) {
   const Json summary =
       Json::parse(try_read_file(run.summary()).value_or(""), nullptr, /*allow_exceptions=*/false);
   history.state = text_in(summary, "status");
-  if (history.state.empty()) {
+  // An earlier job's verdict stays until the job that resumes the run is known to fit it.
+  if (history.state.empty() || (has_open_job && run.is_in_use())) {
     std::error_code ignored;
     // Under another launcher the worker leaves no verdict, only its weights.
     const bool has_result = history.attempts.empty() && fs::exists(run.model(), ignored);
@@ -125,8 +130,8 @@ RunDirectory open_run(const fs::path& path) {
 RunHistory read_history(const RunDirectory& run, Detail detail) {
   RunHistory history{.name = shown_path(run.root()),
                      .config = try_read_file(run.config()).value_or("")};
-  read_events(run, history);
-  read_summary(run, history);
+  const bool has_open_job = read_events(run, history);
+  read_summary(run, has_open_job, history);
   if (detail == Detail::kEventsOnly) return history;
   read_curves(run, 0, history);
   for (int fold = 1; fs::exists(run.fold(fold).root()); ++fold)

@@ -26,4 +26,8 @@ int host_of_rank(const Job& job, std::int64_t rank) {
   return -1;
 }
 
+std::string cannot_fork_note(const std::string& reason) {
+  return "spawning the ranks, because they cannot be forked: " + reason;
+}
+
 }  // namespace dtrain::launch

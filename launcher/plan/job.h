@@ -18,11 +18,23 @@ struct JobRequest {
   std::string name;
   std::string config_yaml;      ///< With every default filled in. Empty for a job without a config.
   std::string shared_settings;  ///< The part of the config that all nodes must agree on.
+  /// The config that repeats a script's or program's launch, if its run is to record one. It is
+  /// empty if the command cannot be written as text.
+  std::optional<std::string> command_yaml;
+  bool saves_checkpoints = true;
   fs::path data_path;
   Rendezvous rendezvous;
   /// Set in what a host is sent: the name that the user knows it by, and its devices.
   std::string host_name;
   std::vector<int> slots;
+};
+
+/// The coordinator's run, as the other nodes are told of it.
+struct RunReference {
+  std::string directory;  ///< Empty if it is a temporary one.
+  std::string id;         ///< Empty for a run that began on one node, or with an earlier release.
+  bool is_resumed = false;
+  bool may_adopt = false;  ///< The user asked to resume, but the coordinator has no such run.
 };
 
 /// Where a job's files go on one node.
@@ -43,6 +55,7 @@ struct Job {
   JobRequest request;
   Machine machine;
   JobPaths paths;
+  RunReference run;  ///< Set on the coordinator, once it has the directory.
   std::string run_id;
   int ranks = 1;
   Kind kind = Kind::kProgram;
@@ -50,6 +63,7 @@ struct Job {
   fs::path runner;
   bool runs_python = false;  ///< Also true of a program that is Python, or a script for it.
   bool forks = false;
+  bool has_claimed_directory = false;  ///< Before it was detached.
   std::vector<std::vector<int>> cpus;  ///< Of each local rank; empty if they are not pinned.
   std::vector<std::string> devices;    ///< Of each local rank, with slots or --virtual-local-rank.
   std::vector<std::string> notes;      ///< To tell the user.
@@ -67,5 +81,7 @@ JobRequest request_for_host(JobRequest request, int node_rank);
 
 /// The node rank of the host that runs `rank` at first, or -1.
 int host_of_rank(const Job& job, std::int64_t rank);
+
+std::string cannot_fork_note(const std::string& reason);
 
 }  // namespace dtrain::launch

@@ -1,10 +1,10 @@
 #include "launcher/plan/resolve.h"
 
 #include <algorithm>
-#include <random>
 
 #include "dtrain/config/scalar.h"
 #include "dtrain/error.h"
+#include "dtrain/random_id.h"
 #include "dtrain/text.h"
 #include "launcher/plan/topology.h"
 
@@ -159,15 +159,6 @@ Job resolve(JobRequest request, Machine machine) {
   job.devices = assign_devices(job);
   job.cpus = assign_cpus(job);
   return job;
-}
-
-std::string random_id() {
-  std::random_device random;
-  return strf("{:08x}{:08x}", random(), random());
-}
-
-std::string cannot_fork_note(const std::string& reason) {
-  return "spawning the ranks, because they cannot be forked: " + reason;
 }
 
 }  // namespace dtrain::launch

@@ -15,9 +15,4 @@ Rendezvous arrange_rendezvous(const LaunchOptions& options, const Environment& e
 /// Throws InputError or NotFoundError.
 Job resolve(JobRequest request, Machine machine);
 
-/// 16 hexadecimal digits.
-std::string random_id();
-
-std::string cannot_fork_note(const std::string& reason);
-
 }  // namespace dtrain::launch

@@ -13,6 +13,7 @@ namespace dtrain::launch {
 /// is ever shell text or shows in a process list.
 struct AgentSpec {
   JobRequest request;  ///< With this host's name, slots and node rank.
+  RunReference run;
   std::vector<std::string> coordinator_addresses;
   fs::path working_directory;
   Environment variables;

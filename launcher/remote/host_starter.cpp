@@ -126,6 +126,7 @@ void HostStarter::start_more() {
 void HostStarter::start(Session& session) {
   const Host& host = job_.rendezvous().hosts[static_cast<std::size_t>(session.node_rank)];
   AgentSpec spec{request_for_host(job_.request, session.node_rank),
+                 job_.run,
                  addresses_,
                  fs::current_path(),
                  variables_to_pass_on(job_.machine.environment),

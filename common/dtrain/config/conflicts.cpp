@@ -62,8 +62,6 @@ void check_model(const Config& config, Findings& findings) {
                      "is missing; set it to the file that torch.jit.save wrote");
   findings.refuse_if(!is_script && !model.path.empty(), "model.path",
                      "is only for torchscript; initial weights go in 'model.weights'");
-  findings.expect(model.path, fs::file_type::regular, "model.path");
-  findings.expect(model.weights, fs::file_type::regular, "model.weights");
 }
 
 void check_loss(const Config& config, Findings& findings) {
@@ -80,7 +78,6 @@ void check_loss(const Config& config, Findings& findings) {
                      "needs a built-in model, whose last layer can be left out");
   findings.refuse_if(!has_teacher && !config.teacher.weights.empty(), "teacher.weights",
                      "needs a 'loss.name' of dino or swav");
-  findings.expect(config.teacher.weights, fs::file_type::regular, "teacher.weights");
 }
 
 void check_training(const Config& config, Findings& findings) {
@@ -104,12 +101,23 @@ void check_training(const Config& config, Findings& findings) {
                      "checkpoint.best", strf("is {}; add that to 'eval.metrics'", best));
 }
 
+// A run that has begun no longer needs these.
+void check_initial_files(const Config& config, Findings& findings) {
+  findings.expect(config.model.path, fs::file_type::regular, "model.path");
+  for (const auto& [key, weights] : {std::pair("model.weights", config.model.weights),
+                                     std::pair("teacher.weights", config.teacher.weights)}) {
+    if (std::error_code ignored; !fs::exists(weights / "manifest.json", ignored))
+      findings.expect(weights, fs::file_type::regular, key);
+  }
+}
+
 }  // namespace
 
 std::vector<Conflict> find_conflicts(const Config& config) {
   Findings findings(!config.launch.has_hosts());  // hosts check their own
   check_data(config.data, findings);
   check_model(config, findings);
+  if (!config.launch.resume) check_initial_files(config, findings);
   check_loss(config, findings);
   check_training(config, findings);
   return findings.take();

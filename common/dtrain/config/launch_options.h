@@ -75,6 +75,8 @@ struct LaunchOptions {
   std::string ssh_command;
   std::string remote_dtrain;
 
+  fs::path working_dir;
+
   bool has_hosts() const { return !hostfile.empty() || !hosts.empty(); }
 };
 

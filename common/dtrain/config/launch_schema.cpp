@@ -98,6 +98,8 @@ void add_job_options(Table& table, LaunchOptions& o) {
   table.group("");
   table.add("command", "", texts(o.command),
             "A program and its arguments, to run in place of the built-in worker.");
+  table.add("working_dir", "", path(o.working_dir),
+            "The directory in which the ranks run; by default that of the launcher.");
 
   table.group("The program");
   table.add("module", "", boolean(o.module), "The target is a Python module, as in python -m.",

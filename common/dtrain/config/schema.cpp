@@ -70,7 +70,8 @@ Fields model_fields(ModelConfig& model) {
       {"model.drop_path", number(model.drop_path, kBelowOne),
        "Stochastic depth of a vit's last block; it rises linearly from 0."},
       {"model.path", path(model.path), "The TorchScript file."},
-      {"model.weights", path(model.weights), "A safetensors file with the initial weights."},
+      {"model.weights", path(model.weights),
+       "A safetensors file or a checkpoint, with the initial weights."},
   };
 }
 

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "dtrain/config/load.h"
+#include "launcher/cli/arguments.h"
+#include "launcher/plan/job.h"
+
+// What `--resume` takes from a run directory, and what a script's run leaves there for it.
+namespace dtrain::launch {
+
+struct ResumeArguments {
+  std::vector<std::string> arguments;
+  /// With `--resume DIR PROGRAM`, the config that holds the run's launch options.
+  std::optional<fs::path> recorded_options;
+};
+
+/// `--resume DIR` needs no target: it stands for `--resume --run-dir DIR` and the run's own
+/// command.yaml or config.yaml. Throws InputError.
+ResumeArguments expand_resume(const std::vector<std::string>& typed,
+                              const std::vector<Flag>& flags);
+
+/// The request to run a script or program. `settings` win over `recorded_options`.
+JobRequest request_for_program(const std::vector<std::string>& target,
+                               const std::vector<config::Setting>& settings,
+                               const std::optional<fs::path>& recorded_options);
+
+/// Goes to the directory in which the recorded command ran. Returns what to tell the user, if that
+/// is not possible.
+std::optional<std::string> enter_working_directory(const LaunchOptions& options);
+
+}  // namespace dtrain::launch

@@ -1,0 +1,128 @@
+#include "launcher/job/run_claim.h"
+
+#include <fcntl.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include <nlohmann/json.hpp>
+
+#include "dtrain/config/resume.h"
+#include "dtrain/error.h"
+#include "dtrain/json.h"
+#include "dtrain/text.h"
+
+namespace dtrain::launch {
+namespace {
+
+void note_event(const Json& event, EarlierJobs& earlier) {
+  const auto field = [&](const char* name) { return event.value(name, Json()); };
+  if (field("attempt").is_number_integer() && field("event") != "job_started")
+    earlier.next_attempt = std::max(earlier.next_attempt, field("attempt").get<int>() + 1);
+  if (field("event") == "checkpoint_saved" && field("folder").is_string() &&
+      field("step").is_number_integer() && field("host").is_string())
+    earlier.checkpoints[field("folder")] = {field("step"), field("host")};
+}
+
+EarlierJobs read_earlier_jobs(const RunDirectory& run) {
+  EarlierJobs earlier;
+  if (is_present(run.events())) {
+    earlier.events_bytes = fs::file_size(run.events());
+    earlier.events_time = fs::last_write_time(run.events());
+  }
+  for (const Json& event : read_json_lines(run.events())) note_event(event, earlier);
+  for (const fs::path& file : {run.config(), run.command(), run.summary()}) {
+    if (auto content = read_if_present(file)) earlier.replaceable_files[file] = std::move(*content);
+  }
+  earlier.exist = earlier.events_bytes > 0 || !earlier.replaceable_files.empty();
+  return earlier;
+}
+
+RunClaim claim_to_resume(const Job& job) {
+  const RunDirectory run(job.options().run_dir);
+  run.check_can_be_reclaimed();
+  std::vector<std::string> notes;
+  if (job.request.target.empty()) {
+    if (auto note = run.check_resuming_loses_nothing(job.request.saves_checkpoints))
+      notes.push_back(std::move(*note));
+  }
+  EarlierJobs earlier = read_earlier_jobs(run);
+  const auto saved = earlier.replaceable_files.find(run.config());
+  if (saved != earlier.replaceable_files.end() && !job.request.config_yaml.empty()) {
+    std::ranges::move(
+        config::check_resumable(saved->second, job.request.config_yaml, shown_path(run.root())),
+        std::back_inserter(notes));
+  }
+  return {RunDirectory::reclaim(run.root()), std::move(earlier), std::move(notes)};
+}
+
+std::string id_in(const RunDirectory& run) {
+  return std::string(trim(read_if_present(run.id()).value_or("")));
+}
+
+}  // namespace
+
+bool needs_temporary_folder(const Job& job) {
+  return job.options().run_dir.empty() && job.request.config_yaml.empty();
+}
+
+fs::path temporary_pattern(const Job& job) {
+  const std::string base = value_of(job.machine.environment, "TMPDIR");
+  std::error_code ignored;
+  return fs::path(fs::is_directory(base, ignored) ? base : "/tmp") / "dtrain-XXXXXX";
+}
+
+RunClaim claim_run(const Job& job) {
+  const fs::path& asked = job.options().run_dir;
+  try {
+    if (job.options().resume) return claim_to_resume(job);
+  } catch (const std::system_error& error) {
+    throw InputError(strf("cannot resume {}: {}", in_quotes(shown_path(asked)), error.what()));
+  }
+  if (!asked.empty())
+    return {job.has_claimed_directory ? RunDirectory::reclaim(asked) : RunDirectory::claim(asked)};
+  if (!needs_temporary_folder(job)) return {RunDirectory::claim_default(job.request.name)};
+  std::string root = temporary_pattern(job);
+  if (::mkdtemp(root.data()) == nullptr) {
+    throw InputError(strf("cannot create {}: {}; set TMPDIR or give --run-dir", in_quotes(root),
+                          std::strerror(errno)));
+  }
+  return {RunDirectory(root)};
+}
+
+void check_hosts_directory(const RunReference& run, const JobRequest& request) {
+  if (run.directory.empty()) return;
+  const RunDirectory here(run.directory);
+  const bool is_first_host = !request.host_name.empty() && request.rendezvous.node_rank == 0;
+  try {
+    // Logs alone are no loss to a resume, which gives each of its attempts a new folder.
+    const bool is_in_the_way =
+        here.holds_results() || (!run.is_resumed && (here.holds_a_run() || is_present(here.id())));
+    if (id_in(here) != run.id && is_in_the_way && !(run.may_adopt && is_first_host)) {
+      throw InputError(
+          strf("its own {} holds another run; move that away, or name another --run-dir",
+               in_quotes(run.directory)));
+    }
+    if (is_first_host && request.target.empty() && (run.is_resumed || run.may_adopt))
+      here.check_resuming_loses_nothing(request.saves_checkpoints);
+  } catch (const std::system_error& error) {
+    throw InputError(error.what());
+  }
+}
+
+void mark_hosts_directory(const RunReference& run) {
+  const RunDirectory here(run.directory);
+  try {
+    fs::create_directories(here.root());
+    if (!run.id.empty() && id_in(here) != run.id) {
+      // Another launcher on this machine may be writing the same, so no temporary name is shared.
+      const UniqueFd file = open_file(here.id(), O_WRONLY | O_CREAT);
+      if (const auto error = write_all(file.get(), run.id + '\n')) throw std::system_error(error);
+    }
+  } catch (const std::system_error& error) {
+    throw InputError(strf("cannot create the run directory {}: {}", in_quotes(run.directory),
+                          error.code().message()));
+  }
+}
+
+}  // namespace dtrain::launch
