@@ -3,7 +3,11 @@
 #include <cmath>
 
 #include <torch/nn/modules/linear.h>
+#include <torch/optim/adam.h>
+#include <torch/utils.h>
 
+#include "dtrain/distributed/auto.h"
+#include "runtime/checkpoint/folder.h"
 #include "tests/support.h"
 #include "tests/worker/job_group.h"
 
@@ -13,7 +17,7 @@ namespace {
 TEST(Checkpointer, WeightsThatAreNotFiniteOnOneRankStopAllOnceTheLastGoodStateIsOnTheDisk) {
   const Group& group = test::job_group();
   const test::TemporaryFolder own;
-  const formats::CheckpointFolder folder(group.broadcast(own.path().native()));
+  const runtime::CheckpointFolder folder(group.broadcast(own.path().native()));
   const int culprit = group.size() - 1;
   torch::nn::Linear model(4, 2);
   Checkpointer checkpoints({.folder = own.path(), .every_steps = 1}, group);
@@ -31,6 +35,87 @@ TEST(Checkpointer, WeightsThatAreNotFiniteOnOneRankStopAllOnceTheLastGoodStateIs
   EXPECT_TRUE(fs::exists(folder.path_of(1)));
   EXPECT_FALSE(fs::exists(folder.path_of(2)));
   group.barrier();
+}
+
+/// Convolutions are channels-last or not, and one weight is large enough to be cut among the ranks.
+struct Training {
+  Training(const Group& group, at::MemoryFormat format, bool zero) {
+    torch::manual_seed(3);
+    for (const auto& [name, side] : {std::pair("small", 3), {"large", 100}})
+      model.register_parameter(name, at::randn({8, 5, side, side}).contiguous(format));
+    model.register_buffer("own", at::full({2}, group.rank()));
+    optimizer = auto_optim(std::make_shared<torch::optim::Adam>(model.parameters()), {zero}, group);
+  }
+
+  void step() {
+    for (at::Tensor& weight : model.parameters()) weight.mutable_grad() = weight.detach().cos();
+    optimizer->step();
+    seen += 1;
+  }
+
+  void track_in(TrainingState& state) {
+    state.track("model", model);
+    state.track("optimizer", *optimizer);
+    state.track("seen", seen, StateScope::kSummed);
+  }
+
+  torch::nn::Module model;
+  std::shared_ptr<torch::optim::Optimizer> optimizer;
+  int seen = 0;
+};
+
+void expect_equal_state(const TensorMap& found, const TensorMap& expected) {
+  for (const auto& [key, tensor] : expected) {
+    if (key.starts_with("ranks/")) continue;
+    EXPECT_TRUE(found.at(key).equal(tensor)) << key;
+  }
+}
+
+TEST(Checkpointer, RestoresIntoAnyRankCountLayoutAndSharding) {
+  const Group& group = test::job_group();
+  const test::TemporaryFolder own;
+  const fs::path folder = group.broadcast(own.path().native());
+  Training first(group, at::MemoryFormat::ChannelsLast, /*zero=*/true);
+  Checkpointer saver({.folder = folder}, group);
+  first.track_in(saver);
+  EXPECT_FALSE(saver.can_restore());
+  first.step();
+  ASSERT_TRUE(saver.after_step(1));
+  saver.save();
+  EXPECT_EQ(saver.saved_step(), 1);
+  const TensorMap expected = saver.capture(group);
+
+  for (const Group& readers : {group, group.split(group.rank() < 2 ? 0 : 1)}) {
+    // Only one group at a time may use a folder.
+    const bool reads = readers.size() == group.size() || group.rank() < 2;
+    for (const auto format : {at::MemoryFormat::ChannelsLast, at::MemoryFormat::Contiguous}) {
+      for (const bool zero : reads ? std::vector{true, false} : std::vector<bool>{}) {
+        Training second(readers, format, zero);
+        Checkpointer loader({.folder = folder}, readers);
+        second.track_in(loader);
+        EXPECT_TRUE(loader.can_restore());
+        EXPECT_EQ(loader.restore(), 1);
+        expect_equal_state(loader.capture(readers), expected);
+        EXPECT_EQ(second.model.named_buffers()["own"][0].item<int>(), readers.rank());
+        EXPECT_EQ(readers.all_reduce(second.seen), group.size());
+      }
+    }
+    group.barrier();
+  }
+}
+
+TEST(TrainingState, WhatItCapturesCanBeRestored) {
+  const Group alone = Group::alone();
+  Training first(alone, at::MemoryFormat::ChannelsLast, /*zero=*/true);
+  Training second(alone, at::MemoryFormat::Contiguous, /*zero=*/false);
+  TrainingState from;
+  TrainingState to;
+  first.track_in(from);
+  second.track_in(to);
+  first.step();
+  to.restore(alone, from.capture(alone), 1);
+  expect_equal_state(to.capture(alone), from.capture(alone));
+  EXPECT_EQ(second.seen, 1);
 }
 
 }  // namespace

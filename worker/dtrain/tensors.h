@@ -3,6 +3,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <ATen/ATen.h>
 
@@ -38,4 +39,26 @@ inline at::Tensor laid_out_like(const at::Tensor& model, const at::Tensor& tenso
   return fits ? tensor : at::empty_like(model).copy_(tensor);
 }
 
+namespace detail {
+
+using TensorShapes = std::map<std::string, std::vector<std::int64_t>>;
+
+inline TensorShapes shapes_of(const TensorMap& tensors) {
+  TensorShapes shapes;
+  for (const auto& [name, tensor] : tensors) shapes[name] = tensor.sizes().vec();
+  return shapes;
+}
+
+/// A tensor, or the part of one that this rank holds.
+struct TensorPart {
+  at::Tensor values;
+  /// For a part: a tensor with the shape and layout of the whole. `values` are then the elements of
+  /// its `flat_view` from `first` on.
+  at::Tensor whole;
+  std::int64_t first = 0;
+
+  const at::Tensor& layout() const { return whole.defined() ? whole : values; }
+};
+
+}  // namespace detail
 }  // namespace dtrain

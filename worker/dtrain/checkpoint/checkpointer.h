@@ -7,24 +7,27 @@
 
 #include "dtrain/checkpoint/training_state.h"
 #include "dtrain/error.h"
-#include "dtrain/formats/checkpoint_folder.h"
+#include "dtrain/files.h"
 #include "dtrain/runtime/stop_signals.h"
+#include "dtrain/score.h"
 
 namespace dtrain {
 namespace detail {
-class Archive;
+class CheckpointStorage;
 }
 
 /// `checkpoints` in the run directory of `dtrain launch`, or else in the working directory.
 fs::path default_checkpoint_folder();
 
 struct CheckpointOptions {
-  fs::path folder = default_checkpoint_folder();  ///< Only rank 0 uses it. Empty saves nothing.
-  std::int64_t every_steps = 0;                   ///< For both, 0 is never.
+  /// It is on rank 0's node, and only rank 0's value counts. If it is empty, nothing is saved.
+  fs::path folder = default_checkpoint_folder();
+  std::int64_t every_steps = 0;  ///< For both, 0 is never.
   double every_seconds = 60;
   std::int64_t keep = 2;
-  bool tracks_default_generators =
-      true;            ///< Which threads share, so turn it off in one of several.
+  /// The default generators are shared by all threads. With several trainers in one process, set
+  /// this to false.
+  bool tracks_default_generators = true;
   std::string config;  ///< YAML, to be compared with the saved run's.
 };
 
@@ -55,8 +58,13 @@ class Checkpointer : public TrainingState {
   Checkpointer(const Checkpointer&) = delete;
   Checkpointer& operator=(const Checkpointer&) = delete;
 
+  /// Whether there is state for `restore`, so that initial weights need not be loaded. A
+  /// collective.
+  bool can_restore();
+
   /// Loads the latest good state, from any number of ranks, and returns its step; 0 if there is
-  /// none. A collective. Throws InputError if it does not fit, or is of a newer format.
+  /// none. A collective. Throws InputError if it does not fit, cannot be read or is of a newer
+  /// format; no file has then changed.
   std::int64_t restore();
 
   /// Every rank calls this after every step, counting from 1. It returns false, on all of them at
@@ -65,6 +73,15 @@ class Checkpointer : public TrainingState {
   /// that fails is a warning.
   [[nodiscard]] bool after_step(std::int64_t step, const StepEnd& end = {});
 
+  /// `after_step` in two halves, for a loop that logs or evaluates between them. If the ranks check
+  /// in, the first returns each step's loss since the last time, summed over the ranks; else
+  /// nothing. A `score` asks for a checkpoint, which stays for as long as it is the best. The time
+  /// between the two calls is not the step's. All arguments but `loss` must be the same on every
+  /// rank.
+  std::vector<double> end_step(std::int64_t step, const at::Tensor& loss = {},
+                               bool must_check_in = false);
+  [[nodiscard]] bool save_if_due(bool must_save = false, const std::optional<Score>& score = {});
+
   /// Saves the state of the last step, unless that is done, and waits until it is on the disk. A
   /// collective.
   void save();
@@ -72,43 +89,25 @@ class Checkpointer : public TrainingState {
   /// After a stop: 128 plus the signal, on a rank that got one; else 0.
   static int exit_status() { return detail::StopSignals::exit_status(); }
 
-  /// On rank 0, waits for the disk and returns the step of the latest checkpoint there, or 0.
+  /// Waits for the disk, and returns the step of the latest checkpoint there, or 0.
   std::int64_t saved_step();
 
  private:
   using Clock = std::chrono::steady_clock;
+  struct Parts;
 
-  struct Decision {
-    bool stop = false;
-    bool save = false;
-    bool snapshot = false;
-    std::vector<double> losses;
-  };
-
-  void note_step_time();
-  std::int64_t steps_until_next_check_in() const;
-  bool confer(const StepEnd& end, bool save_is_due);
-  Decision check_in();
-  [[noreturn]] void refuse_loss(std::int64_t step, double own_loss);
-  void check_parameters();
+  detail::CheckpointStorage& storage();
+  std::vector<double> check_in();
+  void take_snapshot(bool is_for_disk, const std::optional<Score>& score);
+  [[noreturn]] void refuse_parameter(const std::string& own_non_finite);
   void wait_for_disk();
-  void take_snapshot(bool to_disk, const std::optional<Score>& score);
 
   CheckpointOptions options_;
   Group group_;
   detail::StopSignals signals_;
-  std::unique_ptr<detail::Archive> archive_;  // on rank 0
+  std::unique_ptr<Parts> parts_;
   std::int64_t step_ = 0;
   std::int64_t last_saved_ = 0;
-  std::int64_t next_check_in_ = 0;
-  std::vector<at::Tensor> losses_;
-  double step_seconds_ = 0;
-  Clock::time_point step_began_ = Clock::now();
-  Clock::duration since_check_in_{};
-  Clock::time_point saved_at_ = step_began_;
-  Clock::time_point next_snapshot_ = step_began_;
-  Clock::duration snapshot_pause_{};
-  Clock::time_point echo_until_;
 };
 
 }  // namespace dtrain

@@ -14,6 +14,10 @@ namespace {
 constexpr std::array kElementTypes{at::kDouble, at::kFloat, at::kHalf, at::kBFloat16, at::kLong,
                                    at::kInt,    at::kShort, at::kChar, at::kByte,     at::kBool};
 
+}  // namespace
+
+namespace detail {
+
 formats::Element element_of(const std::string& name, at::ScalarType type) {
   const auto* const found = std::ranges::find(kElementTypes, type);
   if (found != kElementTypes.end())
@@ -22,40 +26,20 @@ formats::Element element_of(const std::string& name, at::ScalarType type) {
       strf("cannot save {}: safetensors has no type {}", in_quotes(name), c10::toString(type)));
 }
 
-}  // namespace
+at::ScalarType scalar_type_of(formats::Element element) {
+  return kElementTypes.at(static_cast<std::size_t>(element));
+}
 
-namespace detail {
-
-SafetensorsImage::SafetensorsImage(const TensorMap& tensors, const Metadata& metadata) {
-  // The format allows no gaps, so the widest types go first to keep every tensor aligned.
-  std::vector<std::pair<std::string, at::Tensor>> ordered(tensors.begin(), tensors.end());
-  std::ranges::stable_sort(ordered, std::greater(),
-                           [](const auto& item) { return item.second.element_size(); });
+void write_safetensors(const TensorMap& tensors, const Metadata& metadata, const ByteSink& write) {
   formats::SafetensorsHeader header{.metadata = metadata};
-  header.metadata["format"] = "pt";
-  std::uint64_t offset = 0;
-  for (const auto& [name, tensor] : ordered) {
-    header.arrays[name] = {element_of(name, tensor.scalar_type()), tensor.sizes().vec(), offset,
+  for (const auto& [name, tensor] : tensors) {
+    header.arrays[name] = {element_of(name, tensor.scalar_type()), tensor.sizes().vec(), 0,
                            tensor.nbytes()};
-    offset += tensor.nbytes();
-    data_.push_back(tensor.detach().cpu().contiguous());
   }
-  header_ = formats::write_safetensors_header(header);
-}
-
-std::vector<std::string_view> SafetensorsImage::pieces() const {
-  std::vector<std::string_view> all{header_};
-  std::ranges::transform(data_, std::back_inserter(all), view_of);
-  return all;
-}
-
-std::string SafetensorsImage::joined() const {
-  std::size_t size = header_.size();
-  for (const at::Tensor& tensor : data_) size += tensor.nbytes();
-  std::string bytes;
-  bytes.reserve(size);
-  for (const std::string_view piece : pieces()) bytes += piece;
-  return bytes;
+  write(formats::lay_out_safetensors(header));
+  std::multimap<std::uint64_t, at::Tensor> by_offset;
+  for (const auto& [name, tensor] : tensors) by_offset.emplace(header.arrays[name].offset, tensor);
+  for (const auto& entry : by_offset) write(view_of(entry.second.detach().cpu().contiguous()));
 }
 
 DecodedSafetensors decode_safetensors(std::string_view content, const fs::path& name) {
@@ -67,7 +51,7 @@ DecodedSafetensors decode_safetensors(std::string_view content, const fs::path& 
 
 at::Tensor tensor_over(std::string_view content, const formats::Array& array,
                        std::shared_ptr<const void> owner) {
-  const at::ScalarType type = kElementTypes.at(static_cast<std::size_t>(array.element));
+  const at::ScalarType type = scalar_type_of(array.element);
   const char* const first = content.data() + array.offset;
   if (reinterpret_cast<std::uintptr_t>(first) % formats::size_of(array.element) != 0) {
     const auto aligned = std::make_shared<std::vector<char>>(first, first + array.bytes);
@@ -96,7 +80,8 @@ std::shared_ptr<const MappedFile> map_input(const fs::path& file) {
 }  // namespace detail
 
 void save_safetensors(const fs::path& file, const TensorMap& tensors, const Metadata& metadata) {
-  replace_file(file, detail::SafetensorsImage(tensors, metadata).joined(), Durability::kPowerLoss);
+  replace_file(file, Durability::kPowerLoss,
+               [&](const ByteSink& write) { detail::write_safetensors(tensors, metadata, write); });
 }
 
 TensorMap load_safetensors(const fs::path& file) {

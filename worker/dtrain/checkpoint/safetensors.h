@@ -22,18 +22,12 @@ TensorMap load_safetensors(const fs::path& file);
 
 namespace detail {
 
-/// The content of a safetensors file, in pieces that are the tensors' own memory where they can be.
-class SafetensorsImage {
- public:
-  SafetensorsImage(const TensorMap& tensors, const Metadata& metadata);
+/// Throws InputError, which calls the tensor `name`, for a type that safetensors lacks.
+formats::Element element_of(const std::string& name, at::ScalarType type);
+at::ScalarType scalar_type_of(formats::Element element);
 
-  std::vector<std::string_view> pieces() const;
-  std::string joined() const;
-
- private:
-  std::string header_;
-  std::vector<at::Tensor> data_;
-};
+/// The content of a safetensors file, a tensor at a time, so that it is never in memory as a whole.
+void write_safetensors(const TensorMap& tensors, const Metadata& metadata, const ByteSink& write);
 
 struct DecodedSafetensors {
   TensorMap tensors;  ///< Views of the content, which must outlive them.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "dtrain/checkpoint/safetensors.h"
+#include "dtrain/checkpoint/saved_state.h"
 #include "dtrain/checkpoint/state_dict.h"
 #include "dtrain/error.h"
 #include "dtrain/optim/state.h"
@@ -11,6 +12,9 @@
 namespace dtrain {
 namespace {
 
+using detail::HeldTensor;
+using Holders = HeldTensor::Holders;
+
 constexpr const char* kRanksName = "ranks";
 constexpr const char* kRatesKey = "learning_rates";
 
@@ -18,27 +22,34 @@ void insert_under(TensorMap& all, const std::string& prefix, const TensorMap& pa
   for (const auto& [key, tensor] : part) all[strf("{}/{}", prefix, key)] = tensor;
 }
 
-TensorMap part_under(const TensorMap& all, const std::string& name) {
-  const std::string prefix = name + "/";
-  TensorMap part;
-  for (auto entry = all.lower_bound(prefix); entry != all.end() && entry->first.starts_with(prefix);
-       ++entry)
-    part[entry->first.substr(prefix.size())] = entry->second;
-  return part;
-}
-
-TensorMap part_of_rank(const TensorMap& all, int rank, const std::string& name) {
-  return part_under(all, strf("{}/{}/{}", kRanksName, rank, name));
+std::string folder_of_rank(int rank, const std::string& name) {
+  return strf("{}/{}/{}", kRanksName, rank, name);
 }
 
 /// The sum of the saved ranks' states on rank 0, and zeros on the others.
-TensorMap regrouped(const TensorMap& all, const std::string& name, int saved_ranks, int rank) {
-  TensorMap sums = part_of_rank(all, 0, name);
+TensorMap regrouped(detail::SavedState& saved, const std::string& name, int saved_ranks, int rank) {
+  TensorMap sums = saved.get_all(folder_of_rank(0, name));
   for (auto& entry : sums) entry.second = at::zeros_like(entry.second);
-  for (int saved = 0; rank == 0 && saved < saved_ranks; ++saved) {
-    for (const auto& [key, tensor] : part_of_rank(all, saved, name)) sums.at(key).add_(tensor);
+  for (int other = 0; rank == 0 && other < saved_ranks; ++other) {
+    for (const auto& [key, tensor] : saved.get_all(folder_of_rank(other, name)))
+      sums.at(key).add_(tensor);
   }
   return sums;
+}
+
+at::Tensor learning_rates(torch::optim::Optimizer& optimizer) {
+  std::vector<double> rates;
+  for (const auto& group : optimizer.param_groups()) rates.push_back(group.options().get_lr());
+  return at::tensor(rates, at::kDouble);
+}
+
+void set_learning_rates(torch::optim::Optimizer& optimizer, const at::Tensor& rates) {
+  if (rates.numel() != std::ssize(optimizer.param_groups()))
+    throw InputError(
+        strf("the saved optimizer had {}", count_of(rates.numel(), "parameter group")));
+  std::int64_t index = 0;
+  for (auto& group : optimizer.param_groups())
+    group.options().set_lr(rates[index++].item<double>());
 }
 
 TensorMap buffers_of(const torch::nn::Module& module) {
@@ -64,8 +75,30 @@ void TrainingState::add(Item item) {
 }
 
 void TrainingState::track(const std::string& name, torch::nn::Module& module) {
-  add({name, StateScope::kShared, [&module] { return state_dict(module); },
-       [&module](const TensorMap& state) { load_state_dict(module, state, "the checkpoint"); }});
+  const auto held = [&module] {
+    std::vector<HeldTensor> tensors;
+    for (const auto& item : module.named_parameters()) {
+      if (item->defined())
+        tensors.push_back(
+            {item.key(), {item.value()}, Holders::kAllAlike, /*must_be_finite=*/true});
+    }
+    for (const auto& [key, buffer] : buffers_of(module))
+      tensors.push_back({key, {buffer}, Holders::kFirstCounts});
+    return tensors;
+  };
+  const auto load_in_place = [&module, name](detail::SavedState& saved) {
+    const TensorMap own = state_dict(module);
+    const detail::TensorShapes shapes = saved.shapes_in(name);
+    detail::check_fit(own, shapes, "the checkpoint");
+    for (const auto& entry : shapes)
+      saved.read(strf("{}/{}", name, entry.first), {own.at(entry.first)});
+  };
+  add({name,
+       StateScope::kShared,
+       [&module] { return state_dict(module); },
+       {},
+       held,
+       load_in_place});
   // A rank that is new keeps those of rank 0, which the item before has loaded.
   items_.push_back({name, StateScope::kPerRank, [&module] { return buffers_of(module); },
                     [&module](const TensorMap& state) {
@@ -79,23 +112,27 @@ void TrainingState::track(const std::string& name, torch::optim::Optimizer& opti
   optimizer_state_bytes(optimizer);  // refuses an unknown kind now, not at the first save
   const auto save = [this, &optimizer] {
     TensorMap state = optimizer_state(optimizer, parameters());
-    std::vector<double> rates;
-    for (const auto& group : optimizer.param_groups()) rates.push_back(group.options().get_lr());
-    state[kRatesKey] = at::tensor(rates, at::kDouble);
+    state[kRatesKey] = learning_rates(optimizer);
     return state;
   };
-  const auto load = [this, &optimizer](TensorMap state) {
-    const at::Tensor rates = state.at(kRatesKey);
-    state.erase(kRatesKey);
-    if (rates.numel() != std::ssize(optimizer.param_groups()))
-      throw InputError(
-          strf("the saved optimizer had {}", count_of(rates.numel(), "parameter group")));
-    load_optimizer_state(optimizer, parameters(), state);
-    std::int64_t index = 0;
-    for (auto& group : optimizer.param_groups())
-      group.options().set_lr(rates[index++].item<double>());
+  const auto held = [this, &optimizer] {
+    std::vector<HeldTensor> tensors{
+        {kRatesKey, {learning_rates(optimizer)}, Holders::kFirstCounts}};
+    for (const auto& [key, part] : detail::held_optimizer_state(optimizer, parameters()))
+      tensors.push_back(
+          {key, part, part.whole.defined() ? Holders::kThisRank : Holders::kAllAlike});
+    return tensors;
   };
-  add({name, StateScope::kShared, save, load});
+  const auto load_in_place = [this, &optimizer, name](detail::SavedState& saved) {
+    set_learning_rates(optimizer, saved.get(strf("{}/{}", name, kRatesKey)));
+    detail::TensorShapes shapes = saved.shapes_in(name);
+    shapes.erase(kRatesKey);
+    detail::fill_optimizer_state(optimizer, parameters(), shapes,
+                                 [&](const std::string& key, const auto& part) {
+                                   saved.read(strf("{}/{}", name, key), part);
+                                 });
+  };
+  add({name, StateScope::kShared, save, {}, held, load_in_place});
 }
 
 void TrainingState::track(const std::string& name, at::Generator generator) {
@@ -136,7 +173,9 @@ TensorMap TrainingState::capture(const Group& group) const {
   TensorMap own;
   for (const Item& item : items_)
     insert_under(item.scope == StateScope::kShared ? all : own, item.name, item.save());
-  const std::string packed = group.rank() == 0 ? "" : detail::SafetensorsImage(own, {}).joined();
+  std::string packed;
+  if (group.rank() != 0)
+    detail::write_safetensors(own, {}, [&](std::string_view bytes) { packed += bytes; });
   const std::vector<at::Tensor> received = group.gather(borrow_bytes(packed));
   if (group.rank() != 0) return {};
   insert_under(all, strf("{}/0", kRanksName), own);
@@ -148,15 +187,34 @@ TensorMap TrainingState::capture(const Group& group) const {
   return all;
 }
 
+std::vector<HeldTensor> TrainingState::held_tensors(int rank) const {
+  std::vector<HeldTensor> all;
+  for (const Item& item : items_) {
+    const bool is_shared = item.scope == StateScope::kShared;
+    std::vector<HeldTensor> tensors = item.held ? item.held() : std::vector<HeldTensor>{};
+    for (const auto& [key, tensor] : item.held ? TensorMap{} : item.save())
+      tensors.push_back({key, {tensor}, is_shared ? Holders::kFirstCounts : Holders::kThisRank});
+    const std::string folder = (is_shared ? item.name : folder_of_rank(rank, item.name)) + "/";
+    for (HeldTensor& tensor : tensors) all.emplace_back(std::move(tensor)).key.insert(0, folder);
+  }
+  return all;
+}
+
 void TrainingState::restore(const Group& group, const TensorMap& saved, int saved_ranks) {
+  load(group, *detail::saved_state_in(saved), saved_ranks);
+}
+
+void TrainingState::load(const Group& group, detail::SavedState& saved, int saved_ranks) {
   for (const Item& item : items_) {
     try {
-      if (item.scope == StateScope::kShared) {
-        item.load(part_under(saved, item.name));
+      if (item.load_in_place) {
+        item.load_in_place(saved);
+      } else if (item.scope == StateScope::kShared) {
+        item.load(saved.get_all(item.name));
       } else if (item.scope == StateScope::kSummed && saved_ranks != group.size()) {
         item.load(regrouped(saved, item.name, saved_ranks, group.rank()));
       } else if (group.rank() < saved_ranks) {
-        item.load(part_of_rank(saved, group.rank(), item.name));
+        item.load(saved.get_all(folder_of_rank(group.rank(), item.name)));
       }
     } catch (const std::out_of_range&) {
       throw InputError(

@@ -25,11 +25,31 @@ enum class StateScope {
   kSummed,   ///< Each rank's is saved. On another number of ranks, rank 0 gets their sum.
 };
 
+namespace detail {
+
+class SavedState;
+
+/// What a rank holds of one tensor of the state.
+struct HeldTensor {
+  enum class Holders {
+    kAllAlike,     ///< All ranks hold the same by construction, so any of them can save any part.
+    kFirstCounts,  ///< All hold one, and the first rank's is saved.
+    kThisRank,
+  };
+
+  std::string key;
+  TensorPart part;
+  Holders holders = Holders::kThisRank;
+  bool must_be_finite = false;
+};
+
+}  // namespace detail
+
 /// The things that make up a training run, by name. Each is held by reference, and every rank must
-/// track the same ones. A name becomes a file's name: letters, digits, `_` and `-`.
+/// track the same ones. A name has only letters, digits, `_` and `-`.
 class TrainingState {
  public:
-  /// Its parameters, and the buffers of every rank.
+  /// Its parameters, which must be the same on every rank, and the buffers of every rank.
   void track(const std::string& name, torch::nn::Module& module);
 
   /// SGD, Adam or AdamW, sharded or not, with its learning rates. Its parameters must belong to
@@ -71,12 +91,22 @@ class TrainingState {
   /// The name of a parameter that holds an infinity or a NaN; empty if none does.
   std::string find_non_finite_parameter() const;
 
+ protected:
+  /// This rank's part of everything, under the keys of `capture`. It is not a collective.
+  std::vector<detail::HeldTensor> held_tensors(int rank) const;
+
+  /// As `restore`, reading only what this rank needs.
+  void load(const Group& group, detail::SavedState& saved, int saved_ranks);
+
  private:
   struct Item {
     std::string name;
     StateScope scope;
     std::function<TensorMap()> save;
     std::function<void(const TensorMap&)> load;
+    // Modules and optimizers are large, so they are saved and loaded in parts, where they are.
+    std::function<std::vector<detail::HeldTensor>()> held;
+    std::function<void(detail::SavedState&)> load_in_place;
   };
 
   void add(Item item);

@@ -1,6 +1,5 @@
 #include "dtrain/models/models.h"
 
-#include "dtrain/checkpoint/safetensors.h"
 #include "dtrain/checkpoint/state_dict.h"
 #include "dtrain/error.h"
 #include "dtrain/log/logger.h"
@@ -27,7 +26,7 @@ std::shared_ptr<Classifier> build(const detail::ModelRequest& request) {
 
 // Weights for other classes, or for none, are how fine-tuning begins.
 void load_initial_weights(Classifier& model, const fs::path& file) {
-  TensorMap saved = load_safetensors(file);
+  TensorMap saved = detail::read_weights(file, "model");
   const TensorMap own = state_dict(model);
   const std::string last = model.output_layer + ".weight";
   if (own.contains(last) &&

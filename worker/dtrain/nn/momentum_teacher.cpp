@@ -9,6 +9,7 @@
 #include "dtrain/error.h"
 #include "dtrain/nn/dropout.h"
 #include "dtrain/nn/sync_batch_norm.h"
+#include "dtrain/text.h"
 
 namespace dtrain {
 namespace {
@@ -43,7 +44,8 @@ MomentumTeacher::MomentumTeacher(std::shared_ptr<torch::nn::Module> student,
   if (student_ == teacher_) throw InputError("a momentum teacher must be a model of its own");
   teacher_->to(group.device());
   load_state_dict(*teacher_, state_dict(*student_), "the student");
-  if (!options_.weights.empty()) load_weights(*teacher_, options_.weights);
+  if (const fs::path& file = options_.weights; !file.empty())
+    load_state_dict(*teacher_, detail::read_weights(file, "teacher"), printable(file.native()));
   for (const at::Tensor& parameter : teacher_->parameters()) parameter.set_requires_grad(false);
   adapt_dropout(*teacher_, *student_);
   convert_sync_batchnorm(*teacher_, group);

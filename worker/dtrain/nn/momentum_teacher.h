@@ -15,7 +15,7 @@ struct TeacherOptions {
   std::optional<double> final_momentum;  ///< Reached along a cosine at `total_steps`.
   std::int64_t total_steps = 1;
   TeacherBuffers buffers = TeacherBuffers::kOwn;
-  fs::path weights;  ///< A safetensors file to start from, in place of the student.
+  fs::path weights;  ///< A safetensors file or checkpoint to start from, in place of the student.
 };
 
 /// Keeps `teacher`, a second instance of the student's architecture, at a moving average of the

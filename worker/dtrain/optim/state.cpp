@@ -58,6 +58,21 @@ class Holdings {
   const std::vector<Item>& items() const { return items_; }
   const Group* sharded_over() const { return zero_ != nullptr ? &zero_->group() : nullptr; }
 
+  /// `values` as what they are to the whole parameter.
+  detail::TensorPart as_part(const Item& item, at::Tensor values) const {
+    if (zero_ == nullptr) return {std::move(values)};
+    const Group& group = zero_->group();
+    const std::int64_t elements = item.whole.numel();
+    return {std::move(values), item.whole,
+            std::min(group.rank() * detail::share_length(elements, group.size()), elements)};
+  }
+
+  at::Tensor new_tensor(const Item& item) const {
+    if (zero_ == nullptr) return at::empty_like(item.whole);
+    const Group& group = zero_->group();
+    return at::empty_like(detail::share_of(flat_view(item.whole), group.rank(), group.size()));
+  }
+
   /// Without those that it does not have.
   StateFields fields(const Item& item) const {
     const auto found = holder_.state().find(item.held.unsafeGetTensorImpl());
@@ -125,57 +140,78 @@ void assemble_on_rank_0(const Group& group, const std::vector<at::Tensor>& share
 
 }  // namespace
 
-TensorMap optimizer_state(optim::Optimizer& optimizer, const TensorMap& parameters) {
-  const at::NoGradGuard no_grad;
+std::map<std::string, detail::TensorPart> detail::held_optimizer_state(
+    optim::Optimizer& optimizer, const TensorMap& parameters) {
   const Holdings holdings(optimizer);
   const ParameterNames names(parameters);
-  const Group* const group = holdings.sharded_over();
+  std::map<std::string, TensorPart> state;
+  for (const auto& item : holdings.items()) {
+    const auto [tensors, step] = holdings.fields(item);
+    if (step != nullptr)
+      state[names.key(item.whole, "step")] = {at::scalar_tensor(*step, at::kLong)};
+    for (const auto& [field, tensor] : tensors)
+      state[names.key(item.whole, field)] = holdings.as_part(item, *tensor);
+  }
+  return state;
+}
+
+TensorMap optimizer_state(optim::Optimizer& optimizer, const TensorMap& parameters) {
+  const at::NoGradGuard no_grad;
+  const Group* const group = Holdings(optimizer).sharded_over();
   TensorMap state;
   std::vector<at::Tensor> shares;
   std::vector<at::Tensor> wholes;
-  for (const auto& item : holdings.items()) {
-    const auto [tensors, step] = holdings.fields(item);
-    if (step != nullptr) state[names.key(item.whole, "step")] = at::scalar_tensor(*step, at::kLong);
-    for (const auto& [field, tensor] : tensors) {
-      at::Tensor& entry = state[names.key(item.whole, field)] = *tensor;
-      if (group == nullptr) continue;
-      shares.push_back(*tensor);
-      if (group->rank() == 0) wholes.push_back(entry = at::empty_like(item.whole));
-    }
+  for (const auto& [key, part] : detail::held_optimizer_state(optimizer, parameters)) {
+    at::Tensor& entry = state[key] = part.values;
+    if (!part.whole.defined()) continue;
+    shares.push_back(part.values);
+    if (group->rank() == 0) wholes.push_back(entry = at::empty_like(part.whole));
   }
   if (group != nullptr) assemble_on_rank_0(*group, shares, wholes);
   return group == nullptr || group->rank() == 0 ? state : TensorMap{};
 }
 
-void load_optimizer_state(optim::Optimizer& optimizer, const TensorMap& parameters,
-                          const TensorMap& state) {
+void detail::fill_optimizer_state(
+    optim::Optimizer& optimizer, const TensorMap& parameters, const TensorShapes& saved,
+    const std::function<void(const std::string& key, const TensorPart&)>& fill) {
   const at::NoGradGuard no_grad;
   const Holdings holdings(optimizer);
   const ParameterNames names(parameters);
-  const Group* const group = holdings.sharded_over();
   std::size_t used = 0;
   for (const auto& item : holdings.items()) {
     const std::size_t used_before = used;
-    const auto take = [&](std::string_view field) {
-      const auto found = state.find(names.key(item.whole, field));
-      used += found == state.end() ? 0 : 1;
-      return found == state.end() ? at::Tensor() : found->second;
-    };
+    holdings.set(item, nullptr);  // so that the old and the new state are not both in memory
     auto restored = holdings.new_state();
     const auto [tensors, step] = fields_of(*restored);
-    if (const at::Tensor saved = step != nullptr ? take("step") : at::Tensor(); saved.defined())
-      *step = saved.item<std::int64_t>();
-    for (const auto& [field, tensor] : tensors) {
-      const at::Tensor saved = take(field);
-      if (!saved.defined()) continue;
-      *tensor = at::empty_like(item.whole).copy_(saved);
-      if (group != nullptr)
-        *tensor = detail::share_of(flat_view(*tensor), group->rank(), group->size()).clone();
+    if (const std::string key = names.key(item.whole, "step");
+        step != nullptr && saved.contains(key)) {
+      fill(key, {at::from_blob(step, {}, at::kLong)});
+      ++used;
     }
-    holdings.set(item, used > used_before ? std::move(restored) : nullptr);
+    for (const auto& [field, tensor] : tensors) {
+      const std::string key = names.key(item.whole, field);
+      if (!saved.contains(key)) continue;
+      fill(key, holdings.as_part(item, *tensor = holdings.new_tensor(item)));
+      ++used;
+    }
+    if (used > used_before) holdings.set(item, std::move(restored));
   }
-  if (used < state.size())
+  if (used < saved.size())
     throw InputError("the saved optimizer state is of another optimizer, or of other parameters");
+}
+
+void detail::copy_part(const at::Tensor& whole, const TensorPart& into) {
+  into.values.copy_(
+      into.whole.defined()
+          ? flat_view(laid_out_like(into.whole, whole)).narrow(0, into.first, into.values.numel())
+          : whole);
+}
+
+void load_optimizer_state(optim::Optimizer& optimizer, const TensorMap& parameters,
+                          const TensorMap& state) {
+  detail::fill_optimizer_state(
+      optimizer, parameters, detail::shapes_of(state),
+      [&](const std::string& key, const auto& part) { detail::copy_part(state.at(key), part); });
 }
 
 std::int64_t optimizer_state_bytes(optim::Optimizer& optimizer) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include <torch/optim/optimizer.h>
 
 #include "dtrain/tensors.h"
@@ -18,4 +20,20 @@ void load_optimizer_state(torch::optim::Optimizer& optimizer, const TensorMap& p
 /// The memory that the state takes on this rank.
 std::int64_t optimizer_state_bytes(torch::optim::Optimizer& optimizer);
 
+namespace detail {
+
+/// The state that this rank holds, which with ZeRO is a part of each tensor. It is not a copy.
+std::map<std::string, TensorPart> held_optimizer_state(torch::optim::Optimizer& optimizer,
+                                                       const TensorMap& parameters);
+
+/// Replaces the state by one with the keys of `saved`. `fill` is called with each new tensor, or
+/// with this rank's part of it.
+void fill_optimizer_state(
+    torch::optim::Optimizer& optimizer, const TensorMap& parameters, const TensorShapes& saved,
+    const std::function<void(const std::string& key, const TensorPart&)>& fill);
+
+/// `into`, filled from the whole tensor.
+void copy_part(const at::Tensor& whole, const TensorPart& into);
+
+}  // namespace detail
 }  // namespace dtrain

@@ -49,6 +49,10 @@ void detail::report_restored_steps(std::chrono::duration<double> time) {
   own_slot().step_time_restored += nanoseconds_in(time);
 }
 
+void detail::report_saving(std::chrono::steady_clock::duration time) {
+  own_slot().saving_time += nanoseconds_in(time);
+}
+
 void detail::report_step_done(std::chrono::steady_clock::time_point began,
                               std::chrono::steady_clock::time_point ended) {
   ProgressSlot& slot = own_slot();

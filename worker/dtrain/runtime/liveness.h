@@ -22,6 +22,7 @@ void report_alive();
 // For the goodput in summary.json. A Checkpointer calls them.
 namespace detail {
 void report_restored_steps(std::chrono::duration<double> time);
+void report_saving(std::chrono::steady_clock::duration time);
 void report_step_done(std::chrono::steady_clock::time_point began,
                       std::chrono::steady_clock::time_point ended);
 }  // namespace detail

@@ -1,0 +1,162 @@
+#include "dtrain/checkpoint/saved_state.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include <ATen/ATen.h>
+
+#include "dtrain/checkpoint/safetensors.h"
+#include "dtrain/error.h"
+#include "dtrain/optim/state.h"
+#include "dtrain/text.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/reader.h"
+#include "runtime/connection.h"
+
+namespace dtrain::detail {
+namespace {
+
+template <class Entries, class ShapeOf>
+TensorShapes shapes_under(const Entries& entries, const std::string& folder, ShapeOf shape_of) {
+  const std::string prefix = folder + "/";
+  TensorShapes shapes;
+  for (auto entry = entries.lower_bound(prefix);
+       entry != entries.end() && entry->first.starts_with(prefix); ++entry)
+    shapes[entry->first.substr(prefix.size())] = shape_of(entry->second);
+  return shapes;
+}
+
+std::span<char> memory_of(const at::Tensor& dense) {
+  return {static_cast<char*>(dense.data_ptr()), dense.nbytes()};
+}
+
+class StateInTensors final : public SavedState {
+ public:
+  explicit StateInTensors(const TensorMap& tensors) : tensors_(tensors) {}
+
+  TensorShapes shapes_in(const std::string& folder) const override {
+    return shapes_under(tensors_, folder, [](const at::Tensor& one) { return one.sizes().vec(); });
+  }
+  at::Tensor get(const std::string& key) override { return tensors_.at(key); }
+
+ private:
+  const TensorMap& tensors_;
+};
+
+class StateInFiles final : public SavedState {
+ public:
+  StateInFiles(runtime::CheckpointReader reader, std::string name)
+      : reader_(std::move(reader)), name_(std::move(name)) {}
+
+  TensorShapes shapes_in(const std::string& folder) const override {
+    return shapes_under(reader_.manifest().tensors, folder,
+                        [](const runtime::StoredTensor& one) { return one.type.shape; });
+  }
+
+  at::Tensor get(const std::string& key) override {
+    // A large tensor is mapped, so that lending it to its owner takes no memory of our own.
+    constexpr std::uint64_t kFewestMappedBytes = 1 << 20;
+    const runtime::TensorType& type = reader_.manifest().tensors.at(key).type;
+    const runtime::Region all = runtime::Region::all_of(type);
+    const at::ScalarType scalar = scalar_type_of(type.element);
+    std::shared_ptr<char> mapped;
+    if (runtime::count_bytes(type, all) >= kFewestMappedBytes)
+      reading([&] { mapped = reader_.map(key); });
+    const at::Tensor flat = mapped ? at::from_blob(
+                                         mapped.get(), all.shape, [mapped](void*) {}, scalar)
+                                   : at::empty(all.shape, scalar);
+    if (!mapped) reading([&] { reader_.read(key, all, memory_of(flat)); });
+    if (type.order.empty()) return flat.view(type.shape);
+
+    runtime::Shape strides(type.shape.size());
+    std::int64_t stride = 1;
+    for (auto dim = type.order.rbegin(); dim != type.order.rend(); ++dim)
+      strides[*dim] = std::exchange(stride, stride * type.shape[*dim]);
+    return flat.as_strided(type.shape, strides);
+  }
+
+  void read(const std::string& key, const TensorPart& into) override {
+    const at::Tensor& values = into.values;
+    if (!into.layout().is_non_overlapping_and_dense() ||
+        reader_.manifest().tensors.at(key).type != stored_type_of(key, into.layout()))
+      return SavedState::read(key, into);
+    const at::Tensor flat =
+        values.is_cpu() ? flat_view(values) : at::empty({values.numel()}, values.scalar_type());
+    reading([&] {
+      reader_.read(key, runtime::Region::range(into.first, flat.numel()), memory_of(flat));
+    });
+    if (!values.is_cpu()) flat_view(values).copy_(flat);
+  }
+
+ private:
+  template <class Read>
+  void reading(const Read& read) const {
+    try {
+      read();
+    } catch (const runtime::DamagedCheckpoint&) {
+      throw;
+    } catch (const runtime::ConnectionError& error) {
+      throw PeerError(strf("cannot read {} from the first node: {}", name_, error.what()));
+    } catch (const std::runtime_error& error) {
+      throw InputError(strf("{} cannot be read: {}", name_, error.what()));
+    }
+  }
+
+  runtime::CheckpointReader reader_;
+  std::string name_;
+};
+
+}  // namespace
+
+void SavedState::read(const std::string& key, const TensorPart& into) {
+  const at::Tensor whole = get(key);
+  if (whole.sizes() != into.layout().sizes()) {
+    throw InputError(c10::str(printable(key), " is ", whole.sizes(), " in the checkpoint and ",
+                              into.layout().sizes(), " here"));
+  }
+  copy_part(whole, into);
+}
+
+TensorMap SavedState::get_all(const std::string& folder) {
+  TensorMap tensors;
+  for (const auto& entry : shapes_in(folder))
+    tensors[entry.first] = get(strf("{}/{}", folder, entry.first)).contiguous();
+  return tensors;
+}
+
+std::unique_ptr<SavedState> saved_state_in(const TensorMap& tensors) {
+  return std::make_unique<StateInTensors>(tensors);
+}
+
+std::unique_ptr<SavedState> saved_state_in(runtime::CheckpointReader reader, std::string name) {
+  return std::make_unique<StateInFiles>(std::move(reader), std::move(name));
+}
+
+TensorMap load_from_checkpoint(const fs::path& checkpoint, const std::string& tracked) {
+  const std::string name = "the checkpoint " + in_quotes(shown_path(checkpoint));
+  try {
+    StateInFiles state(
+        {runtime::open_checkpoint(checkpoint), std::make_unique<runtime::LocalFiles>(checkpoint)},
+        name);
+    TensorMap tensors = state.get_all(tracked);
+    if (tensors.empty()) throw InputError(strf("{} has no {}", name, in_quotes(tracked)));
+    for (auto& entry : tensors) entry.second = entry.second.clone();
+    return tensors;
+  } catch (const runtime::DamagedCheckpoint& damage) {
+    throw InputError(strf("{} is damaged: {}", name, damage.what()));
+  } catch (const std::system_error& error) {
+    throw InputError(error.what());
+  }
+}
+
+runtime::TensorType stored_type_of(const std::string& name, const at::Tensor& dense) {
+  runtime::TensorType type{element_of(name, dense.scalar_type()), dense.sizes().vec()};
+  if (dense.is_contiguous()) return type;
+  type.order.resize(type.shape.size());
+  std::iota(type.order.begin(), type.order.end(), 0);
+  std::ranges::stable_sort(type.order, std::greater(),
+                           [&](std::int64_t dim) { return dense.stride(dim); });
+  return type;
+}
+
+}  // namespace dtrain::detail

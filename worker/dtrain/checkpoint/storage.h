@@ -1,0 +1,75 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "dtrain/checkpoint/saved_state.h"
+#include "dtrain/checkpoint/share.h"
+#include "runtime/snapshot/client.h"
+
+namespace dtrain::detail {
+
+/// A group's snapshots and checkpoints. Each rank copies its own share into memory that its agent
+/// holds, and reads back only its own bytes. Without an agent, the same work is done in the rank.
+///
+/// The constructor, `holds_state`, `restore` and `take_snapshot` are collectives.
+class CheckpointStorage {
+ public:
+  /// Rank 0's `folder` and `keep` count. If that folder is empty, nothing is stored or found.
+  CheckpointStorage(Group group, const fs::path& folder, std::int64_t keep,
+                    const std::string& config);
+  ~CheckpointStorage();
+  CheckpointStorage(const CheckpointStorage&) = delete;
+  CheckpointStorage& operator=(const CheckpointStorage&) = delete;
+
+  bool is_enabled() const { return client_.has_value(); }
+
+  /// Whether `restore` would find something, or refuse because it cannot.
+  bool holds_state();
+
+  using Load = std::function<void(const runtime::CheckpointInfo&, SavedState&)>;
+  struct Restored {
+    runtime::CheckpointInfo info;
+    bool is_saved = true;  ///< It is on the disk, or on its way there.
+  };
+
+  /// Gives `load` the latest state, and an earlier one if any rank finds that damaged. If `load`
+  /// throws InputError on any rank, or the checkpoints cannot be read, all throw it and no file has
+  /// changed.
+  std::optional<Restored> restore(const Load& load);
+
+  /// Whether a snapshot could be taken without waiting, into memory that outlives this rank.
+  bool can_snapshot();
+
+  /// If a parameter is not finite on any rank, nothing is kept, and all ranks return something: its
+  /// key where it is not, and else an empty string.
+  std::optional<std::string> take_snapshot(const std::vector<HeldTensor>& state,
+                                           const runtime::CheckpointInfo& info, bool is_for_disk);
+
+  /// Waits for the saves that are under way. Returns the step of the latest checkpoint that is
+  /// known to be on the disk, or 0.
+  std::int64_t wait_for_disk();
+
+ private:
+  struct Offer;
+
+  void open(const fs::path& folder, std::int64_t keep, const runtime::SnapshotClient::Place& place,
+            const std::string& address);
+  bool can_restore_from_memory() const;
+  Restored restore_from_memory(const Load& load);
+  std::optional<Restored> restore_from_disk(const Load& load);
+  std::unique_ptr<runtime::CheckpointFiles> files_of(const Offer& offer) const;
+  void refuse_if_any_are_missing(const std::vector<std::string>& complaints) const;
+  std::optional<std::string> load_together(const std::function<void()>& load) const;
+
+  Group group_;
+  std::unique_ptr<runtime::Channel> channel_;
+  bool has_agent_ = false;
+  Peers peers_;
+  std::optional<runtime::SnapshotClient> client_;
+  runtime::SnapshotClient::Home home_;
+  std::int64_t restored_from_disk_ = 0;
+  bool has_warned_of_memory_ = false;
+};
+
+}  // namespace dtrain::detail
