@@ -1,9 +1,7 @@
 # The parts of the library that need no LibTorch: file formats and logs.
 dtrain_library(dtrain_formats
-  dtrain/formats/array.cpp
-  dtrain/formats/checkpoint_folder.cpp
+  dtrain/formats/array_files.cpp
   dtrain/formats/image.cpp
-  dtrain/formats/safetensors_header.cpp
   dtrain/formats/tensorboard.cpp
   dtrain/log/logger.cpp
   dtrain/log/metrics_log.cpp)
@@ -30,15 +28,15 @@ function(dtrain_add_folder folder)
   set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${folder})
 endfunction()
 
-dtrain_add_folder(checkpoint archive checkpointer safetensors snapshot_memory state_dict training_state)
-dtrain_add_folder(data arrays cifar10 dataset generated idx image_folder loader npy sampler transform)
+dtrain_add_folder(checkpoint checkpointer loss_watch safetensors saved_state share state_dict storage training_state)
+dtrain_add_folder(data arrays cifar10 dataset fingerprint generated idx image_folder loader npy sampler transform)
 dtrain_add_folder(distributed backend collectives ddp gradient_reducer group shards shared_memory_backend shared_memory_setup)
 dtrain_add_folder(metrics evaluate metric)
 dtrain_add_folder(models layer_stack models resnet torchscript vit)
 dtrain_add_folder(nn batch_norm momentum_teacher norm_passes self_distillation sync_batch_norm)
 dtrain_add_folder(optim mixed_precision optimizer schedule state zero)
 dtrain_add_folder(runtime crash_handler fork liveness rank_main stop_signals threads)
-dtrain_add_folder(train folds learner objective progress reporter settings trainer)
+dtrain_add_folder(train data_guard folds learner objective progress reporter settings torchscript_source trainer)
 
 # Inner loops. Without contraction, every instruction set rounds alike.
 set(kernels dtrain/nn/norm_kernels.cpp dtrain/shared_memory/algorithms.cpp dtrain/shared_memory/reduce.cpp dtrain/shared_memory/segment.cpp)
@@ -73,9 +71,10 @@ function(dtrain_torch_executable target)
   target_precompile_headers(${target} REUSE_FROM dtrain_train)
 endfunction()
 
-dtrain_torch_executable(dtrain-worker main.cpp probe.cpp)
+dtrain_torch_executable(dtrain-worker arguments.cpp main.cpp probe.cpp)
+set_source_files_properties(arguments.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
 target_compile_definitions(dtrain-worker PRIVATE DTRAIN_VERSION="${PROJECT_VERSION}" DTRAIN_HAS_NCCL=$<BOOL:${DTRAIN_NCCL_HEADERS}>)
-target_link_libraries(dtrain-worker PRIVATE dtrain_runtime)
+target_link_libraries(dtrain-worker PRIVATE dtrain_runtime CLI11::CLI11)
 target_link_options(dtrain-worker PRIVATE -rdynamic)  # names in the stack of a crash
 
 if(DTRAIN_BUILD_TESTS)

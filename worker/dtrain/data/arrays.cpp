@@ -1,5 +1,6 @@
 #include <ATen/ATen.h>
 
+#include "dtrain/data/fingerprint.h"
 #include "dtrain/data/readers.h"
 #include "dtrain/formats/array.h"
 #include "dtrain/text.h"
@@ -54,8 +55,8 @@ DataSplits splits_from_arrays(LabelledArrays train, LabelledArrays test) {
                     c10::str("has images of the shape ", test.inputs.sizes().slice(1),
                              ", but the training images are ", train.inputs.sizes().slice(1)));
   }
-  return {TensorDataset(train.inputs, train.labels), TensorDataset(test.inputs, test.labels),
-          std::max(train_classes, test_classes)};
+  return {identified_dataset(train.inputs, train.labels),
+          identified_dataset(test.inputs, test.labels), std::max(train_classes, test_classes)};
 }
 
 }  // namespace dtrain::detail

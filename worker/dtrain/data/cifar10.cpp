@@ -1,4 +1,5 @@
 #include "dtrain/checkpoint/safetensors.h"
+#include "dtrain/data/fingerprint.h"
 #include "dtrain/data/readers.h"
 #include "dtrain/formats/array.h"
 #include "dtrain/text.h"
@@ -26,7 +27,7 @@ at::Tensor read_cifar_records(const fs::path& file) {
   return records;
 }
 
-TensorDataset read_cifar_split(const std::vector<fs::path>& files) {
+Dataset read_cifar_split(const std::vector<fs::path>& files) {
   std::vector<at::Tensor> images;
   std::vector<at::Tensor> labels;
   for (const fs::path& file : files) {
@@ -34,7 +35,7 @@ TensorDataset read_cifar_split(const std::vector<fs::path>& files) {
     images.push_back(records.slice(1, 1));
     labels.push_back(records.select(1, 0));
   }
-  return {at::cat(images).view({-1, 3, 32, 32}), at::cat(labels)};
+  return detail::identified_dataset(at::cat(images).view({-1, 3, 32, 32}), at::cat(labels));
 }
 
 }  // namespace

@@ -46,6 +46,12 @@ Dataset Dataset::with(Transform transform) const {
   return transformed;
 }
 
+Dataset Dataset::identified_as(DataIdentity identity) const {
+  Dataset identified = *this;
+  identified.identity_ = std::make_shared<const DataIdentity>(std::move(identity));
+  return identified;
+}
+
 TensorDataset::TensorDataset(const at::Tensor& inputs, const at::Tensor& targets)
     : Dataset(count_rows(inputs, targets), inputs.sizes().slice(inputs.dim() > 0 ? 1 : 0).vec(),
               [inputs, targets](const at::Tensor& indices) {

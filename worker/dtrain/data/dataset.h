@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -14,6 +15,12 @@ namespace dtrain {
 struct Batch {
   at::Tensor inputs;   ///< float32, one row per sample.
   at::Tensor targets;  ///< int64 class indices.
+};
+
+/// What tells one data set from another when a run is resumed.
+struct DataIdentity {
+  std::uint32_t fingerprint = 0;
+  std::vector<std::string> class_names;  ///< By number, where the data names them.
 };
 
 /// Labelled samples, read a batch at a time. Copies are cheap, and threads may share one.
@@ -38,11 +45,16 @@ class Dataset {
   /// With `transform` in place of its own. Throws InputError if that does not fit the samples.
   Dataset with(Transform transform) const;
 
+  /// The readers of files set this. A subset or a transform does not change it.
+  const DataIdentity& identity() const { return *identity_; }
+  Dataset identified_as(DataIdentity identity) const;
+
  private:
   std::int64_t size_;
   std::vector<std::int64_t> stored_shape_;
   Reader reader_;
   Transform transform_;
+  std::shared_ptr<const DataIdentity> identity_ = std::make_shared<const DataIdentity>();
 };
 
 /// Samples that are held in memory, or mapped into it. `inputs` has a row for each.

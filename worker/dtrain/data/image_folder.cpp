@@ -3,7 +3,9 @@
 
 #include <ATen/ATen.h>
 
+#include "dtrain/data/fingerprint.h"
 #include "dtrain/data/readers.h"
+#include "dtrain/error.h"
 #include "dtrain/formats/array.h"
 #include "dtrain/formats/image.h"
 #include "dtrain/text.h"
@@ -89,6 +91,25 @@ Dataset read_lazily(std::vector<LabelledFile> listed, const std::vector<std::int
       }};
 }
 
+Dataset read_split(const PicturesByClass& split, const PicturesByClass& known, const fs::path& root,
+                   const std::vector<std::int64_t>& shape) {
+  constexpr std::int64_t kPicturesRead = 128;
+  constexpr std::size_t kBytesOfEach = 64 << 10;
+  std::vector<LabelledFile> files = label(split, known, root);
+  std::vector<std::int64_t> labels;
+  std::ranges::transform(files, std::back_inserter(labels), &LabelledFile::label);
+  DataIdentity identity{
+      detail::fingerprint(at::tensor(labels, at::kLong), kPicturesRead, [&](std::int64_t index) {
+        try {
+          return read_file(files[index].path, kBytesOfEach);
+        } catch (const std::system_error& error) {
+          throw InputError(error.what());
+        }
+      })};
+  for (const auto& entry : known) identity.class_names.push_back(entry.first);
+  return read_lazily(std::move(files), shape).identified_as(std::move(identity));
+}
+
 }  // namespace
 
 DataSplits load_image_folder(const fs::path& folder, std::int64_t channels,
@@ -100,8 +121,8 @@ DataSplits load_image_folder(const fs::path& folder, std::int64_t channels,
     size = {first.height, first.width};
   }
   const std::vector<std::int64_t> shape{channels, size.front(), size.back()};
-  return {read_lazily(label(train, train, folder), shape),
-          read_lazily(label(test, train, folder), shape), std::ssize(train)};
+  return {read_split(train, train, folder, shape), read_split(test, train, folder, shape),
+          std::ssize(train)};
 }
 
 }  // namespace dtrain

@@ -67,8 +67,9 @@ void report_folds(const at::Tensor& results, const std::vector<std::string>& nam
 
 }  // namespace
 
-TrainResult cross_validate(const Config& config, const DataSplits& data, const Group& group,
+TrainResult cross_validate(const TrainingJob& job, const DataSplits& data, const Group& group,
                            const fs::path& run_dir) {
+  const Config& config = job.config;
   const std::int64_t folds = *config.folds;
   if (folds > data.train.size())
     throw InputError(strf("'folds' is {}, but there are only {}", folds,
@@ -86,7 +87,7 @@ TrainResult cross_validate(const Config& config, const DataSplits& data, const G
   const at::Tensor results = at::zeros({folds, std::ssize(names) + 1}, at::kDouble);
   for (std::int64_t fold = own_team; fold < folds; fold += teams) {
     TrainResult result =
-        train_once(config, hold_out(config, data, fold), team, run.fold(fold + 1).root(),
+        train_once(job, hold_out(config, data, fold), team, run.fold(fold + 1).root(),
                    strf("fold {}/{}: ", fold + 1, folds));
     if (result.was_stopped) return result;
     if (team.rank() == 0) results[fold].copy_(row_of(result.evaluation, names));

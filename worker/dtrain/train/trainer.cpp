@@ -10,9 +10,11 @@
 #include "dtrain/run_directory.h"
 #include "dtrain/runtime/liveness.h"
 #include "dtrain/text.h"
+#include "dtrain/train/data_guard.h"
 #include "dtrain/train/learner.h"
 #include "dtrain/train/reporter.h"
 #include "dtrain/train/settings.h"
+#include "dtrain/train/torchscript_source.h"
 
 namespace dtrain {
 namespace detail {
@@ -54,36 +56,62 @@ class LossTally {
   double running_ = std::nan("");
 };
 
+/// The config by which the model is built. One that will be restored needs no initial weights.
+Config config_for_model(const TrainingJob& job, bool will_be_restored) {
+  Config config = job.config;
+  config.model.path = job.torchscript;
+  if (will_be_restored) config.model.weights = config.teacher.weights = fs::path();
+  return config;
+}
+
 class Trainer {
  public:
-  Trainer(const Config& config, const DataSplits& data, const Group& group, const fs::path& run_dir)
-      : config_(config),
-        group_(group),
+  Trainer(const TrainingJob& job, const DataSplits& data, const Group& group,
+          const fs::path& run_dir)
+      : group_(group),
         run_(run_dir),
+        checkpoints_(checkpoint_options(job.config, run_dir), group),
+        config_(config_for_model(job, checkpoints_.can_restore())),
         train_samples_(data.train.size()),
-        test_data_(data.test.with(plain_transform(config))),
-        evaluating_(evaluate_options(config, group, data.classes)),
-        loader_(data.train.with(training_transform(config)), loader_options(config, group), group),
-        schedule_(plan_schedule(config, loader_.steps_per_epoch())),
+        test_data_(data.test.with(plain_transform(config_))),
+        evaluating_(evaluate_options(config_, group, data.classes)),
+        loader_(data.train.with(training_transform(config_)), loader_options(config_, group),
+                group),
+        data_guard_(data, /*warns=*/group.rank() == 0),
+        schedule_(plan_schedule(config_, loader_.steps_per_epoch())),
         steps_(std::min(schedule_.total_steps,
-                        config.train.max_steps.value_or(schedule_.total_steps))),
-        learner_({config, data.train.with(plain_transform(config)), data.classes,
+                        config_.train.max_steps.value_or(schedule_.total_steps))),
+        learner_({config_, data.train.with(plain_transform(config_)), data.classes,
                   schedule_.total_steps, group,
-                  sync_batchnorm_group(group, config.ddp.sync_batchnorm_group)}),
-        checkpoints_(checkpoint_options(config, run_dir), group) {
-    learner_.track_in(checkpoints_);
+                  sync_batchnorm_group(group, config_.ddp.sync_batchnorm_group)}) {
     checkpoints_.track("data", loader_);
+    checkpoints_.track("dataset", data_guard_);
+    learner_.track_in(checkpoints_);
     checkpoints_.track("metrics", tally_);
   }
 
-  TrainResult run(const std::string& label) {
-    std::int64_t step = checkpoints_.restore();
-    begin_reporting(step, label);
+  TrainResult run(const std::function<void()>& on_accepted, const std::string& label) {
+    const std::int64_t resumed_step = checkpoints_.restore();
+    on_accepted();
+    begin_reporting(resumed_step, label);
     // A network that learns without labels is judged against what it was at first.
-    if (step == 0 && config_.loss.name != LossName::kCrossEntropy) test();
-    while (step < steps_) {
-      if (!train_step(++step)) return stop(step);
+    if (resumed_step == 0 && config_.loss.name != LossName::kCrossEntropy) test();
+
+    for (std::int64_t step = resumed_step + 1; step <= steps_; ++step) {
+      report_step(step);
+      const LoadedBatch batch = loader_.next();
+      const double rate = config_.optimizer.peak_rate() * schedule_.factor(step - 1);
+      const at::Tensor loss = learner_.learn(batch, step - 1, rate);
+      note_batch(step, batch.shard);
+
+      const bool logs = logs_after(step);
+      const bool tests = tests_after(step, batch.shard);
+      tally_.add(checkpoints_.end_step(step, loss, /*must_check_in=*/logs || tests));
+      if (logs) log_training(rate);
+      const std::optional<Score> score = tests ? score_of(config_, test()) : std::nullopt;
+      if (!checkpoints_.save_if_due(/*must_save=*/tests, score)) return stop(step);
     }
+
     checkpoints_.save();
     // Only a run that was already complete has had no evaluation, and its log has that line.
     if (!evaluation_) evaluation_ = learner_.evaluate(test_data_, evaluating_);
@@ -92,24 +120,18 @@ class Trainer {
   }
 
  private:
-  bool train_step(std::int64_t step) {
-    report_step(step);
-    const LoadedBatch batch = loader_.next();
-    const double rate = config_.optimizer.peak_rate() * schedule_.factor(step - 1);
-    const at::Tensor loss = learner_.learn(batch, step - 1, rate);
-    const std::int64_t epoch = batch.shard.epoch + 1;
-    tally_.expect(batch.shard.batch_size);
-    if (reporter_) reporter_->advance(epoch, step, batch.shard.batch_size);
+  bool logs_after(std::int64_t step) const {
+    return step == 1 || step % config_.train.log_every == 0 || step == steps_;
+  }
 
-    const bool logs = step == 1 || step % config_.train.log_every == 0 || step == steps_;
-    const bool tests =
-        step == steps_ || (batch.shard.ends_epoch && epoch % config_.eval.every_epochs == 0);
-    const auto on_check_in = [&](std::span<const double> losses) {
-      tally_.add(losses);
-      if (logs) log_training(rate);
-      return tests ? score_of(config_, test()) : std::nullopt;
-    };
-    return checkpoints_.after_step(step, {loss, /*check_in=*/logs, /*save=*/tests, on_check_in});
+  bool tests_after(std::int64_t step, const Shard& shard) const {
+    return step == steps_ ||
+           (shard.ends_epoch && (shard.epoch + 1) % config_.eval.every_epochs == 0);
+  }
+
+  void note_batch(std::int64_t step, const Shard& shard) {
+    tally_.expect(shard.batch_size);
+    if (reporter_) reporter_->advance(shard.epoch + 1, step, shard.batch_size);
   }
 
   void log_training(double rate) {
@@ -165,36 +187,49 @@ class Trainer {
     group_.barrier();
   }
 
-  const Config& config_;
   Group group_;
   RunDirectory run_;
+  Checkpointer checkpoints_;
+  Config config_;
   std::int64_t train_samples_;
   Dataset test_data_;
   EvaluateOptions evaluating_;
   DataLoader loader_;
+  DataGuard data_guard_;
   Schedule schedule_;
   std::int64_t steps_;
   Learner learner_;
   LossTally tally_;
-  Checkpointer checkpoints_;
   std::optional<Evaluation> evaluation_;
   std::optional<Reporter> reporter_;
 };
 
 }  // namespace
 
-TrainResult train_once(const Config& config, const DataSplits& data, const Group& group,
+TrainResult train_once(const TrainingJob& job, const DataSplits& data, const Group& group,
                        const fs::path& run_dir, const std::string& label) {
   report_phase(Phase::kStarting);
-  return Trainer(config, data, group, run_dir).run(label);
+  return Trainer(job, data, group, run_dir).run(job.on_accepted, label);
 }
 
 }  // namespace detail
 
 TrainResult train(const Config& config, const DataSplits& data, const Group& group,
                   const fs::path& run_dir) {
-  return config.folds ? detail::cross_validate(config, data, group, run_dir)
-                      : detail::train_once(config, data, group, run_dir, "");
+  return detail::train_run(config, data, group, run_dir, [] {});
+}
+
+TrainResult detail::train_run(const Config& config, const DataSplits& data, const Group& group,
+                              const fs::path& run_dir, const std::function<void()>& on_accepted) {
+  const detail::TorchScriptSource script(config.model, RunDirectory(run_dir), group);
+  bool is_accepted = false;
+  const detail::TrainingJob job{config, script.path(), [&] {
+                                  if (group.rank() != 0 || std::exchange(is_accepted, true)) return;
+                                  script.keep_a_copy();
+                                  on_accepted();
+                                }};
+  return config.folds ? detail::cross_validate(job, data, group, run_dir)
+                      : detail::train_once(job, data, group, run_dir, "");
 }
 
 }  // namespace dtrain

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "dtrain/config/config.h"
 #include "dtrain/data/dataset.h"
 #include "dtrain/distributed/group.h"
@@ -23,12 +25,25 @@ TrainResult train(const Config& config, const DataSplits& data, const Group& gro
                   const fs::path& run_dir);
 
 namespace detail {
+/// `train`, in which `on_accepted` is called once on rank 0, when the config and the data are known
+/// to fit what `run_dir` holds. Until then, and if this throws InputError before, no file there has
+/// changed.
+TrainResult train_run(const Config& config, const DataSplits& data, const Group& group,
+                      const fs::path& run_dir, const std::function<void()>& on_accepted);
+
+struct TrainingJob {
+  const Config& config;
+  fs::path torchscript;  ///< Stands in for `model.path`, which may be gone.
+  std::function<void()> on_accepted;
+};
+
 /// One model, whatever `config.folds` is. `label` begins each line that it prints.
-TrainResult train_once(const Config& config, const DataSplits& data, const Group& group,
+TrainResult train_once(const TrainingJob& job, const DataSplits& data, const Group& group,
                        const fs::path& run_dir, const std::string& label);
 
-TrainResult cross_validate(const Config& config, const DataSplits& data, const Group& group,
+TrainResult cross_validate(const TrainingJob& job, const DataSplits& data, const Group& group,
                            const fs::path& run_dir);
+
 }  // namespace detail
 
 }  // namespace dtrain

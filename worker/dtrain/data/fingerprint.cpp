@@ -1,0 +1,30 @@
+#include "dtrain/data/fingerprint.h"
+
+#include <ATen/ATen.h>
+
+#include "dtrain/tensors.h"
+#include "runtime/checkpoint/checksum.h"
+
+namespace dtrain::detail {
+
+std::uint32_t fingerprint(const at::Tensor& labels, std::int64_t samples_read,
+                          const std::function<std::string(std::int64_t)>& bytes_of) {
+  std::uint32_t sum = runtime::crc32_of(view_of(labels.to(at::kLong).contiguous()));
+  const std::int64_t count = std::min(samples_read, labels.numel());
+  for (std::int64_t i = 0; i < count; ++i)
+    sum = runtime::crc32_of(bytes_of(i * labels.numel() / count), sum);
+  return sum;
+}
+
+Dataset identified_dataset(const at::Tensor& inputs, const at::Tensor& labels) {
+  constexpr std::int64_t kMostBytes = 16 << 20;
+  constexpr std::int64_t kMostSamples = 4096;
+  const TensorDataset data(inputs, labels);
+  const auto sample_bytes = static_cast<std::int64_t>(inputs[0].nbytes());
+  const std::int64_t samples = std::clamp<std::int64_t>(kMostBytes / sample_bytes, 1, kMostSamples);
+  return data.identified_as({fingerprint(labels, samples, [&](std::int64_t index) {
+    return std::string(view_of(inputs[index].contiguous()));
+  })});
+}
+
+}  // namespace dtrain::detail
