@@ -4,23 +4,28 @@ find_package(GTest CONFIG REQUIRED)
 set(unoptimised -O0)
 
 dtrain_executable(unit-tests
+  unit/agent_test.cpp
   unit/arguments_test.cpp
   unit/blame_test.cpp
+  unit/checkpoint_test.cpp
   unit/config_test.cpp
   unit/hosts_test.cpp
+  unit/keeper_test.cpp
   unit/launch_syntax_test.cpp
   unit/ledger_test.cpp
   unit/line_merger_test.cpp
   unit/rendezvous_test.cpp
+  unit/member_test.cpp
   unit/numa_test.cpp
   unit/observe_test.cpp
   unit/rank_plan_test.cpp
-  unit/scenario_test.cpp
   unit/authenticator_test.cpp
   unit/simulation_test.cpp
+  unit/snapshot_test.cpp
   unit/store_protocol_test.cpp
   unit/store_server_test.cpp
   unit/store_state_test.cpp
+  unit/supervisor_test.cpp
   unit/text_test.cpp
   unit/wire_test.cpp)
 target_link_libraries(unit-tests PRIVATE dtrain_policy dtrain_store GTest::gmock_main)
@@ -32,9 +37,12 @@ add_test(NAME unit COMMAND unit-tests --gtest_brief=1)
 dtrain_executable(store-load ${PROJECT_SOURCE_DIR}/scripts/benchmarks/store_load.cpp)
 target_link_libraries(store-load PRIVATE dtrain_store)
 
-add_library(slow-disk MODULE e2e/programs/slow_disk.cpp)
-dtrain_compile_options(slow-disk)
-set_target_properties(slow-disk PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+foreach(kind IN ITEMS slow failing)
+  add_library(${kind}-disk MODULE e2e/programs/${kind}_disk.cpp)
+  dtrain_compile_options(${kind}-disk)
+  target_link_libraries(${kind}-disk PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(${kind}-disk PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endforeach()
 
 if(DTRAIN_BUILD_WORKER)
   dtrain_torch_executable(library-tests
@@ -56,6 +64,7 @@ if(DTRAIN_BUILD_WORKER)
   dtrain_torch_executable(parallel-program worker/parallel_program.cpp)
   target_link_libraries(parallel-program PRIVATE dtrain::parallel)
   dtrain_torch_executable(all-reduce-load ${PROJECT_SOURCE_DIR}/scripts/benchmarks/all_reduce_load.cpp)
+  dtrain_torch_executable(checkpoint-load ${PROJECT_SOURCE_DIR}/scripts/benchmarks/checkpoint_load.cpp)
 
   # Every rank runs every test, so the tests are free to use collectives.
   add_test(NAME library-alone COMMAND library-tests --gtest_brief=1 --gtest_filter=-TcpStoreClient.*)
