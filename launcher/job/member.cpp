@@ -155,7 +155,7 @@ class Member {
       if (has_own) record_.emplace(job_, [this](const std::string& message) { say(message); });
       job_.paths = record_ ? record_->paths() : guest_paths(job_, welcome.run);
     } catch (const InputError& error) {
-      return core_.on_broken(error.what(), kExitBadInput);
+      return core_.on_broken(error.what(), kExitBadInput, Clock::now());
     }
     admission_.emplace(record_ && record_->earlier().exist, job_.kind == Job::Kind::kWorker);
     // The run directory's copy may not be on this machine, or may name another data path.
@@ -167,7 +167,7 @@ class Member {
                    Reach{ends.peer, dial_.port, ends.local},
                    Agent::Callbacks{[this](const NodeReport& report) { on_report(report); },
                                     [this](const std::string& reason) {
-                                      core_.on_broken(reason, EXIT_FAILURE);
+                                      core_.on_broken(reason, EXIT_FAILURE, Clock::now());
                                       act();
                                     }});
   }

@@ -77,7 +77,9 @@ void Core::on_report(const NodeReport& report) {
   if (!has_ended_) send(report);
 }
 
-void Core::on_broken(const std::string& reason, int exit_code) {
+void Core::on_broken(const std::string& reason, int exit_code, Time now) {
+  // The keeper ends by itself when the lease runs out, and may be the first to notice.
+  if (lease_ && now >= lease_->expiry()) on_tick(now);
   if (has_ended_) return;
   send(protocol::Broken{reason});
   give_up(exit_code == kExitBadInput ? reason : "this node is lost: " + reason, exit_code);

@@ -56,7 +56,7 @@ class Core {
   void on_closed(const std::string& reason, bool is_final);
 
   void on_report(const NodeReport& report);
-  void on_broken(const std::string& reason, int exit_code);
+  void on_broken(const std::string& reason, int exit_code, Time now);
   void on_interrupt(int signal, Time now);
 
   void on_tick(Time now);

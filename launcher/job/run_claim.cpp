@@ -90,8 +90,9 @@ RunClaim claim_run(const Job& job) {
   return {RunDirectory(root)};
 }
 
-void check_hosts_directory(const RunReference& run, const JobRequest& request) {
-  if (run.directory.empty()) return;
+std::optional<std::string> check_hosts_directory(const RunReference& run,
+                                                 const JobRequest& request) {
+  if (run.directory.empty()) return std::nullopt;
   const RunDirectory here(run.directory);
   const bool is_first_host = !request.host_name.empty() && request.rendezvous.node_rank == 0;
   try {
@@ -103,8 +104,9 @@ void check_hosts_directory(const RunReference& run, const JobRequest& request) {
           strf("its own {} holds another run; move that away, or name another --run-dir",
                in_quotes(run.directory)));
     }
-    if (is_first_host && request.target.empty() && (run.is_resumed || run.may_adopt))
-      here.check_resuming_loses_nothing(request.saves_checkpoints);
+    const bool resumes =
+        is_first_host && request.target.empty() && (run.is_resumed || run.may_adopt);
+    return resumes ? here.check_resuming_loses_nothing(request.saves_checkpoints) : std::nullopt;
   } catch (const std::system_error& error) {
     throw InputError(error.what());
   }

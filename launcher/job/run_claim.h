@@ -39,7 +39,9 @@ RunClaim claim_run(const Job& job);
 
 /// Throws InputError unless what this host has at the path of the coordinator's run directory
 /// belongs to that run, and can be resumed. With `may_adopt`, the first host's run is accepted.
-void check_hosts_directory(const RunReference& run, const JobRequest& request);
+/// Returns what to tell the user, if anything.
+std::optional<std::string> check_hosts_directory(const RunReference& run,
+                                                 const JobRequest& request);
 
 /// Makes that directory, and marks it as that run's. Throws InputError.
 void mark_hosts_directory(const RunReference& run);

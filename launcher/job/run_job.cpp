@@ -29,8 +29,9 @@ Job check_host(const AgentSpec& spec) {
   if (const fs::path& data = spec.request.data_path; !data.empty() && !fs::exists(data, ignored)) {
     problems.push_back(strf("it has no data path {}", in_quotes(data.native())));
   }
+  std::optional<std::string> note;
   try {
-    check_hosts_directory(spec.run, spec.request);
+    note = check_hosts_directory(spec.run, spec.request);
   } catch (const InputError& error) {
     problems.emplace_back(error.what());
   }
@@ -49,6 +50,7 @@ Job check_host(const AgentSpec& spec) {
     problems.emplace_back(error.what());
   }
   if (!problems.empty()) throw InputError(join(problems, "\n"));
+  if (note) job.notes.push_back(*note);
   return job;
 }
 

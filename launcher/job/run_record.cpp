@@ -63,11 +63,12 @@ Json to_json(const Accounts& accounts) {
                         {"seconds_lost", rounded(seconds)}});
   }
   const auto& useful = accounts.useful_seconds;
-  return {{"wall_seconds", rounded(accounts.wall_seconds)},
-          {"useful_seconds", rounded(useful)},
-          {"goodput", useful ? rounded(*useful / accounts.wall_seconds) : Json()},
-          {"saving_seconds", rounded(accounts.saving_seconds)},
-          {"failures", failures}};
+  Json fields{{"wall_seconds", rounded(accounts.wall_seconds)},
+              {"useful_seconds", rounded(useful)},
+              {"goodput", useful ? rounded(*useful / accounts.wall_seconds) : Json()},
+              {"failures", failures}};
+  if (accounts.saving_seconds) fields["saving_seconds"] = rounded(accounts.saving_seconds);
+  return fields;
 }
 
 std::string resume_command(const Job& job, const fs::path& root) {
@@ -110,6 +111,7 @@ RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> war
       config_yaml_(job.request.config_yaml),
       command_yaml_(job.request.command_yaml),
       resume_command_(resume_command(job, paths_.run_dir)),
+      has_state_(job.request.target.empty()),
       warn_(std::move(warn)),
       own_error_file_(value_of(job.machine.environment, kErrorFileVariable)) {
   try {
@@ -194,6 +196,7 @@ void RunRecord::withdraw() {
 }
 
 void RunRecord::append(const Record& record) {
+  has_state_ = has_state_ || record.event == "checkpoint_saved";
   Json line{{"event", record.event}, {"attempt", record.attempt}};
   for (const auto& field : record.fields) {
     std::visit([&](const auto& value) { line[field.first] = value; }, field.second);
@@ -235,7 +238,7 @@ void RunRecord::write(const fs::path& file, std::string_view content) const {
 }
 
 std::string RunRecord::how_to_resume() const {
-  return resume_command_.empty() ? "" : "to go on: " + resume_command_;
+  return resume_command_.empty() || !has_state_ ? "" : "to go on: " + resume_command_;
 }
 
 void RunRecord::remove_if_temporary() const {

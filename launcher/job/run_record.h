@@ -42,7 +42,8 @@ class RunRecord {
   void write_summary(const Verdict& verdict);
   void remove_if_temporary() const;
 
-  /// A line that ends in the command which continues the run. Empty if the run has no record of it.
+  /// A line that ends in the command which continues the run. Empty for a script or program, unless
+  /// it is known to have saved something.
   std::string how_to_resume() const;
 
  private:
@@ -56,6 +57,7 @@ class RunRecord {
   std::string config_yaml_;
   std::optional<std::string> command_yaml_;
   std::string resume_command_;
+  bool has_state_;
   std::function<void(const std::string&)> warn_;
   std::optional<JsonLines> events_;
   fs::path own_error_file_;

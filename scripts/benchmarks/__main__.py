@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import chart, launch, recovery, rendezvous, restart, scaling, step, store
+from benchmarks import chart, checkpoints, launch, recovery, rendezvous, restart, scaling, step, store
 from benchmarks.measure import Row
 
 BENCHMARKS: dict[str, Callable[[int], Iterator[Row]]] = {
@@ -20,7 +20,8 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Row]]] = {
     "fashion": step.run_fashion,
     "restart": restart.run,
     "recovery": recovery.run,
-    "checkpoints": recovery.run_checkpoints,
+    "checkpoints": checkpoints.run,
+    "stalls": checkpoints.run_stalls,
     "scaling": scaling.run,
     "rendezvous": rendezvous.run,
     "store": store.run,
@@ -36,7 +37,7 @@ def main() -> int:
 
     cores = len(os.sched_getaffinity(0))
     print(f"Median (range) of {arguments.rounds} interleaved rounds on {cores} cores.\n")
-    print("| Work | dtrain | Peer | Ratio | Target |\n|---|---|---|---|---|")
+    print("| Work | dtrain | Beside | Ratio | Target |\n|---|---|---|---|---|")
     rows = []
     for name in arguments.names or BENCHMARKS:
         for row in BENCHMARKS[name](arguments.rounds):

@@ -43,6 +43,6 @@ def mebibytes(launcher: list[str]) -> float:
 
 def run(rounds: int) -> Iterator[Row]:
     times = interleave(rounds, lambda: milliseconds(DTRAIN), lambda: milliseconds(TORCHRUN))
-    yield Row(f"launch {RANKS} x `true`", "ms", 100, *times)
+    yield Row(f"Launching {RANKS} ranks that exit at once", "ms", 100, *times)
     sizes = interleave(rounds, lambda: mebibytes(DTRAIN), lambda: mebibytes(TORCHRUN))
-    yield Row(f"launcher memory, {RANKS} ranks", "MiB", 20, *sizes)
+    yield Row(f"Memory of the launcher, with {RANKS} ranks", "MiB", 20, *sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 import statistics
 import sys
@@ -18,23 +19,33 @@ ENVIRONMENT = {**os.environ, "PYTHON_EXEC": sys.executable, "GLOO_SOCKET_IFNAME"
 Result = TypeVar("Result")
 
 
+class Kind(enum.Enum):
+    BESIDE_PYTORCH = "how many times better than PyTorch or torchrun"
+    BESIDE_OURSELVES = "how many times better than another way of running dtrain"
+    COST = "the cost as a multiple of the other figure"
+
+
 @dataclass(frozen=True)
 class Row:
-    """A comparison in which less is better."""
+    """Two measurements, of which less is better. For a cost the target is the most that is allowed."""
 
     work: str
     unit: str
     target: float | None
     ours: list[float]
     theirs: list[float]
+    kind: Kind = Kind.BESIDE_PYTORCH
 
     @property
     def ratio(self) -> float:
-        return statistics.median(self.theirs) / statistics.median(self.ours)
+        ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
+        return ours / theirs if self.kind is Kind.COST else theirs / ours
 
     @property
     def meets_target(self) -> bool:
-        return self.target is None or self.ratio >= self.target
+        if self.target is None:
+            return True
+        return self.ratio <= self.target if self.kind is Kind.COST else self.ratio >= self.target
 
     def _cell(self, values: list[float]) -> str:
         digits = 2 if min(values) < 10 else 1 if min(values) < 100 else 0
@@ -45,7 +56,8 @@ class Row:
 
     def __str__(self) -> str:
         verdict = "met" if self.meets_target else "MISSED"
-        target = f"{self.target:g}x, {verdict}" if self.target else ""
+        bound = "at most" if self.kind is Kind.COST else "at least"
+        target = f"{bound} {self.target:g}x, {verdict}" if self.target else ""
         cells = [
             self.work,
             self._cell(self.ours),

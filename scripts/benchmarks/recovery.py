@@ -1,4 +1,4 @@
-"""What failures and checkpoints cost a `convnet` job."""
+"""What failures cost a `convnet` job."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.measure import TORCHRUN, Row, interleave
-from benchmarks.training import Job, json_lines, ours, running, step_time, theirs
+from benchmarks.measure import TORCHRUN, Kind, Row, interleave
+from benchmarks.training import Job, json_lines, ours, running, theirs
 
 ENDLESS = 10**6
 OURS = ours("convnet", ENDLESS, "--max-restarts=99", "train.log_every=1")
@@ -86,7 +86,7 @@ def run(rounds: int) -> Iterator[Row]:
     times = interleave(
         rounds, lambda: milliseconds_to_next_step(OURS), lambda: milliseconds_to_next_step(THEIRS)
     )
-    yield Row("SIGKILL to next step, `convnet`", "ms", 15, *times)
+    yield Row("Kill to next step, C++ `convnet` beside Python under torchrun", "ms", 15, *times)
 
     sides = interleave(
         rounds,
@@ -100,17 +100,8 @@ def run(rounds: int) -> Iterator[Row]:
         [one.milliseconds_per_step() for one in side] for side in sides
     )
     calm = [killed.milliseconds_per_calm_step() for killed in sides[0]]
-    yield Row("step with a kill every 5 s (peer: unbroken)", "ms", 0.9, own_killed, own)
-    yield Row("the same (peer: its own steps between kills)", "ms", 0.9, own_killed, calm)
-    yield Row("torchrun with a kill every 5 s (peer: unbroken)", "ms", None, their_killed, their)
-
-
-def run_checkpoints(rounds: int) -> Iterator[Row]:
-    command = ours("convnet", 1000, "--max-restarts=1", "eval.every_epochs=1")
-    times = interleave(
-        rounds,
-        lambda: step_time(command),
-        lambda: step_time([*command, "checkpoint.enabled=false"]),
-        warm_up=False,
-    )
-    yield Row("`convnet` step with checkpoints (peer: without)", "ms", 0.98, *times)
+    killed = "C++ `convnet` step with a kill every 5 s"
+    yield Row(f"{killed}, beside an unbroken job", "ms", 0.9, own_killed, own, Kind.BESIDE_OURSELVES)
+    yield Row(f"{killed}, beside its steps between kills", "ms", 0.9, own_killed, calm, Kind.BESIDE_OURSELVES)
+    work = "Python step under torchrun with a kill every 5 s, beside an unbroken job"
+    yield Row(work, "ms", None, their_killed, their, Kind.COST)

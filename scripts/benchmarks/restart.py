@@ -45,4 +45,4 @@ def milliseconds(launcher: list[str]) -> float:
 def run(rounds: int) -> Iterator[Row]:
     forking = [*DTRAIN, "--start-method=fork"]
     times = interleave(rounds, lambda: milliseconds(forking), lambda: milliseconds(TORCHRUN))
-    yield Row("SIGKILL to next step, Python DDP", "ms", 10, *times)
+    yield Row("Kill to next step, Python DDP with `--start-method fork`", "ms", 10, *times)

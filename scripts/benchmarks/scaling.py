@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import psutil
 
-from benchmarks.measure import DTRAIN, ENVIRONMENT, TORCHRUN, Row, interleave
+from benchmarks.measure import DTRAIN, ENVIRONMENT, TORCHRUN, Kind, Row, interleave
 from benchmarks.training import ours
 
 
@@ -50,9 +50,9 @@ def tenfold(rounds: int, work: str, command: Callable[[int], list[str]]) -> Iter
     large, small = interleave(
         rounds, lambda: cost(command(10)), lambda: cost(command(1)), warm_up=False
     )
-    for index, unit in enumerate(("ms", "MiB")):
+    for index, (what, unit) in enumerate((("time", "ms"), ("memory", "MiB"))):
         sides = [[one[index] for one in side] for side in (large, small)]
-        yield Row(f"10 times the {work} (peer: once)", unit, 0.09, *sides)
+        yield Row(f"{work}: {what}", unit, 11, sides[0], sides[1], Kind.COST)
 
 
 def idle_cpu_milliseconds(launcher: list[str]) -> float:
@@ -80,6 +80,6 @@ def run(rounds: int) -> Iterator[Row]:
         lambda: idle_cpu_milliseconds(TORCHRUN),
         warm_up=False,
     )
-    yield Row("launcher's CPU time in 2 idle seconds", "ms", 10, *times)
-    for work, command in (("ranks", ranks), ("log volume", log_volume), ("data", data)):
+    yield Row("CPU time of the launcher in 2 idle seconds", "ms", 10, *times)
+    for work, command in (("500 ranks beside 50", ranks), ("40 million lines of output beside 4 million", log_volume), ("128,000 samples beside 12,800", data)):
         yield from tenfold(rounds, work, command)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measure import DTRAIN, ENVIRONMENT, ROOT, Row, interleave
+from benchmarks.measure import DTRAIN, ENVIRONMENT, ROOT, Kind, Row, interleave
 from benchmarks.training import RECIPE, RUN, THEIR_TUNED, ours, running, step_time, theirs
 
 
@@ -40,12 +40,12 @@ def compare_steps(
     if model == "mlp":
         sides.append(lambda: without_communication(model, steps))
     own, default, tuned, from_outside, *alone = interleave(rounds, *sides, warm_up=False)
-    yield Row(f"`{model}` step, default DDP", "ms", targets[0], own, default)
-    yield Row(f"`{model}` step, tuned DDP", "ms", targets[1], own, tuned)
+    yield Row(f"C++ `{model}` step, beside default DDP", "ms", targets[0], own, default)
+    yield Row(f"C++ `{model}` step, beside tuned DDP", "ms", targets[1], own, tuned)
     for times in alone:
-        yield Row(f"`{model}` step (peer: ours without communication)", "ms", 0.87, own, times)
+        yield Row(f"C++ `{model}` step, beside the same without communication", "ms", 0.87, own, times, Kind.BESIDE_OURSELVES)
     yield Row(
-        f"`{model}` step of the default script under `--tune`", "ms", None, from_outside, default
+        f"Python `{model}` step with `--tune`, beside torchrun", "ms", None, from_outside, default
     )
 
 
@@ -75,7 +75,7 @@ def run_resnet(rounds: int) -> Iterator[Row]:
         times = interleave(
             rounds, lambda: step_time(own), lambda: step_time(tuned, THEIR_TUNED), warm_up=False
         )
-    yield Row("`resnet18` step on 32x32, tuned DDP", "ms", 1, *times)
+    yield Row("C++ `resnet18` step on 32x32 images, beside tuned DDP", "ms", 1, *times)
 
 
 def all_reduce_milliseconds(backend: str, mebibytes: int) -> float:
@@ -95,13 +95,15 @@ def run_all_reduce(rounds: int) -> Iterator[Row]:
             functools.partial(all_reduce_milliseconds, name, mebibytes) for name in ("auto", "gloo")
         ]
         yield Row(
-            f"all-reduce of {mebibytes} MiB (peer: Gloo)", "ms", target, *interleave(rounds, *sides)
+            f"C++ all-reduce of {mebibytes} MiB, beside Gloo", "ms", target, *interleave(rounds, *sides)
         )
     sides = [
         functools.partial(step_time, ours("mlp", 150, f"ddp.backend={name}", ranks=8))
         for name in ("auto", "gloo")
     ]
-    yield Row("`mlp` step on 8 ranks (peer: ours over Gloo)", "ms", 1, *interleave(rounds, *sides))
+    shared, gloo = interleave(rounds, *sides)
+    work = "C++ `mlp` step on 8 ranks, beside the same over Gloo"
+    yield Row(work, "ms", 1, shared, gloo, Kind.BESIDE_OURSELVES)
 
 
 def seconds_to_end(command: list[str], least_accuracy: float | None = None) -> float:
@@ -122,7 +124,7 @@ def run_one_step(rounds: int) -> Iterator[Row]:
         own = ours("mlp", 1, "data.format=npy", f"data.path={name}")
         peer = theirs("mlp", 1, data=Path(name))
         times = interleave(rounds, lambda: seconds_to_end(own), lambda: seconds_to_end(peer))
-    yield Row("launch, one step, exit", "s", 8, *times)
+    yield Row("Launch, one step and exit, C++ beside default DDP", "s", 8, *times)
 
 
 def run_fashion(rounds: int) -> Iterator[Row]:
@@ -131,4 +133,4 @@ def run_fashion(rounds: int) -> Iterator[Row]:
     times = interleave(
         rounds, lambda: seconds_to_end(own, 0.91), lambda: seconds_to_end(peer, 0.91), warm_up=False
     )
-    yield Row("command to 91% on Fashion-MNIST", "s", 2, *times)
+    yield Row("Fashion-MNIST to 91%, C++ beside default DDP", "s", 2, *times)

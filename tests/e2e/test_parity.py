@@ -6,9 +6,10 @@ import statistics
 
 import pytest
 import torch
+from checkpoints import checkpoint_of, read_checkpoint
 from harness import ROOT
 from reference import SGD, batches, largest_difference, make_model, read_split, weights
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn, optim
 from torch.nn.functional import cross_entropy
 
@@ -96,7 +97,7 @@ def test_a_learned_loss_is_synchronised_clipped_and_optimised(launch, config, da
         before_step=lambda: nn.utils.clip_grad_norm_(parameters, 0.1),
     )
     assert largest_difference(weights(job), expected) < 1e-6
-    learned = load_file(job.run_dir / "checkpoints/step-00000006/loss.safetensors")
+    learned = read_checkpoint(checkpoint_of(job, 6), "loss")
     assert learned["log_temperature"].item() == pytest.approx(log_temperature.item(), rel=1e-3)
     assert log_temperature != 0
 
@@ -144,7 +145,7 @@ def test_an_overflowing_step_is_skipped_on_every_rank(launch, config, start_from
     overrides += ["train={precision: fp16, max_steps: 1}", "data.std=0.01"]
     job = launch(3, config, *overrides, "optimizer.zero=true", "ddp.sharded=true").finish()
     assert largest_difference(weights(job), model.state_dict()) == 0
-    assert load_file(job.run_dir / "checkpoints/step-00000001/scaler.safetensors")["scale"] == 2**15
+    assert read_checkpoint(checkpoint_of(job, 1), "scaler")["scale"] == 2**15
 
 
 class Scripted(nn.Module):

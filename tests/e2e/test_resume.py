@@ -4,11 +4,11 @@ import json
 import shlex
 import shutil
 import signal
-import zlib
 
 import numpy as np
 import pytest
 import torch
+from checkpoints import checkpoint_of, content_of, is_intact, read_checkpoint, saved_steps
 from harness import DTRAIN, ROOT, SLOW_DISK, SMOKE, WORKER, free_port
 from reference import largest_difference, make_model, weights
 from safetensors.torch import load_file
@@ -21,12 +21,6 @@ ENDLESS = [SMOKE, "train.epochs=100000", "eval.every_epochs=100000", "train.log_
 @pytest.fixture
 def resume(launch):
     return lambda job, ranks, *arguments: launch(ranks, "--resume", *arguments, run_dir=job.run_dir)
-
-
-def saved_steps(job):
-    return sorted(
-        int(path.name[5:]) for path in job.run_dir.glob("checkpoints/step-" + "[0-9]" * 8)
-    )
 
 
 def logged(job):
@@ -72,26 +66,45 @@ def test_zero_state_is_resharded_for_another_rank_count(launch, resume, config, 
 
 
 def test_python_reads_a_checkpoint_as_documented(launch, config):
-    folder = (
-        launch(3, config, ADAM, "model.name=convnet").finish().run_dir / "checkpoints/step-00000016"
+    job, unsharded = (
+        launch(3, config, ADAM, "model.name=convnet", f"optimizer.zero={zero}")
+        for zero in (True, False)
     )
+    folder = checkpoint_of(job.finish(), 16)
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["step"], manifest["world_size"]) == (1, 16, 3)
-    for name, entry in manifest["files"].items():
-        assert f"{zlib.crc32((folder / name).read_bytes()):08x}" == entry["crc32"]
-    model = make_model("convnet", side=12, classes=4)
-    model.load_state_dict(load_file(folder / "model.safetensors"))
-    state = load_file(folder / "optimizer.safetensors")
-    for name, parameter in model.named_parameters():
+    assert (manifest["format_version"], manifest["step"], manifest["world_size"]) == (2, 16, 3)
+    assert is_intact(folder)
+    assert largest_difference(read_checkpoint(folder, "model"), weights(job)) == 0
+    state = read_checkpoint(folder, "optimizer")
+    for name, parameter in make_model("convnet", side=12, classes=4).named_parameters():
         assert state[f"model.{name}.exp_avg_sq"].shape == parameter.shape
-    assert "2/model/bn1.running_mean" in load_file(folder / "ranks.safetensors")
+    whole = read_checkpoint(checkpoint_of(unsharded.finish(), 16), "optimizer")
+    assert largest_difference(state, whole) == 0
+    assert "2/model/bn1.running_mean" in read_checkpoint(folder, "ranks")
 
 
-def test_the_fixture_of_format_1_resumes(start, launch, tmp_path):
-    run = shutil.copytree(ROOT / "tests" / "fixtures" / "checkpoint-v1", tmp_path / "old")
-    job = start(DTRAIN, "launch", "--resume", run, "train.max_steps=9", run_dir=run).finish()
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_fixture_of_each_format_resumes(start, launch, tmp_path, version, ranks):
+    fixture = ROOT / "tests" / "fixtures" / f"checkpoint-v{version}"
+    run = shutil.copytree(fixture, tmp_path / "old", symlinks=True)
+    arguments = [f"--nproc-per-node={ranks}", "train.max_steps=9"]
+    job = start(DTRAIN, "launch", "--resume", run, *arguments, run_dir=run).finish()
     assert "resuming after step 5" in job.stdout
-    assert largest_difference(weights(job), weights(launch(2, run / "config.yaml").finish())) < 1e-5
+    if ranks == 2:  # with dropout and BatchNorm, another count gives other weights
+        unbroken = launch(2, run / "config.yaml").finish()
+        assert largest_difference(weights(job), weights(unbroken)) < 1e-5
+
+
+def test_damage_to_format_1_is_noticed(start, tmp_path):
+    run = shutil.copytree(ROOT / "tests" / "fixtures" / "checkpoint-v1", tmp_path / "old")
+    flip_a_bit(run / "checkpoints" / "step-00000005" / "optimizer.safetensors")
+    before = content_of(run)
+    assert (
+        "optimizer.safetensors has been altered"
+        in start(DTRAIN, "launch", "--resume", run).finish(2).stderr
+    )
+    assert content_of(run) == before
 
 
 def test_the_last_and_the_best_are_kept(launch, config):
@@ -106,6 +119,10 @@ def test_the_last_and_the_best_are_kept(launch, config):
     best = min(job.metrics("test"), key=lambda line: line["loss"])["step"]
     assert best < 90
     assert saved_steps(job) == [best, 90, 95, 96]
+    link = job.run_dir / "checkpoints" / "best"
+    assert link.resolve() == checkpoint_of(job, best)
+    still = launch(1, config, f"model.weights={link}", "optimizer.lr=0").finish()
+    assert largest_difference(weights(still), read_checkpoint(link, "model")) == 0
     assert not (
         launch(1, config, "checkpoint.enabled=false").finish().run_dir / "checkpoints"
     ).exists()
@@ -154,9 +171,9 @@ def flip_a_bit(file):
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        ("model.safetensors", flip_a_bit),
-        ("optimizer.safetensors", lambda file: file.write_bytes(file.read_bytes()[:-9])),
-        ("ranks.safetensors", lambda file: file.unlink()),
+        ("rank-00001.safetensors", flip_a_bit),
+        ("rank-00000.safetensors", lambda file: file.write_bytes(file.read_bytes()[:-9])),
+        ("rank-00001.safetensors", lambda file: file.unlink()),
         (
             "manifest.json",
             lambda file: file.write_text(file.read_text().replace('"step": 16', '"step": 15')),
@@ -181,9 +198,9 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(launch, resume, confi
 def test_a_checkpoint_of_a_newer_format_is_refused(launch, resume, config):
     job = launch(1, config).finish()
     manifest = job.run_dir / "checkpoints" / "step-00000016" / "manifest.json"
-    manifest.write_text(json.dumps({"format_version": 2}))
+    manifest.write_text(json.dumps({"format_version": 3}))
     assert (
-        "has format version 2, and this dtrain reads up to 1"
+        "has format version 3, and this dtrain reads up to 2"
         in resume(job, 2, config).finish(2).stderr
     )
 
@@ -221,7 +238,7 @@ def test_a_non_finite_loss_names_step_and_rank_and_spares_good_state(launch, con
     job = launch(3, "--max-restarts=3", *arguments, env=SLOW_DISK).finish(1)
     assert "not finite (nan) at step 6 on rank 2" in job.summary["root_cause"]["detail"]
     assert (job.summary["root_cause"]["rank"], job.summary["restarts"]) == (2, 0)
-    assert saved_steps(job) == [4]
+    assert saved_steps(job) in ([4], [4, 5]), "step 5 is saved too if it had a snapshot"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -243,14 +260,14 @@ def test_a_signal_saves_and_the_last_line_resumes(launch, start, number):
     assert largest_difference(weights(job), weights(unbroken)) == 0
 
 
-def test_a_failed_peer_is_not_waited_for_and_nothing_is_saved(launch):
+def test_a_failed_peer_is_not_waited_for_and_no_later_step_is_saved(launch):
     job = launch(3, "--shutdown-timeout=1000", *ENDLESS)
     job.wait_for(lambda: job.metrics("train"), "a step")
     # Rank 0 now waits for a rank that will never answer, and that has not failed.
     job.kill_rank(2, number=signal.SIGSTOP)
     job.kill_rank(1)
     assert job.finish(137).summary["root_cause"]["rank"] == 1
-    assert saved_steps(job) == []
+    assert all(step <= job.metrics("train")[-1]["step"] for step in saved_steps(job))
 
 
 def test_the_worker_resumes_by_itself_without_our_launcher(start, launch, config):

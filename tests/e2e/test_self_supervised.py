@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from checkpoints import checkpoint_of, read_checkpoint
 from harness import FASHION, ROOT
 from reference import SGD, batches, largest_difference, make_model, weights
-from safetensors.torch import load_file
 from torch import nn
 from torch.nn.functional import cross_entropy, gelu, normalize
 
@@ -41,7 +41,7 @@ def test_self_distillation_follows_the_papers(launch, config, data, method, buff
     ]
     arguments += [f"teacher={{momentum: 0.5, buffers: {buffers}}}"]
     still = launch(1, *arguments, "train.max_steps=1", "optimizer.lr=0").finish()
-    start = load_file(still.run_dir / "checkpoints/step-00000001/teacher.safetensors")
+    start = read_checkpoint(checkpoint_of(still, 1), "teacher")
     student, teacher = Projected(), Projected().requires_grad_(False).train(buffers == "own")
     for network in (student, teacher):
         network.load_state_dict({k: start[k] for k, _ in network.named_parameters()}, strict=False)
@@ -65,7 +65,7 @@ def test_self_distillation_follows_the_papers(launch, config, data, method, buff
             slow.copy_(fast)
 
     job = launch(3, *arguments, "train.max_steps=3").finish()
-    ours = load_file(job.run_dir / "checkpoints/step-00000003/teacher.safetensors")
+    ours = read_checkpoint(checkpoint_of(job, 3), "teacher")
     assert largest_difference(ours, teacher.state_dict()) < 2e-5
     assert largest_difference(weights(job), student.backbone.state_dict()) < 2e-5
     assert largest_difference(weights(job), weights(still)) > 2e-3

@@ -28,7 +28,7 @@ class MemberStory final : public scenario::Story {
         {"farewell", [&] { receive(protocol::Farewell{stopped}); }},
         {"closed", [&] { core_.on_closed("", event.integer("final") == 1); }},
         {"report", [&] { core_.on_report(NodeQuiet{}); }},
-        {"broken", [&] { core_.on_broken("", 1); }},
+        {"broken", [&] { core_.on_broken("", 1, now); }},
         {"interrupt", [&] { core_.on_interrupt(event.signal(), now); }},
         {"freeze", [&] { now += from_seconds(event.number("seconds", 0)); }}};
     verbs.at(event.verb)();

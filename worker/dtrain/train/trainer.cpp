@@ -34,7 +34,7 @@ class LossTally {
       running_ = std::isnan(running_) ? losses[i] / samples
                                       : std::lerp(losses[i] / samples, running_, kDecay);
     }
-    batch_sizes_.clear();
+    batch_sizes_.erase(batch_sizes_.begin(), batch_sizes_.begin() + std::ssize(losses));
   }
 
   double take_mean() { return std::exchange(sum_, 0) / std::exchange(samples_, 0); }
