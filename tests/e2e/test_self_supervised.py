@@ -8,6 +8,10 @@ from reference import SGD, batches, largest_difference, make_model, weights
 from torch import nn
 from torch.nn.functional import cross_entropy, gelu, normalize
 
+# An input of a ReLU that is within rounding of zero passes its gradient on one processor and not on
+# another. With this seed there is none, which the test checks.
+SEED = 8
+
 
 class Projected(nn.Module):
     def __init__(self):
@@ -35,6 +39,7 @@ def test_self_distillation_follows_the_papers(launch, config, data, method, buff
     # A crop of the whole image leaves both views as they are, which Python can then follow.
     arguments = [
         config,
+        f"seed={SEED}",
         f"loss.name={method}",
         "data={augment: pad_crop, pad: 0}",
         "ddp.sync_batchnorm=true",
@@ -45,8 +50,11 @@ def test_self_distillation_follows_the_papers(launch, config, data, method, buff
     student, teacher = Projected(), Projected().requires_grad_(False).train(buffers == "own")
     for network in (student, teacher):
         network.load_state_dict({k: start[k] for k, _ in network.named_parameters()}, strict=False)
+    nearest_to_zero = []
+    for layer in (student.backbone.fc1, student.backbone.fc2):
+        layer.register_forward_hook(lambda _, __, y: nearest_to_zero.append(y.abs().min().item()))
     optimizer, center = SGD(student.parameters()), 0
-    for images, _ in batches(data, 3):
+    for images, _ in batches(data, 3, seed=SEED):
         views = torch.cat([images, images])
         scores = teacher(views)
         if method == "dino":
@@ -64,6 +72,7 @@ def test_self_distillation_follows_the_papers(launch, config, data, method, buff
         for slow, fast in zip(teacher.buffers(), student.buffers() if buffers == "copy" else []):
             slow.copy_(fast)
 
+    assert min(nearest_to_zero) > 5e-7
     job = launch(3, *arguments, "train.max_steps=3").finish()
     ours = read_checkpoint(checkpoint_of(job, 3), "teacher")
     assert largest_difference(ours, teacher.state_dict()) < 2e-5
