@@ -180,7 +180,7 @@ void detail::fill_optimizer_state(
   std::size_t used = 0;
   for (const auto& item : holdings.items()) {
     const std::size_t used_before = used;
-    holdings.set(item, nullptr);  // so that the old and the new state are not both in memory
+    const StateFields old = holdings.fields(item);
     auto restored = holdings.new_state();
     const auto [tensors, step] = fields_of(*restored);
     if (const std::string key = names.key(item.whole, "step");
@@ -191,10 +191,12 @@ void detail::fill_optimizer_state(
     for (const auto& [field, tensor] : tensors) {
       const std::string key = names.key(item.whole, field);
       if (!saved.contains(key)) continue;
-      fill(key, holdings.as_part(item, *tensor = holdings.new_tensor(item)));
+      // Tensors that exist are filled where they are, so that restoring takes no further memory.
+      *tensor = old.tensors.contains(field) ? *old.tensors.at(field) : holdings.new_tensor(item);
+      fill(key, holdings.as_part(item, *tensor));
       ++used;
     }
-    if (used > used_before) holdings.set(item, std::move(restored));
+    holdings.set(item, used > used_before ? std::move(restored) : nullptr);
   }
   if (used < saved.size())
     throw InputError("the saved optimizer state is of another optimizer, or of other parameters");
