@@ -54,8 +54,10 @@ ResumeArguments expand_resume(const std::vector<std::string>& typed,
                               const std::vector<Flag>& flags) {
   std::error_code ignored;
   ResumeArguments result{spell_out_resume(typed, flags, [&](const std::string& word) {
-    return !fs::is_directory(word, ignored) && (contains(word, "=") || fs::exists(word, ignored) ||
-                                                !find_program(word, current_environment()).empty());
+    const fs::file_type type = fs::status(word, ignored).type();
+    if (type == fs::file_type::directory || type == fs::file_type::none) return false;
+    return type != fs::file_type::not_found || contains(word, "=") ||
+           !find_program(word, current_environment()).empty();
   })};
   const auto [ours, target] = split_arguments(result.arguments, flags);
   const auto flag = std::ranges::find(ours, "--run-dir");
