@@ -17,16 +17,28 @@ constexpr std::chrono::seconds kTimeToCall(60);
 /// The save was given up from outside, by someone who has the reason.
 class Abandoned : public std::exception {};
 
-Manifest write_rank_file(const RankFile& snapshot, const fs::path& path,
+Manifest write_rank_file(int rank, const fs::path& source, const fs::path& staging,
                          const std::stop_token& stop) {
+  const RankFile snapshot(rank, source);
   Manifest index;
-  replace_file(path, Durability::kPowerLoss, [&](const ByteSink& write) {
+  replace_file(staging / rank_file_name(rank), Durability::kPowerLoss, [&](const ByteSink& write) {
     index = snapshot.copy_to([&](std::string_view bytes) {
       if (stop.stop_requested()) throw Abandoned();
       write(bytes);
     });
   });
   return index;
+}
+
+/// Side by side, so that one file is checksummed while another is synced.
+std::vector<std::future<Manifest>> write_rank_files(const SaveRequest& request,
+                                                    const fs::path& staging,
+                                                    const std::stop_token& stop) {
+  std::vector<std::future<Manifest>> files;
+  files.reserve(request.snapshots.size());
+  for (const auto& [rank, source] : request.snapshots)
+    files.push_back(std::async(std::launch::async, write_rank_file, rank, source, staging, stop));
+  return files;
 }
 
 void receive_file(Connection& node, const fs::path& path, std::uint64_t bytes) {
@@ -86,10 +98,7 @@ class Assembly {
     const std::stop_callback cut_off(stop, [this] {
       for (const auto& delivery : deliveries_) delivery.connection.shut_down();
     });
-    for (const auto& [rank, snapshot] : request_.snapshots) {
-      manifest_.merge(
-          write_rank_file(RankFile(rank, snapshot), staging_ / rank_file_name(rank), stop));
-    }
+    for (auto& file : write_rank_files(request_, staging_, stop)) manifest_.merge(file.get());
     for (std::future<Manifest>& part : parts_) manifest_.merge(part.get());
     folder_.publish(staging_, manifest_);
   }
@@ -145,14 +154,15 @@ std::string what_is_left(const SaveRequest& request) {
 
 void deliver(const SaveRequest& request, Connection& home, const std::stop_token& stop) {
   const fs::path staging = request.folder / home.receive().at("staging").get<std::string>();
-  std::error_code ignored;
-  const bool is_shared = fs::is_directory(staging, ignored);
+  if (std::error_code ignored; fs::is_directory(staging, ignored)) {
+    for (auto& file : write_rank_files(request, staging, stop))
+      home.send({{"index", write_manifest(file.get())}});
+    return;
+  }
   for (const auto& [rank, path] : request.snapshots) {
     const RankFile snapshot(rank, path);
-    if (!is_shared) home.send({{"rank", rank}, {"bytes", snapshot.bytes_to_store()}});
-    const Manifest index =
-        is_shared ? write_rank_file(snapshot, staging / rank_file_name(rank), stop)
-                  : snapshot.copy_to([&](std::string_view bytes) { home.write(bytes); });
+    home.send({{"rank", rank}, {"bytes", snapshot.bytes_to_store()}});
+    const Manifest index = snapshot.copy_to([&](std::string_view bytes) { home.write(bytes); });
     home.send({{"index", write_manifest(index)}});
   }
 }
