@@ -78,6 +78,10 @@ void Commits::on_node_lost(NodeId node) {
   const auto is_held_there = [node](const auto& entry) {
     return entry.second.nodes.contains(node);
   };
+  for (const auto& [series, snapshot] : committed_) {
+    if (snapshot.is_on_disk || !snapshot.nodes.contains(node) || is_being_saved(snapshot)) continue;
+    actions_.emplace_back(Say{strf("the snapshot of step {} is gone: {}", snapshot.step, reason)});
+  }
   std::erase_if(pending_, is_held_there);
   std::erase_if(committed_, is_held_there);
   for (const auto& [ticket, save] : std::map(saves_)) {
@@ -87,11 +91,15 @@ void Commits::on_node_lost(NodeId node) {
   }
 }
 
+bool Commits::is_being_saved(const Snapshot& snapshot) const {
+  return std::ranges::any_of(
+      saves_, [&](const auto& save) { return save.second.snapshot.id == snapshot.id; });
+}
+
 void Commits::save_all() {
   for (auto& [series, snapshot] : committed_) {
-    const bool is_under_way = std::ranges::any_of(
-        saves_, [&id = snapshot.id](const auto& save) { return save.second.snapshot.id == id; });
-    if (snapshot.is_on_disk || is_under_way || std::exchange(snapshot.had_last_chance, true))
+    if (snapshot.is_on_disk || is_being_saved(snapshot) ||
+        std::exchange(snapshot.had_last_chance, true))
       continue;
     actions_.emplace_back(Say{strf("saving step {}, which all ranks had reached", snapshot.step)});
     begin_save(snapshot);

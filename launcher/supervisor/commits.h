@@ -53,6 +53,7 @@ class Commits {
   void handle(NodeId node, const runtime::SnapshotReady& ready);
   void handle(NodeId node, const runtime::SaveEnded& ended);
   void begin_save(const Snapshot& snapshot);
+  bool is_being_saved(const Snapshot& snapshot) const;
   void abandon(std::int64_t ticket, const std::string& warning);
   void close_if_done(std::int64_t ticket);
   void tell(const std::set<NodeId>& nodes, const SnapshotCommand& command);

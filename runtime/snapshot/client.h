@@ -32,7 +32,7 @@ class SnapshotClient {
     std::string config;
   };
 
-  /// The committed snapshot, as far as this node holds it.
+  /// The snapshot that an earlier attempt committed, as far as this node holds it.
   struct Committed {
     std::int64_t number = 0;
     CheckpointInfo info;

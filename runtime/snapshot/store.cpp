@@ -27,6 +27,7 @@ struct SnapshotStore::Series {
   struct Snapshot {
     CheckpointInfo info;
     std::int64_t keep = 1;
+    int attempt = 0;
     bool is_saved = false;
   };
 
@@ -110,7 +111,8 @@ void SnapshotStore::open(int client, const Json& request) {
   const Client opening{
       .ranks_here = request.at("ranks_here"),
       .pattern = {{.world_size = request.at("world_size"), .config = request.at("config")},
-                  request.at("keep")}};
+                  request.at("keep"),
+                  attempt_.number}};
   const int rank = request.at("rank");
   Series& series = find_series(request);
   if (const Json home = request.value("server", Json()); !home.is_null())
@@ -142,7 +144,8 @@ Json SnapshotStore::describe(const Series& series) const {
       known != attempt_.known.end())
     reply["known"] = {{"step", known->second.step}, {"host", known->second.host}};
   const std::int64_t number = series.table.committed();
-  if (number == 0) return reply;
+  // Snapshots are for restarts. A program that restores again means its last checkpoint.
+  if (number == 0 || series.snapshots.at(number).attempt == attempt_.number) return reply;
   const Series::Snapshot& snapshot = series.snapshots.at(number);
   Json files = Json::array();
   for (const auto& [rank, slot] : series.table.slots_of(number))

@@ -104,6 +104,19 @@ TEST(Checkpointer, RestoresIntoAnyRankCountLayoutAndSharding) {
   }
 }
 
+TEST(Checkpointer, RestoringAgainGoesBackToTheLastCheckpointAndNotToASnapshot) {
+  const test::TemporaryFolder own;
+  int value = 1;
+  Checkpointer checkpoints({.folder = own.path()}, test::job_group());
+  checkpoints.track("value", value);
+  ASSERT_TRUE(checkpoints.after_step(1));
+  checkpoints.save();
+  for (value = 2; value < 2000; ++value)
+    ASSERT_TRUE(checkpoints.after_step(value, {.check_in = true}));
+  EXPECT_EQ(checkpoints.restore(), 1);
+  EXPECT_EQ(value, 1);
+}
+
 TEST(TrainingState, WhatItCapturesCanBeRestored) {
   const Group alone = Group::alone();
   Training first(alone, at::MemoryFormat::ChannelsLast, /*zero=*/true);
