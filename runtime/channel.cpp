@@ -48,25 +48,47 @@ class SocketChannel final : public Channel {
   std::string unsent_;
 };
 
+/// A channel on which the hello has been sent, if an agent listens.
+AgentConnection call_agent() {
+  const auto parts = split(value_of(current_environment(), kChannelVariable), ':');
+  if (parts.size() != 3) return {};
+  UniqueFd socket = connect_to_abstract_socket('\0' + parts[2]);
+  if (!socket || !is_own_user(socket.get())) return {};
+  AgentConnection agent{std::make_unique<SocketChannel>(std::move(socket)), parts[2]};
+  agent.channel->send({{"type", "hello"},
+                       {"version", kChannelVersion},
+                       {"attempt", to_integer(parts[0]).value_or(-1)},
+                       {"local_rank", to_integer(parts[1]).value_or(-1)}});
+  return agent;
+}
+
 }  // namespace
 
 AgentConnection connect_to_agent() {
-  const auto parts = split(value_of(current_environment(), kChannelVariable), ':');
   // A rank that cannot open the agent's memory, as in a container, is better off on its own.
-  if (parts.size() != 3 || !open_own_slot(kProgressVariable, kProgressFileName)) return {};
-  UniqueFd socket = connect_to_abstract_socket('\0' + parts[2]);
-  if (!socket || !is_own_user(socket.get())) return {};
-  auto channel = std::make_unique<SocketChannel>(std::move(socket));
-  channel->send({{"type", "hello"},
-                 {"version", kChannelVersion},
-                 {"attempt", to_integer(parts[0]).value_or(-1)},
-                 {"local_rank", to_integer(parts[1]).value_or(-1)}});
+  if (!open_own_slot(kProgressVariable, kProgressFileName)) return {};
+  AgentConnection agent = call_agent();
   try {
-    const Json welcome = *channel->receive(/*waits=*/true);
-    return {std::move(channel), parts[2], welcome.value("address", "")};
+    if (agent.channel) agent.address = agent.channel->receive(/*waits=*/true)->value("address", "");
+    return agent;
   } catch (const ConnectionError&) {
     return {};
   }
+}
+
+void report_error(const RecordedError& error) {
+  if (const AgentConnection agent = call_agent(); agent.channel) {
+    agent.channel->send({{"type", "error"},
+                         {"message", error.message},
+                         {"stack", error.stack},
+                         {"time", error.time},
+                         {"permanent", error.permanent}});
+  }
+}
+
+RecordedError error_in(const Json& message) {
+  return {message.at("message"), message.value("stack", ""), message.value("time", 0.0),
+          message.value("permanent", false)};
 }
 
 std::string encode_path(const fs::path& path) { return boost::algorithm::hex(path.native()); }

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "dtrain/json.h"
+#include "runtime/error_file.h"
 
 // The channel between a rank and its agent carries JSON objects, one to a line, each with a `type`.
 // docs/runtime.md lists them.
@@ -36,6 +37,12 @@ struct AgentConnection {
 };
 
 AgentConnection connect_to_agent();
+
+/// Tells the agent, if there is one, what ends this rank. It needs no disk and waits for no answer.
+void report_error(const RecordedError& error);
+
+/// Reads the message that `report_error` sends. Throws if it is malformed.
+RecordedError error_in(const Json& message);
 
 /// Paths are bytes, and JSON's strings are not, so they travel in hexadecimal.
 std::string encode_path(const fs::path& path);

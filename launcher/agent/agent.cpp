@@ -55,7 +55,7 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
                   .on_ready = [this](const auto& ready) { report_soon(SnapshotReport(ready)); },
                   .on_save_ended = [this](const auto& end) { report_soon(SnapshotReport(end)); },
                   .post = [this](auto action) { asio::post(io_, std::move(action)); }}),
-      channels_(io, {[this](int client, int, const Json& said) { on_rank_message(client, said); },
+      channels_(io, {std::bind_front(&Agent::on_rank_message, this),
                      [this](int client) { snapshots_.on_client_gone(client); }}),
       alarm_(io),
       report_alarm_(io) {
@@ -83,9 +83,14 @@ void Agent::act() {
   });
 }
 
-void Agent::on_rank_message(int client, const Json& message) {
-  if (message.at("type") != "restored") return snapshots_.on_message(client, message);
-  report_soon(runtime::RestoreEnded{core_.placement().attempt, message.at("accepted")});
+void Agent::on_rank_message(int client, int local_rank, const Json& message) {
+  if (message.at("type") == "error") {
+    rank_at(local_rank).on_error(runtime::error_in(message));
+  } else if (message.at("type") == "restored") {
+    report_soon(runtime::RestoreEnded{core_.placement().attempt, message.at("accepted")});
+  } else {
+    snapshots_.on_message(client, message);
+  }
 }
 
 // The answer to a report may come at once, and the store is in the middle of something.
@@ -207,6 +212,7 @@ void Agent::perform(NodeReport report) {
 }
 
 void Agent::perform(const agent::ReportExit& exit) {
+  if (exit.wait_status != 0) channels_.drain();  // it may have said why
   LocalRank& rank = rank_at(exit.local_rank);
   RankEnd end = rank.on_exited(exit.wait_status);
   // A shell reports the death of the program that it wraps as 128 + the signal.

@@ -53,7 +53,7 @@ class Agent {
   void perform(const agent::ReleaseRanks& release);
   void perform(const agent::Say& say) { console_.say(say.text); }
 
-  void on_rank_message(int client, const Json& message);
+  void on_rank_message(int client, int local_rank, const Json& message);
   void report_soon(NodeReport report);
   void send_reports();
 

@@ -32,7 +32,8 @@ struct ChannelServer::Client {
 ChannelServer::ChannelServer(asio::io_context& io, Callbacks callbacks)
     : callbacks_(std::move(callbacks)), name_("dtrain/" + random_id()), acceptor_(io), retry_(io) {
   acceptor_ = {io, std::string(1, '\0') + name_, /*reuse_addr=*/false};
-  accept();
+  acceptor_.non_blocking(true);
+  await_clients();
 }
 
 ChannelServer::~ChannelServer() = default;
@@ -47,15 +48,24 @@ std::string ChannelServer::variable_for(int local_rank) const {
   return strf("{}:{}:{}", attempt_, local_rank, name_);
 }
 
-void ChannelServer::accept() {
-  acceptor_.async_accept(lifetime_.guard([this](const error_code& error, Socket socket) {
+void ChannelServer::await_clients() {
+  acceptor_.async_wait(Socket::wait_read, lifetime_.guard([this](const error_code&) {
+    if (accept_waiting()) return await_clients();
     // Descriptors have run out, and some may soon be free again.
-    if (error) return retry_.set_in(std::chrono::milliseconds(100), [this] { accept(); });
-    accept();
-    if (!runtime::is_own_user(socket.native_handle())) return;
+    retry_.set_in(std::chrono::milliseconds(100), [this] { await_clients(); });
+  }));
+}
+
+/// Returns whether none is left waiting.
+bool ChannelServer::accept_waiting() {
+  while (true) {
+    error_code error;
+    Socket socket = acceptor_.accept(error);
+    if (error) return error == asio::error::would_block;
+    if (!runtime::is_own_user(socket.native_handle())) continue;
     clients_[++last_id_] = std::make_unique<Client>(Client{std::move(socket)});
     await_input(last_id_);
-  }));
+  }
 }
 
 void ChannelServer::await_input(int id) {
@@ -67,6 +77,7 @@ void ChannelServer::await_input(int id) {
 }
 
 void ChannelServer::drain() {
+  accept_waiting();
   for (auto client = clients_.begin(); client != clients_.end();) {
     const int id = client->first;
     receive(id);

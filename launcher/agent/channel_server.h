@@ -38,7 +38,8 @@ class ChannelServer {
  private:
   struct Client;
 
-  void accept();
+  void await_clients();
+  bool accept_waiting();
   void await_input(int id);
   void receive(int id);
   void dispatch(int id, const Json& message);

@@ -69,7 +69,7 @@ RankEnd LocalRank::on_exited(int wait_status) {
               .work = work_in(progress_)};
   if (end.succeeded()) return end;
   end.stderr_tail = output_.stderr_tail();
-  end.error_file = try_read_file(plan_.error_file(), kMaxEvidenceBytes).value_or("");
+  end.error_file = try_read_file(plan_.error_file(), kMaxEvidenceBytes).value_or(error_);
   return end;
 }
 

@@ -4,6 +4,7 @@
 
 #include "launcher/output/rank_output.h"
 #include "launcher/supervisor/messages.h"
+#include "runtime/error_file.h"
 #include "runtime/progress.h"
 
 namespace dtrain::launch {
@@ -26,6 +27,7 @@ class LocalRank {
 
   void on_started(int pid);
   void on_paused(bool paused) { is_paused_ = paused; }
+  void on_error(const RecordedError& error) { error_ = error.to_json(); }
   RankEnd on_exited(int wait_status);
 
   /// Whether it has ever written, reported or touched its heartbeat file.
@@ -50,7 +52,8 @@ class LocalRank {
   int pid_ = 0;
   bool is_paused_ = false;
   bool has_ended_ = false;
-  Time last_busy_;  // its start, or its latest use of the CPU that counted
+  std::string error_;  // as its error file would have it
+  Time last_busy_;     // its start, or its latest use of the CPU that counted
   std::optional<Time> last_progress_;
   fs::file_time_type heartbeat_ = fs::file_time_type::min();
   std::int64_t cpu_ticks_ = 0;

@@ -1,5 +1,7 @@
 #include "launcher/job/run_record.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <ctime>
@@ -102,7 +104,7 @@ JobPaths guest_paths(const Job& job, const RunReference& run) {
 void remove_logs(const JobPaths& paths, int attempt) {
   std::error_code ignored;
   fs::remove_all(paths.attempt_logs(attempt), ignored);
-  fs::remove(paths.logs, ignored);  // only if it is empty
+  ::rmdir(paths.logs.c_str());  // which fails unless it is empty
 }
 
 RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> warn)

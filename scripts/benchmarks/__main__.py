@@ -8,7 +8,17 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import chart, checkpoints, launch, recovery, rendezvous, restart, scaling, step, store
+from benchmarks import (
+    chart,
+    checkpoints,
+    launch,
+    recovery,
+    rendezvous,
+    restart,
+    scaling,
+    step,
+    store,
+)
 from benchmarks.measure import Row
 
 BENCHMARKS: dict[str, Callable[[int], Iterator[Row]]] = {

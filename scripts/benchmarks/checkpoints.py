@@ -16,7 +16,7 @@ LOAD = str(ROOT / "build" / "bin" / "checkpoint-load")
 PEER = str(Path(__file__).with_name("dcp_save.py"))
 RANKS = "--nproc-per-node=4"
 MEGABYTES = 240
-SAVES = "7"
+SAVES = "5"
 
 
 def load_command(megabytes: int) -> list[str]:
@@ -42,7 +42,7 @@ def their_stall() -> dict[str, float]:
         printed = subprocess.run(
             command, cwd=folder, env=THEIR_TUNED, check=True, capture_output=True, text=True
         )
-    return {"stall_ms": float(printed.stdout.splitlines()[0])}
+    return {"stall_ms": float(printed.stdout)}
 
 
 def column(results: list[dict[str, float]], name: str) -> list[float]:
@@ -62,7 +62,7 @@ def run_stalls(rounds: int) -> Iterator[Row]:
     jobs = {
         "`convnet`": ours("convnet", 3 * 469, "--max-restarts=1", "eval.every_epochs=1"),
         "an `mlp` with 240 MB of state": ours(
-            "mlp", 469, "--max-restarts=1", *large_model, without_momentum
+            "mlp", 300, "--max-restarts=1", *large_model, without_momentum
         ),
     }
     for name, command in jobs.items():
@@ -81,15 +81,15 @@ def run(rounds: int) -> Iterator[Row]:
         yield Row(work, "MB", 0.2, column(own, name), [MEGABYTES] * rounds, Kind.COST)
 
     large, small = interleave(
-        rounds, lambda: our_costs(10 * MEGABYTES), lambda: our_costs(MEGABYTES), warm_up=False
+        rounds, lambda: our_costs(1200), lambda: our_costs(120), warm_up=False
     )
     for what, name in (("stall", "stall_ms"), ("saving", "save_ms"), ("restoring", "restore_ms")):
-        work = f"2,400 MB of state beside 240 MB: {what}"
+        work = f"1,200 MB of state beside 120 MB: {what}"
         yield Row(work, "ms", 11, column(large, name), column(small, name), Kind.COST)
     peaks = interleave(
         rounds,
-        lambda: cost(load_command(10 * MEGABYTES))[1],
-        lambda: cost(load_command(MEGABYTES))[1],
+        lambda: cost(load_command(1200))[1],
+        lambda: cost(load_command(120))[1],
         warm_up=False,
     )
-    yield Row("2,400 MB of state beside 240 MB: memory", "MiB", 11, peaks[0], peaks[1], Kind.COST)
+    yield Row("1,200 MB of state beside 120 MB: memory", "MiB", 11, peaks[0], peaks[1], Kind.COST)

@@ -1,7 +1,7 @@
 """The state of checkpoint_load.cpp, saved with torch.distributed.checkpoint.async_save.
 
-Usage: dcp_save.py MEGABYTES SAVES. Each rank prints the milliseconds for which a save keeps it from
-changing its state, with whichever way of staging was the quickest for the job.
+Usage: dcp_save.py MEGABYTES SAVES. It prints the milliseconds for which a save keeps the slowest
+rank from changing its state, with whichever way of staging was the quickest.
 """
 
 from __future__ import annotations
@@ -59,7 +59,9 @@ def main() -> None:
         )
     )
     ways = [{}, {"async_stager": reusing}]
-    print(min(stall(state, saves, checkpoint_id="saved", **way) for way in ways))
+    best = min(stall(state, saves, checkpoint_id="saved", **way) for way in ways)
+    if dist.get_rank() == 0:
+        print(best)
     dist.destroy_process_group()
 
 

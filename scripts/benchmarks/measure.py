@@ -27,7 +27,7 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Row:
-    """Two measurements, of which less is better. For a cost the target is the most that is allowed."""
+    """Two measurements, of which less is better. A cost's target is an upper limit."""
 
     work: str
     unit: str

@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 
-from benchmarks.measure import DTRAIN, ENVIRONMENT, Row, interleave
+from benchmarks.measure import DTRAIN, ENVIRONMENT, Kind, Row, interleave
 
 SIZES = (64, 256, 1024)
 
@@ -36,5 +36,5 @@ def run(rounds: int) -> Iterator[Row]:
     smallest, *larger = interleave(rounds, *sides, warm_up=False)
     # Linear growth keeps the time per node as it is, for a ratio of 1.
     for size, measured in zip(SIZES[1:], larger):
-        work = f"job of {size} nodes, per node (peer: {SIZES[0]} nodes)"
-        yield Row(work, "ms", 0.67, measured, smallest)
+        work = f"{size} nodes beside {SIZES[0]}: time per node"
+        yield Row(work, "ms", 1.5, measured, smallest, Kind.COST)

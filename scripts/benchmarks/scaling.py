@@ -81,5 +81,9 @@ def run(rounds: int) -> Iterator[Row]:
         warm_up=False,
     )
     yield Row("CPU time of the launcher in 2 idle seconds", "ms", 10, *times)
-    for work, command in (("500 ranks beside 50", ranks), ("40 million lines of output beside 4 million", log_volume), ("128,000 samples beside 12,800", data)):
+    for work, command in (
+        ("500 ranks beside 50", ranks),
+        ("40 million lines of output beside 4 million", log_volume),
+        ("128,000 samples beside 12,800", data),
+    ):
         yield from tenfold(rounds, work, command)

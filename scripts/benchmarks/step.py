@@ -43,7 +43,14 @@ def compare_steps(
     yield Row(f"C++ `{model}` step, beside default DDP", "ms", targets[0], own, default)
     yield Row(f"C++ `{model}` step, beside tuned DDP", "ms", targets[1], own, tuned)
     for times in alone:
-        yield Row(f"C++ `{model}` step, beside the same without communication", "ms", 0.87, own, times, Kind.BESIDE_OURSELVES)
+        yield Row(
+            f"C++ `{model}` step, beside the same without communication",
+            "ms",
+            0.87,
+            own,
+            times,
+            Kind.BESIDE_OURSELVES,
+        )
     yield Row(
         f"Python `{model}` step with `--tune`, beside torchrun", "ms", None, from_outside, default
     )
@@ -95,7 +102,10 @@ def run_all_reduce(rounds: int) -> Iterator[Row]:
             functools.partial(all_reduce_milliseconds, name, mebibytes) for name in ("auto", "gloo")
         ]
         yield Row(
-            f"C++ all-reduce of {mebibytes} MiB, beside Gloo", "ms", target, *interleave(rounds, *sides)
+            f"C++ all-reduce of {mebibytes} MiB, beside Gloo",
+            "ms",
+            target,
+            *interleave(rounds, *sides),
         )
     sides = [
         functools.partial(step_time, ours("mlp", 150, f"ddp.backend={name}", ranks=8))

@@ -47,8 +47,8 @@ def run(rounds: int) -> Iterator[Row]:
         serving([sys.executable, "-c", PYTORCH_SERVER]) as theirs,
     ):
         for work, clients, repeats, request in (
-            ("store: `add`, 64 clients, per operation", 64, 1000, "add"),
-            ("store: barrier of 1,024, per client", 1024, 50, "barrier"),
+            ("Store: one `add`, among 64 clients", 64, 1000, "add"),
+            ("Store: a barrier of 1,024 clients, per client", 1024, 50, "barrier"),
         ):
             sides = [
                 functools.partial(microseconds_per_client, port, clients, repeats, request)

@@ -261,6 +261,15 @@ def test_a_launcher_does_not_join_over_another_run_on_its_own_disk(
     assert content_of(tmp_path / "disk-a") == before
 
 
+def test_bad_input_is_known_as_such_even_if_no_log_can_be_written(launch, resume, config, data):
+    job = launch(1, config).finish()
+    shutil.rmtree(job.run_dir / "logs")
+    (job.run_dir / "logs").touch()
+    next(data.glob("train-images*")).unlink()
+    assert "restart 1" not in resume(job, "--max-restarts=3").finish(2).stderr
+    assert (job.summary["status"], (job.run_dir / "logs").exists()) == ("succeeded", True)
+
+
 def test_a_report_goes_through_a_link_or_into_a_pipe(start, launch, tmp_path):
     run = launch(1, "--no-python", "true").finish().run_dir
     (tmp_path / "link").symlink_to("page.html")

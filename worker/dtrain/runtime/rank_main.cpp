@@ -11,6 +11,7 @@
 
 #include "dtrain/error.h"
 #include "dtrain/text.h"
+#include "runtime/channel.h"
 #include "runtime/error_file.h"
 #include "runtime/leftovers.h"
 #include "runtime/rank_environment.h"
@@ -27,13 +28,13 @@ void complain(std::string_view message) {
 [[noreturn]] void end_with(const std::string& message, int status, bool is_permanent) {
   std::cout.flush();
   complain(message);
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  const RecordedError error{.message = message, .time = now.count(), .permanent = is_permanent};
+  runtime::report_error(error);
+  // Other launchers know only the file.
   if (const char* const file = std::getenv(kErrorFileVariable)) {
-    const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
     try {
-      replace_file(file,
-                   RecordedError{.message = message, .time = now.count(), .permanent = is_permanent}
-                       .to_json(),
-                   Durability::kProcessCrash);
+      replace_file(file, error.to_json(), Durability::kProcessCrash);
     } catch (const std::system_error& unwritable) {
       complain(unwritable.what());
     }
