@@ -19,13 +19,13 @@ namespace {
 constexpr std::uint64_t kTemporaryLogBytes = 32 << 20;
 
 // A node that shares the coordinator's machine got there over loopback, which is no use to others.
-const std::string& own_address(const Reach& reach, const std::string& outside_address) {
+std::string own_address(const Reach& reach, const std::string& outside_address) {
   return is_loopback(reach.own_address) && !outside_address.empty() ? outside_address
                                                                     : reach.own_address;
 }
 
 StoreRoute route_for(const Reach& reach, const std::string& outside_address) {
-  const std::string& own = own_address(reach, outside_address);
+  const std::string own = own_address(reach, outside_address);
   return {own == reach.own_address ? reach.coordinator : own, reach.port, interface_of(own)};
 }
 

@@ -94,7 +94,7 @@ class Keeper {
   void perform_actions() {
     for (std::vector<keeper::Action> actions; !(actions = core_.take_actions()).empty();) {
       for (const keeper::Action& action : actions)
-        std::visit([this](const auto& one) { perform(one); }, action);
+        std::visit([this](const auto& one) { this->perform(one); }, action);
     }
   }
 

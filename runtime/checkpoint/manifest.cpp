@@ -32,8 +32,7 @@ void require(bool holds) {
 
 std::uint32_t from_hex(std::string_view digits) {
   std::uint32_t checksum = 0;
-  const char* const end = digits.data() + digits.size();
-  require(std::from_chars(digits.data(), end, checksum, 16).ptr == end);
+  require(std::from_chars(digits.begin(), digits.end(), checksum, 16).ptr == digits.end());
   return checksum;
 }
 

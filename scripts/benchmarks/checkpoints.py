@@ -69,7 +69,7 @@ def run_stalls(rounds: int) -> Iterator[Row]:
         times = [seconds_saving_and_training(command) for _ in range(rounds)]
         sides = column(times, "saving"), column(times, "useful")
         work = f"Time stalled by snapshots and checkpoints, beside time in steps: {name}"
-        yield Row(work, "s", 0.02, sides[0], sides[1], Kind.COST)
+        yield Row(work, "s", 0.02, *sides, kind=Kind.COST)
 
 
 def run(rounds: int) -> Iterator[Row]:
@@ -78,18 +78,18 @@ def run(rounds: int) -> Iterator[Row]:
     yield Row(work, "ms", 3, column(own, "stall_ms"), column(peer, "stall_ms"))
     for verb, name in (("saving", "save_mb"), ("restoring", "restore_mb")):
         work = f"Private memory that {verb} adds to a rank, beside the state"
-        yield Row(work, "MB", 0.2, column(own, name), [MEGABYTES] * rounds, Kind.COST)
+        yield Row(work, "MB", 0.2, column(own, name), [MEGABYTES] * rounds, kind=Kind.COST)
 
     large, small = interleave(
         rounds, lambda: our_costs(1200), lambda: our_costs(120), warm_up=False
     )
     for what, name in (("stall", "stall_ms"), ("saving", "save_ms"), ("restoring", "restore_ms")):
         work = f"1,200 MB of state beside 120 MB: {what}"
-        yield Row(work, "ms", 11, column(large, name), column(small, name), Kind.COST)
+        yield Row(work, "ms", 11, column(large, name), column(small, name), kind=Kind.COST)
     peaks = interleave(
         rounds,
         lambda: cost(load_command(1200))[1],
         lambda: cost(load_command(120))[1],
         warm_up=False,
     )
-    yield Row("1,200 MB of state beside 120 MB: memory", "MiB", 11, peaks[0], peaks[1], Kind.COST)
+    yield Row("1,200 MB of state beside 120 MB: memory", "MiB", 11, *peaks, kind=Kind.COST)

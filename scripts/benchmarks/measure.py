@@ -7,7 +7,7 @@ import os
 import statistics
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,7 +34,7 @@ class Row:
     target: float | None
     ours: list[float]
     theirs: list[float]
-    kind: Kind = Kind.BESIDE_PYTORCH
+    kind: Kind = field(default=Kind.BESIDE_PYTORCH, kw_only=True)
 
     @property
     def ratio(self) -> float:

@@ -102,7 +102,7 @@ def run(rounds: int) -> Iterator[Row]:
     calm = [killed.milliseconds_per_calm_step() for killed in sides[0]]
     killed = "C++ `convnet` step with a kill every 5 s"
     yield Row(
-        f"{killed}, beside an unbroken job", "ms", 0.9, own_killed, own, Kind.BESIDE_OURSELVES
+        f"{killed}, beside an unbroken job", "ms", 0.9, own_killed, own, kind=Kind.BESIDE_OURSELVES
     )
     yield Row(
         f"{killed}, beside its steps between kills",
@@ -110,7 +110,7 @@ def run(rounds: int) -> Iterator[Row]:
         0.9,
         own_killed,
         calm,
-        Kind.BESIDE_OURSELVES,
+        kind=Kind.BESIDE_OURSELVES,
     )
     work = "Python step under torchrun with a kill every 5 s, beside an unbroken job"
-    yield Row(work, "ms", None, their_killed, their, Kind.COST)
+    yield Row(work, "ms", None, their_killed, their, kind=Kind.COST)

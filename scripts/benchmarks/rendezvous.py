@@ -37,4 +37,4 @@ def run(rounds: int) -> Iterator[Row]:
     # Linear growth keeps the time per node as it is, for a ratio of 1.
     for size, measured in zip(SIZES[1:], larger):
         work = f"{size} nodes beside {SIZES[0]}: time per node"
-        yield Row(work, "ms", 1.5, measured, smallest, Kind.COST)
+        yield Row(work, "ms", 1.5, measured, smallest, kind=Kind.COST)

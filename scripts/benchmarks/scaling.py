@@ -52,7 +52,7 @@ def tenfold(rounds: int, work: str, command: Callable[[int], list[str]]) -> Iter
     )
     for index, (what, unit) in enumerate((("time", "ms"), ("memory", "MiB"))):
         sides = [[one[index] for one in side] for side in (large, small)]
-        yield Row(f"{work}: {what}", unit, 11, sides[0], sides[1], Kind.COST)
+        yield Row(f"{work}: {what}", unit, 11, *sides, kind=Kind.COST)
 
 
 def idle_cpu_milliseconds(launcher: list[str]) -> float:

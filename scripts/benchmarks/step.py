@@ -49,7 +49,7 @@ def compare_steps(
             0.87,
             own,
             times,
-            Kind.BESIDE_OURSELVES,
+            kind=Kind.BESIDE_OURSELVES,
         )
     yield Row(
         f"Python `{model}` step with `--tune`, beside torchrun", "ms", None, from_outside, default
@@ -113,7 +113,7 @@ def run_all_reduce(rounds: int) -> Iterator[Row]:
     ]
     shared, gloo = interleave(rounds, *sides)
     work = "C++ `mlp` step on 8 ranks, beside the same over Gloo"
-    yield Row(work, "ms", 1, shared, gloo, Kind.BESIDE_OURSELVES)
+    yield Row(work, "ms", 1, shared, gloo, kind=Kind.BESIDE_OURSELVES)
 
 
 def seconds_to_end(command: list[str], least_accuracy: float | None = None) -> float:

@@ -9,6 +9,8 @@
 #include <iostream>
 #include <thread>
 
+#include <c10/util/Exception.h>
+
 #include "dtrain/error.h"
 #include "dtrain/text.h"
 #include "runtime/channel.h"
