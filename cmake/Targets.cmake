@@ -16,3 +16,11 @@ function(dtrain_executable target)
   add_executable(${target} ${ARGN})
   dtrain_compile_options(${target})
 endfunction()
+
+# Most of the launcher's memory is its own code, and little of that runs often. The files in ARGN do.
+function(dtrain_optimise_for_size target)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-Os>)
+  if(ARGN)
+    set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2> SKIP_PRECOMPILE_HEADERS ON)
+  endif()
+endfunction()

@@ -25,3 +25,4 @@ dtrain_library(dtrain_common
 target_include_directories(dtrain_common PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}> $<INSTALL_INTERFACE:include>)
 target_link_libraries(dtrain_common
   PUBLIC $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> PRIVATE $<BUILD_INTERFACE:Boost::headers> yaml-cpp::yaml-cpp)
+dtrain_optimise_for_size(dtrain_common dtrain/text.cpp)

@@ -23,4 +23,5 @@ dtrain_library(dtrain_runtime
   snapshot/store.cpp)
 target_include_directories(dtrain_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(dtrain_runtime PUBLIC dtrain_common $<BUILD_INTERFACE:Boost::headers> Threads::Threads PRIVATE ZLIB::ZLIB)
-set_source_files_properties(snapshot/finite.cpp PROPERTIES COMPILE_OPTIONS -O3)
+dtrain_optimise_for_size(dtrain_runtime)
+set_property(SOURCE snapshot/finite.cpp APPEND PROPERTY COMPILE_OPTIONS -O3)  # vectorises its loop

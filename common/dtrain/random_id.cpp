@@ -1,14 +1,16 @@
 #include "dtrain/random_id.h"
 
-#include <random>
+#include <unistd.h>
 
+#include "dtrain/files.h"
 #include "dtrain/text.h"
 
 namespace dtrain {
 
 std::string random_id() {
-  std::random_device random;
-  return strf("{:08x}{:08x}", random(), random());
+  std::uint64_t bits = 0;
+  if (::getentropy(&bits, sizeof bits) != 0) throw_errno("cannot get random numbers");
+  return strf("{:016x}", bits);
 }
 
 bool equal_in_constant_time(std::string_view first, std::string_view second) {
