@@ -15,8 +15,13 @@ optimizer: {momentum: 0.9, zero: true}
 train: {batch_size: 8, log_every: 1}
 checkpoint: {keep: 1, best: loss}
 """
-# The operations are dealt out to this many tests, so that they run side by side.
-PARTS = 3
+# The operations are dealt out to several tests, so that they run side by side. The first set has
+# those that every save makes, which shows that the faults reach the job.
+PARTS = {
+    "writing": ({"write", "fsync", "rename"}, set()),
+    "reading": ({"open"}, {"read", "pread", "fdopendir"}),
+    "folders": ({"mkdir", "symlink"}, {"stat", "truncate", "remove", "unlinkat"}),
+}
 
 
 def outcome_of(run):
@@ -32,7 +37,7 @@ def what_a_resume_reads(run):
     return str([lines, kept, (run / "config.yaml").read_text()])
 
 
-@pytest.mark.parametrize("part", range(PARTS))
+@pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("fault", ["EIO", "ENOSPC", "KILL"])
 def test_a_run_survives_a_fault_at_any_file_operation(start, tmp_path, fault, part):
     def go_on(epochs, **options):
@@ -51,13 +56,15 @@ def test_a_run_survives_a_fault_at_any_file_operation(start, tmp_path, fault, pa
     go_on(3).finish()
     expected_weights, expected_lines = outcome_of(run)
 
+    certain, possible = PARTS[part]
     tried, operations = set(), set()
-    for number in itertools.count(part + 1, PARTS):
+    for number in itertools.count(1):
         reset()
         counter.write_bytes(bytes(8))
         faulty = {
             "FAULT": fault,
             "FAULT_AT": str(number),
+            "FAULT_OPERATIONS": " ".join(certain | possible),
             "FAULT_FOLDER": str(run),
             "FAULT_COUNTER": str(counter),
         }
@@ -90,4 +97,4 @@ def test_a_run_survives_a_fault_at_any_file_operation(start, tmp_path, fault, pa
             assert [line for line in found_lines if line in expected_lines] == expected_lines, (
                 context
             )
-    assert {"write", "fsync", "rename"} <= operations
+    assert certain <= operations

@@ -1,7 +1,8 @@
-// For LD_PRELOAD: makes one file operation of a job fail. All of the job's processes count their
-// operations below the folder $FAULT_FOLDER together, in the file $FAULT_COUNTER. Number $FAULT_AT
-// gets the fault that $FAULT names: EIO, which any operation may meet, or ENOSPC or KILL, for which
-// only operations that change something count. The operation is appended to the counter's file.
+// For LD_PRELOAD: makes one file operation of a job fail. All of the job's processes count the
+// $FAULT_OPERATIONS that they make below the folder $FAULT_FOLDER together, in the file
+// $FAULT_COUNTER. Number $FAULT_AT gets the fault that $FAULT names: EIO, which any operation may
+// meet, or ENOSPC or KILL, for which only operations that change something count. The operation is
+// appended to the counter's file.
 
 #undef _FORTIFY_SOURCE
 #include <dirent.h>
@@ -48,7 +49,10 @@ std::string variable(const char* name) {
 bool fails(const char* operation, const std::string& path, Effect effect) {
   const std::string fault = variable("FAULT");
   const bool is_a_log = path.find("/logs") != std::string::npos;
-  if (!path.starts_with(variable("FAULT_FOLDER")) || is_a_log ||
+  const bool is_chosen =
+      (" " + variable("FAULT_OPERATIONS") + " ").find(std::string(" ") + operation + " ") !=
+      std::string::npos;
+  if (!is_chosen || !path.starts_with(variable("FAULT_FOLDER")) || is_a_log ||
       (fault != "EIO" && effect == Effect::kReads))
     return false;
   const auto file = static_cast<int>(::syscall(
