@@ -207,12 +207,10 @@ void sync_directory(const fs::path& directory) {
     throw_errno("cannot sync " + printable(directory.native()));
 }
 
-void replace_file(const fs::path& path, std::string_view bytes, Durability durability) {
-  replace_file(path, durability, [&](const ByteSink& write) { write(bytes); });
-}
+namespace {
 
-void replace_file(const fs::path& path, Durability durability,
-                  const std::function<void(const ByteSink&)>& produce) {
+void replace_with_mode(const fs::path& path, Durability durability, mode_t mode,
+                       const std::function<void(const ByteSink&)>& produce) {
   const auto check = [&](bool succeeded) {
     if (!succeeded) throw_errno("cannot write " + printable(path.native()));
   };
@@ -226,7 +224,7 @@ void replace_file(const fs::path& path, Durability durability,
   const fs::path target = follow_links(path);
   const fs::path partial = target.native() + ".partial";
   try {
-    UniqueFd file(::open(partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+    UniqueFd file(::open(partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode));
     fill(file);
     if (durability == Durability::kPowerLoss) check(::fsync(file.get()) == 0);
     check(::close(file.release()) == 0);  // a network file system may report a full disk only now
@@ -235,6 +233,21 @@ void replace_file(const fs::path& path, Durability durability,
     ::unlink(partial.c_str());
     throw;
   }
+}
+
+}  // namespace
+
+void replace_file(const fs::path& path, std::string_view bytes, Durability durability) {
+  replace_with_mode(path, durability, 0666, [&](const ByteSink& write) { write(bytes); });
+}
+
+void replace_private_file(const fs::path& path, std::string_view bytes, Durability durability) {
+  replace_with_mode(path, durability, 0600, [&](const ByteSink& write) { write(bytes); });
+}
+
+void replace_file(const fs::path& path, Durability durability,
+                  const std::function<void(const ByteSink&)>& produce) {
+  replace_with_mode(path, durability, 0666, produce);
 }
 
 }  // namespace dtrain

@@ -157,7 +157,8 @@ void RunRecord::write_target() const {
   const auto durability = earlier().exist ? Durability::kPowerLoss : Durability::kProcessCrash;
   if (!config_yaml_.empty()) replace_file(run.config(), config_yaml_, durability);
   if (!command_yaml_.value_or("").empty()) {
-    replace_file(run.command(), *command_yaml_, durability);
+    // Arguments and --env values may be secrets.
+    replace_private_file(run.command(), *command_yaml_, durability);
   } else if (earlier().exist && (command_yaml_ || !config_yaml_.empty())) {
     fs::remove(run.command());
   }
@@ -233,7 +234,11 @@ void RunRecord::write_summary(const Verdict& verdict) {
 
 void RunRecord::write(const fs::path& file, std::string_view content) const {
   try {
-    replace_file(file, content, Durability::kProcessCrash);
+    if (file == claim_.directory.command()) {
+      replace_private_file(file, content, Durability::kProcessCrash);
+    } else {
+      replace_file(file, content, Durability::kProcessCrash);
+    }
   } catch (const std::system_error& error) {
     warn_(error.what());
   }

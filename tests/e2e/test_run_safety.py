@@ -173,6 +173,7 @@ def test_a_scripts_run_records_its_command_and_a_new_one_replaces_it(
     )
     words = ["--lr", "1e-3", "", "no", "~", "${HOME}", "a: [b", "it's\n", " 007 ", "null", "é"]
     job = launch(2, "say.py", *words).finish()
+    assert (job.run_dir / "command.yaml").stat().st_mode & 0o77 == 0
     assert resume(job, cwd="/").finish().stdout == job.stdout == f"2 {words}\n" * 2
     assert resume(job, "--nproc-per-node=1").finish().stdout == f"1 {words}\n"
     assert resume(job, "say.py", "new").finish().stdout == "1 ['new']\n"
