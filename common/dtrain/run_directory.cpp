@@ -150,7 +150,8 @@ bool RunDirectory::holds_results() const {
 std::optional<std::string> RunDirectory::check_resuming_loses_nothing(bool uses_checkpoints) const {
   std::optional<std::string> note = check_one_model(*this, uses_checkpoints);
   for (const fs::path& entry : read_directory(root_)) {
-    if (!entry.filename().native().starts_with("fold-") || entry.has_extension()) continue;
+    const std::string name = entry.filename();
+    if (!name.starts_with("fold-") || !to_integer(name.substr(name.find('-') + 1))) continue;
     if (auto of_fold = check_one_model(RunDirectory(entry), uses_checkpoints))
       note = std::move(of_fold);
   }
@@ -176,6 +177,11 @@ RunDirectory RunDirectory::claim_default(const std::string& name) {
     root = strf("{}-{}", first.native(), suffix);
   }
   return claim(root);
+}
+
+bool is_checkpoint(const fs::path& folder) {
+  std::error_code ignored;
+  return fs::exists(folder / "manifest.json", ignored);
 }
 
 }  // namespace dtrain

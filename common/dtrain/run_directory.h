@@ -69,4 +69,7 @@ class RunDirectory {
   UniqueFd claim_;
 };
 
+/// Whether the folder has a checkpoint's manifest, which may still prove to be damaged.
+bool is_checkpoint(const fs::path& folder);
+
 }  // namespace dtrain

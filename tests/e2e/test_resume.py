@@ -121,8 +121,13 @@ def test_the_last_and_the_best_are_kept(launch, config):
     assert saved_steps(job) == [best, 90, 95, 96]
     link = job.run_dir / "checkpoints" / "best"
     assert link.resolve() == checkpoint_of(job, best)
-    still = launch(1, config, f"model.weights={link}", "optimizer.lr=0").finish()
-    assert largest_difference(weights(still), read_checkpoint(link, "model")) == 0
+    for path in (link, link / "model.safetensors"):
+        still = launch(1, config, f"model.weights={path}", "optimizer.lr=0").finish()
+        assert largest_difference(weights(still), read_checkpoint(link, "model")) == 0
+    assert (
+        "has no 'modle'"
+        in launch(1, config, f"model.weights={link}/modle.safetensors").finish(2).stderr
+    )
     assert not (
         launch(1, config, "checkpoint.enabled=false").finish().run_dir / "checkpoints"
     ).exists()

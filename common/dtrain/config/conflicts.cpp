@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "dtrain/config/schema.h"
+#include "dtrain/run_directory.h"
 #include "dtrain/text.h"
 
 namespace dtrain::config {
@@ -106,7 +107,7 @@ void check_initial_files(const Config& config, Findings& findings) {
   findings.expect(config.model.path, fs::file_type::regular, "model.path");
   for (const auto& [key, weights] : {std::pair("model.weights", config.model.weights),
                                      std::pair("teacher.weights", config.teacher.weights)}) {
-    if (std::error_code ignored; !fs::exists(weights / "manifest.json", ignored))
+    if (!is_checkpoint(weights) && !is_checkpoint(weights.parent_path()))
       findings.expect(weights, fs::file_type::regular, key);
   }
 }

@@ -5,6 +5,7 @@
 #include "dtrain/checkpoint/safetensors.h"
 #include "dtrain/checkpoint/saved_state.h"
 #include "dtrain/error.h"
+#include "dtrain/run_directory.h"
 #include "dtrain/text.h"
 
 namespace dtrain {
@@ -64,8 +65,11 @@ void load_state_dict(torch::nn::Module& module, const TensorMap& tensors,
 
 TensorMap detail::read_weights(const fs::path& file, const std::string& tracked) {
   std::error_code ignored;
-  return fs::is_directory(file, ignored) ? load_from_checkpoint(file, tracked)
-                                         : load_safetensors(file);
+  if (fs::is_directory(file, ignored)) return load_from_checkpoint(file, tracked);
+  // Format 1 had a file for each tracked thing, and such a path still stands for that thing.
+  if (!fs::exists(file, ignored) && is_checkpoint(file.parent_path()))
+    return load_from_checkpoint(file.parent_path(), file.stem());
+  return load_safetensors(file);
 }
 
 void load_weights(torch::nn::Module& module, const fs::path& file) {
