@@ -207,10 +207,13 @@ void sync_directory(const fs::path& directory) {
     throw_errno("cannot sync " + printable(directory.native()));
 }
 
-namespace {
+void replace_file(const fs::path& path, std::string_view bytes, Durability durability) {
+  replace_file(path, durability, [&](const ByteSink& write) { write(bytes); });
+}
 
-void replace_with_mode(const fs::path& path, Durability durability, mode_t mode,
-                       const std::function<void(const ByteSink&)>& produce) {
+void replace_file(const fs::path& path, Durability durability,
+                  const std::function<void(const ByteSink&)>& produce, Readers readers) {
+  const mode_t mode = readers == Readers::kOwner ? 0600 : 0666;
   const auto check = [&](bool succeeded) {
     if (!succeeded) throw_errno("cannot write " + printable(path.native()));
   };
@@ -233,21 +236,6 @@ void replace_with_mode(const fs::path& path, Durability durability, mode_t mode,
     ::unlink(partial.c_str());
     throw;
   }
-}
-
-}  // namespace
-
-void replace_file(const fs::path& path, std::string_view bytes, Durability durability) {
-  replace_with_mode(path, durability, 0666, [&](const ByteSink& write) { write(bytes); });
-}
-
-void replace_private_file(const fs::path& path, std::string_view bytes, Durability durability) {
-  replace_with_mode(path, durability, 0600, [&](const ByteSink& write) { write(bytes); });
-}
-
-void replace_file(const fs::path& path, Durability durability,
-                  const std::function<void(const ByteSink&)>& produce) {
-  replace_with_mode(path, durability, 0666, produce);
 }
 
 }  // namespace dtrain

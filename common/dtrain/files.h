@@ -131,13 +131,14 @@ enum class Durability {
 /// is followed, and a pipe or a device is written to. Throws std::system_error.
 void replace_file(const fs::path& path, std::string_view bytes, Durability durability);
 
-/// The same for a file that only its owner may read, at any moment.
-void replace_private_file(const fs::path& path, std::string_view bytes, Durability durability);
-
 using ByteSink = std::function<void(std::string_view)>;
 
-/// As replace_file, for content that `produce` gives in parts.
+/// Who may read a new file, from the moment at which it is made.
+enum class Readers { kByUmask, kOwner };
+
+/// The same for content that `produce` gives in parts.
 void replace_file(const fs::path& path, Durability durability,
-                  const std::function<void(const ByteSink&)>& produce);
+                  const std::function<void(const ByteSink&)>& produce,
+                  Readers readers = Readers::kByUmask);
 
 }  // namespace dtrain

@@ -155,10 +155,9 @@ void RunRecord::begin(const Job& job) {
 void RunRecord::write_target() const {
   const RunDirectory& run = claim_.directory;
   const auto durability = earlier().exist ? Durability::kPowerLoss : Durability::kProcessCrash;
-  if (!config_yaml_.empty()) replace_file(run.config(), config_yaml_, durability);
+  if (!config_yaml_.empty()) replace(run.config(), config_yaml_, durability);
   if (!command_yaml_.value_or("").empty()) {
-    // Arguments and --env values may be secrets.
-    replace_private_file(run.command(), *command_yaml_, durability);
+    replace(run.command(), *command_yaml_, durability);
   } else if (earlier().exist && (command_yaml_ || !config_yaml_.empty())) {
     fs::remove(run.command());
   }
@@ -232,13 +231,16 @@ void RunRecord::write_summary(const Verdict& verdict) {
   }
 }
 
+void RunRecord::replace(const fs::path& file, std::string_view content,
+                        Durability durability) const {
+  // A command's arguments and --env values may be secrets.
+  const Readers readers = file == claim_.directory.command() ? Readers::kOwner : Readers::kByUmask;
+  replace_file(file, durability, [&](const ByteSink& sink) { sink(content); }, readers);
+}
+
 void RunRecord::write(const fs::path& file, std::string_view content) const {
   try {
-    if (file == claim_.directory.command()) {
-      replace_private_file(file, content, Durability::kProcessCrash);
-    } else {
-      replace_file(file, content, Durability::kProcessCrash);
-    }
+    replace(file, content, Durability::kProcessCrash);
   } catch (const std::system_error& error) {
     warn_(error.what());
   }

@@ -49,6 +49,7 @@ class RunRecord {
  private:
   void begin(const Job& job);
   void write_target() const;
+  void replace(const fs::path& file, std::string_view content, Durability durability) const;
   void write(const fs::path& file, std::string_view content) const;
 
   RunClaim claim_;
