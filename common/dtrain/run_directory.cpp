@@ -181,7 +181,7 @@ RunDirectory RunDirectory::claim_default(const std::string& name) {
 
 bool is_checkpoint(const fs::path& folder) {
   std::error_code ignored;
-  return fs::exists(folder / "manifest.json", ignored);
+  return fs::exists(folder / kManifestName, ignored);
 }
 
 }  // namespace dtrain

@@ -69,6 +69,8 @@ class RunDirectory {
   UniqueFd claim_;
 };
 
+inline constexpr const char* kManifestName = "manifest.json";
+
 /// Whether the folder has a checkpoint's manifest, which may still prove to be damaged.
 bool is_checkpoint(const fs::path& folder);
 

@@ -8,6 +8,7 @@
 #include "dtrain/error.h"
 #include "dtrain/formats/safetensors_header.h"
 #include "dtrain/random_id.h"
+#include "dtrain/run_directory.h"
 #include "dtrain/text.h"
 #include "runtime/checkpoint/reader.h"
 
@@ -15,7 +16,6 @@ namespace dtrain::runtime {
 namespace {
 
 constexpr std::string_view kStepPrefix = "step-";
-constexpr const char* kManifestName = "manifest.json";
 constexpr const char* kBestName = "best";
 constexpr const char* kUnfinished = ".partial";
 
