@@ -51,6 +51,7 @@ class RunDirectory {
   fs::path torchscript() const { return root_ / "model.torchscript"; }
   fs::path events() const { return root_ / "events.jsonl"; }
   fs::path metrics() const { return root_ / "metrics.jsonl"; }
+  fs::path throughput() const { return root_ / "throughput.jsonl"; }
   fs::path summary() const { return root_ / "summary.json"; }
   fs::path model() const { return root_ / "model.safetensors"; }
   fs::path folds() const { return root_ / "folds.json"; }
