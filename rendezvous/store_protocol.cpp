@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "dtrain/text.h"
 
@@ -52,6 +53,27 @@ std::size_t move_bytes(std::string_view& input, std::string& into, std::size_t m
   return count;
 }
 
+// Before 2.2 PyTorch sends no VALIDATE, and its opcodes end here. It cannot be served, because 2.0
+// and 2.1 open alike and then mean different requests by the same opcode.
+constexpr std::uint8_t kLastOldOpcode = 11;
+
+[[noreturn]] void refuse_first_byte(std::uint8_t byte) {
+  throw ProtocolError(strf("not a TCPStore client (first byte {:#04x})", int{byte}));
+}
+
+/// `greeting` has a connection's first byte, and its next four as a number.
+void check_greeting(const Request& greeting) {
+  if (greeting.op == Op::kValidate && greeting.number == kMagic) return;
+  // An old client has the length of a key there, or a count of keys.
+  if (greeting.number > 0 && std::cmp_less_equal(greeting.number, kMaxKeyBytes)) {
+    throw ProtocolError(
+        "this looks like PyTorch 2.1 or older, whose TCPStore has another protocol; dtrain needs "
+        "PyTorch 2.2 or newer");
+  }
+  if (greeting.op != Op::kValidate) refuse_first_byte(static_cast<std::uint8_t>(greeting.op));
+  throw ProtocolError(strf("not a TCPStore client (magic number {:#x})", greeting.number));
+}
+
 }  // namespace
 
 void append_u32(std::string& out, std::uint32_t value) { append_raw(out, value); }
@@ -91,10 +113,8 @@ std::optional<Request> Decoder::next(std::string_view& input) {
     }
     if (!read_fields(input)) break;
     inside_request_ = false;
-    if (request_.op != Op::kValidate) return std::move(request_);
-    if (request_.number != kMagic) {
-      throw ProtocolError(strf("not a TCPStore client (magic number {:#x})", request_.number));
-    }
+    if (validated_) return std::move(request_);
+    check_greeting(request_);
     validated_ = true;
   }
   return std::nullopt;
@@ -102,13 +122,11 @@ std::optional<Request> Decoder::next(std::string_view& input) {
 
 void Decoder::begin_request(std::uint8_t opcode) {
   const auto op = static_cast<Op>(opcode);
-  if (!validated_ && op != Op::kValidate) {
-    throw ProtocolError(strf("not a TCPStore client (first byte {:#04x})", int{opcode}));
-  }
+  if (!validated_ && opcode > kLastOldOpcode) refuse_first_byte(opcode);
   if (validated_ && op == Op::kValidate) throw ProtocolError("a second VALIDATE");
   if (opcode >= kLayouts.size()) throw ProtocolError(strf("unknown opcode {}", int{opcode}));
   request_ = {.op = op};
-  layout_ = kLayouts[opcode];
+  layout_ = kLayouts[validated_ ? opcode : static_cast<std::size_t>(Op::kValidate)];
   field_ = 0;
   repeats_ = layout_.empty() ? 0 : 1;
   request_bytes_ = 0;

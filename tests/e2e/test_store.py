@@ -163,6 +163,7 @@ def test_pytorchs_python_client(store):
         (b"GET / HTTP/1.1\r\n\r\n", "not a TCPStore client"),
         (b"\0" * 64, "not a TCPStore client"),
         (b"\xff" * 64, "not a TCPStore client"),
+        (b"\x03" + string(b"init/") + u64(1), "dtrain needs PyTorch 2.2 or newer"),
         (GREETING + b"\x63", "unknown opcode"),
         (GREETING + b"\x01" + u64(1 << 60), "over the limit"),
         (GREETING + b"\x06" + u64(-1), "over the limit"),

@@ -78,6 +78,15 @@ TEST(StoreDecoder, RefusesStrangersAtTheFirstByte) {
   EXPECT_THAT(complaint_about(greeting() + "\x13"), HasSubstr("unknown opcode 19"));
 }
 
+TEST(StoreDecoder, NamesAnOldPyTorchWhateverItAsksFirst) {
+  for (const char opcode : "\0\1\2\3\4\5\7\10\11\12"s) {
+    std::string bytes(1, opcode);
+    append_string(bytes, "init/");
+    EXPECT_THAT(complaint_about(bytes), HasSubstr("PyTorch 2.1 or older"));
+  }
+  EXPECT_THAT(complaint_about("\3\0\0\x2b\x26"s), HasSubstr("not a TCPStore client"));
+}
+
 TEST(StoreDecoder, RefusesLengthsJustOverTheLimits) {
   EXPECT_EQ(complaint_about(with_lengths(Op::kGet, {kMaxKeyBytes})), "(accepted)");
   EXPECT_THAT(complaint_about(with_lengths(Op::kGet, {kMaxKeyBytes + 1})),
