@@ -13,7 +13,7 @@
 namespace dtrain {
 
 std::string to_text(const Json& value, int indent) {
-  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+  return escape_unicode_controls(value.dump(indent, ' ', false, Json::error_handler_t::replace));
 }
 
 Json parse_shallow(std::string_view text) {
@@ -21,12 +21,32 @@ Json parse_shallow(std::string_view text) {
   return Json::parse(text, is_shallow, /*allow_exceptions=*/false);
 }
 
+void for_each_json_line(const fs::path& path, const std::function<void(Json&&)>& visit,
+                        std::uint64_t position) {
+  if (!is_present(path)) return;
+  const UniqueFd file = open_file(path, O_RDONLY);
+  const auto parse = [&](std::string_view line) {
+    Json value = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (value.is_object()) visit(std::move(value));
+  };
+  std::string block(1 << 16, '\0');
+  std::string line;
+  while (const std::size_t count = read_at(file.get(), position, block, path)) {
+    position += count;
+    std::string_view rest(block.data(), count);
+    for (std::size_t end = rest.find('\n'); end != std::string_view::npos; end = rest.find('\n')) {
+      parse(line.append(rest.substr(0, end)));
+      line.clear();
+      rest.remove_prefix(end + 1);
+    }
+    line += rest;
+  }
+  parse(line);
+}
+
 std::vector<Json> read_json_lines(const fs::path& path) {
   std::vector<Json> objects;
-  for (const std::string& line : split(read_if_present(path).value_or(""), '\n')) {
-    Json value = Json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (value.is_object()) objects.push_back(std::move(value));
-  }
+  for_each_json_line(path, [&](Json&& object) { objects.push_back(std::move(object)); });
   return objects;
 }
 

@@ -1,6 +1,8 @@
 #include "dtrain/text.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <charconv>
 #include <cmath>
 #include <numeric>
@@ -18,6 +20,35 @@ std::string shift_letters(std::string_view text, char from, char to) {
     if (c >= from && c < from + kLetters) c = static_cast<char>(c - from + to);
   }
   return result;
+}
+
+constexpr std::size_t kLongestCharacter = 4;
+
+struct Character {
+  std::uint32_t code;
+  std::size_t size;
+};
+
+/// A byte that begins no valid UTF-8 is a character of its own, with its value as the code.
+Character first_character(std::string_view text) {
+  constexpr std::array<std::uint32_t, kLongestCharacter + 1> kSmallest{0, 0, 0x80, 0x800, 0x10000};
+  const auto lead = static_cast<unsigned char>(text[0]);
+  const auto size = static_cast<std::size_t>(std::countl_one(lead));
+  const Character byte{lead, 1};
+  if (size < 2 || size > std::min(kLongestCharacter, text.size())) return byte;
+  std::uint32_t code = lead & (0x7FU >> size);
+  for (const char next : text.substr(1, size - 1)) {
+    if (!is_utf8_continuation(next)) return byte;
+    code = (code << 6) | (static_cast<unsigned char>(next) & 0x3FU);
+  }
+  const bool is_surrogate = code >= 0xD800 && code <= 0xDFFF;
+  return code < kSmallest.at(size) || code > 0x10FFFF || is_surrogate ? byte
+                                                                      : Character{code, size};
+}
+
+bool is_unicode_control(std::uint32_t code) {
+  return (code >= 0x80 && code <= 0x9F) || code == 0x061C || code == 0x200E || code == 0x200F ||
+         (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
 }
 
 }  // namespace
@@ -101,9 +132,39 @@ std::string nearest(std::string_view word, const std::vector<std::string>& candi
   return best == candidates.end() ? "" : *best;
 }
 
+std::string escape_unicode_controls(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const auto [code, size] = first_character(text);
+    if (is_unicode_control(code)) {
+      result += size == 1 ? strf("\\x{:02x}", code) : strf("\\u{:04x}", code);
+    } else {
+      result += text.substr(0, size);
+    }
+    text.remove_prefix(size);
+  }
+  return result;
+}
+
+std::string_view head_of(std::string_view text, std::size_t bytes) {
+  if (text.size() <= bytes) return text;
+  std::size_t end = bytes;
+  while (end > 0 && bytes - end + 1 < kLongestCharacter && is_utf8_continuation(text[end])) --end;
+  return text.substr(0, end);
+}
+
+std::string_view tail_of(std::string_view text, std::size_t bytes) {
+  if (text.size() <= bytes) return text;
+  text.remove_prefix(text.size() - bytes);
+  while (!text.empty() && bytes - text.size() + 1 < kLongestCharacter &&
+         is_utf8_continuation(text[0]))
+    text.remove_prefix(1);
+  return text;
+}
+
 std::string printable(std::string_view text) {
   std::string result;
-  for (const char c : text) {
+  for (const char c : escape_unicode_controls(text)) {
     const auto byte = static_cast<unsigned char>(c);
     if (c == '\n') {
       result += "\\n";
@@ -118,7 +179,7 @@ std::string printable(std::string_view text) {
 
 std::string in_quotes(std::string_view text) {
   constexpr std::size_t kLongest = 200;
-  return strf("'{}{}'", printable(text.substr(0, kLongest)), text.size() > kLongest ? "..." : "");
+  return strf("'{}{}'", printable(head_of(text, kLongest)), text.size() > kLongest ? "..." : "");
 }
 
 std::string shell_quote(std::string_view word) {

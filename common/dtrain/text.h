@@ -37,8 +37,20 @@ std::size_t edit_distance(std::string_view a, std::string_view b);
 /// The candidate that is the fewest slips away from `word`; empty if there are none.
 std::string nearest(std::string_view word, const std::vector<std::string>& candidates);
 
-/// `text` with control characters escaped, safe to put into a message.
+inline bool is_utf8_continuation(char byte) {
+  return (static_cast<unsigned char>(byte) & 0xC0) == 0x80;
+}
+
+/// `text` with the controls beyond ASCII escaped: C1, as UTF-8 or as a lone byte, and those that
+/// break a line or change the direction of writing. Valid JSON keeps its meaning.
+std::string escape_unicode_controls(std::string_view text);
+
+/// `text` with all control characters but the tab escaped, safe to put into a message.
 std::string printable(std::string_view text);
+
+/// At most `bytes` from the start or the end of `text`, without a part of a UTF-8 character.
+std::string_view head_of(std::string_view text, std::size_t bytes);
+std::string_view tail_of(std::string_view text, std::size_t bytes);
 
 /// `text` in quotes for a message: printable, and cut short if it is long.
 std::string in_quotes(std::string_view text);
