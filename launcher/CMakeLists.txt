@@ -8,6 +8,7 @@ dtrain_library(dtrain_policy
   observe/chart.cpp
   observe/report.cpp
   observe/status.cpp
+  output/canvas.cpp
   output/line_merger.cpp
   plan/hostlist.cpp
   plan/hosts.cpp
@@ -97,6 +98,6 @@ target_compile_definitions(dtrain PRIVATE DTRAIN_VERSION="${PROJECT_VERSION}")
 # Loading shared libraries would be most of the launcher's start-up time and memory.
 target_link_options(dtrain PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections,--strip-debug,--as-needed)
 
-dtrain_optimise_for_size(dtrain_policy output/line_merger.cpp)
+dtrain_optimise_for_size(dtrain_policy output/canvas.cpp output/line_merger.cpp)
 dtrain_optimise_for_size(dtrain_launcher output/console.cpp output/rank_output.cpp output/rank_stream.cpp output/sink.cpp)
 dtrain_optimise_for_size(dtrain)

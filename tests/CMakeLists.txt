@@ -7,6 +7,7 @@ dtrain_executable(unit-tests
   unit/agent_test.cpp
   unit/arguments_test.cpp
   unit/blame_test.cpp
+  unit/canvas_test.cpp
   unit/checkpoint_test.cpp
   unit/config_test.cpp
   unit/hosts_test.cpp

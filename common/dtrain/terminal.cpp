@@ -3,7 +3,10 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
+
+#include "dtrain/text.h"
 
 namespace dtrain {
 
@@ -38,6 +41,12 @@ std::string without_escapes(std::string_view text) {
     text.remove_prefix(command == std::string_view::npos ? text.size() : command + 1);
   }
   return plain.append(text);
+}
+
+std::size_t visible_width(std::string_view text) {
+  return static_cast<std::size_t>(std::ranges::count_if(without_escapes(text), [](char byte) {
+    return !is_utf8_continuation(byte) && byte != '\r';
+  }));
 }
 
 }  // namespace dtrain

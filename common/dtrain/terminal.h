@@ -29,4 +29,7 @@ TerminalSize terminal_size(int fd);
 /// `text` without the escape sequences that set colours and move the cursor.
 std::string without_escapes(std::string_view text);
 
+/// The columns that `text` takes, if each of its characters takes one.
+std::size_t visible_width(std::string_view text);
+
 }  // namespace dtrain

@@ -39,12 +39,22 @@ struct Console::Outlet {
       : stream(which),
         fd(which == Stream::kOut ? STDOUT_FILENO : STDERR_FILENO),
         is_terminal(can_redraw(fd)),
-        sink(console.io_, fd, [this, &console] { console.on_progress(*this); }) {}
+        sink(console.io_, fd, [this, &console] { console.on_progress(*this); }),
+        ticker(console.io_) {}
 
-  void pass_on() { sink.write(merger.take()); }
+  void pass_on() {
+    sink.write(merger.take());
+    if (!is_terminal || ticker.is_set() || !merger.needs_ticks()) return;
+    ticker.set_in(LineMerger::kTick, [this] {
+      measure();
+      // While the ranks wait for the reader, they may stand in the middle of a drawing.
+      if (sink.status().backlog < kMaxBacklog) merger.tick();
+      pass_on();
+    });
+  }
 
   void measure() {
-    if (is_terminal) merger.set_terminal_width(far_terminal.value_or(terminal_size(fd)).columns);
+    if (is_terminal) merger.set_terminal(far_terminal.value_or(terminal_size(fd)));
   }
 
   Stream stream;
@@ -53,6 +63,7 @@ struct Console::Outlet {
   std::optional<TerminalSize> far_terminal;
   LineMerger merger;
   Sink sink;
+  Alarm ticker;
   std::vector<std::function<void()>> waiting;
   bool error_is_told = false;
 };
@@ -60,7 +71,12 @@ struct Console::Outlet {
 class Console::RankSource final : public Source {
  public:
   RankSource(asio::io_context& io, Outlet& outlet, const std::string& label, Unfinished unfinished)
-      : outlet_(outlet), id_(outlet.merger.open(label)), unfinished_(unfinished), hold_(io) {
+      : outlet_(outlet),
+        id_(outlet.is_terminal && unfinished != Unfinished::kShown
+                ? outlet.merger.open_confined(label)
+                : outlet.merger.open(label)),
+        unfinished_(unfinished),
+        hold_(io) {
     outlet_.measure();
   }
 
@@ -142,7 +158,8 @@ std::optional<TerminalSize> Console::terminal(Stream stream) const {
 void Console::say(const std::string& message) {
   // Nobody reads stderr, and our own lines cannot be made to wait as the ranks' can.
   if (outlets_.err->sink.status().backlog > 64 * kMaxBacklog) return;
-  open(Stream::kErr, "", Unfinished::kHeld)->write("dtrain: " + message + '\n');
+  open(Stream::kErr, "", Unfinished::kHeld)
+      ->write("dtrain: " + escape_unicode_controls(message) + '\n');
 }
 
 void Console::flush(std::optional<Duration> patience, std::function<void()> done) {

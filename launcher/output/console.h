@@ -16,7 +16,7 @@ namespace dtrain::launch {
 enum class Unfinished {
   kHeld,
   kPromptsShown,  ///< For the rank that reads stdin.
-  kShown,         ///< For a rank that has the output to itself.
+  kShown,         ///< For a rank that has the output to itself, and so the terminal's cursor too.
 };
 
 /// The launcher's stdout and stderr, shared in whole lines between the ranks and the launcher.

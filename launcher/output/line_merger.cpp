@@ -2,21 +2,20 @@
 
 #include <algorithm>
 
-#include "dtrain/terminal.h"
+#include "dtrain/text.h"
 
 namespace dtrain::launch {
 namespace {
 
 constexpr auto kNone = std::string_view::npos;
+constexpr int kTicksToSettle = 10;
 
-bool is_utf8_continuation(char byte) { return (static_cast<unsigned char>(byte) & 0xC0) == 0x80; }
-
-std::size_t visible_width(std::string_view text) {
-  const std::string plain = without_escapes(text);
-  return plain.size() -
-         static_cast<std::size_t>(std::ranges::count_if(plain, is_utf8_continuation)) -
-         static_cast<std::size_t>(std::ranges::count(plain, '\r'));
-}
+constexpr std::string_view kEraseBelow = "\x1b[J";
+constexpr std::string_view kPlainStyle = "\x1b[0m";
+// Without wrapping, a row takes one line however wide it is. The hidden cursor also tells a merger
+// that reads this output, as a host's launcher does, that these rows are a drawing.
+constexpr std::string_view kBeginDrawing = "\x1b[?25l\x1b[?7l";
+constexpr std::string_view kEndDrawing = "\x1b[?7h\x1b[?25h";
 
 }  // namespace
 
@@ -25,7 +24,41 @@ LineMerger::Source LineMerger::open(std::string label) {
   return next_source_++;
 }
 
+LineMerger::Source LineMerger::open_confined(std::string label) {
+  const Source source = open(std::move(label));
+  streams_.at(source).canvas.emplace();
+  return source;
+}
+
 void LineMerger::append(Source source, std::string_view bytes) {
+  std::optional<Canvas>& canvas = streams_.at(source).canvas;
+  if (!canvas) return append_plain(source, bytes);
+  canvas->write(bytes);
+  if (canvas->has_lines()) {
+    // A bar that has ended comes before a later line, such as that of its rank's other stream.
+    for (auto& [other, stream] : streams_) {
+      if (other == source || !stream.canvas) continue;
+      stream.canvas->release();
+      append_from_canvas(other, *stream.canvas);
+    }
+  }
+  append_from_canvas(source, *canvas);
+}
+
+void LineMerger::append_from_canvas(Source source, Canvas& canvas) {
+  const auto [retracts, text] = canvas.take();
+  if (retracts) {
+    if (is_showing(source)) {
+      clear_the_way();
+      showing_.reset();
+      erased_.reset();
+    }
+    streams_.at(source).line.clear();
+  }
+  append_plain(source, text);
+}
+
+void LineMerger::append_plain(Source source, std::string_view bytes) {
   std::string& line = streams_.at(source).line;
   while (!bytes.empty()) {
     const std::size_t room = kMaxLineBytes - line.size();
@@ -62,13 +95,68 @@ void LineMerger::reveal_overwritten(Source source) {
 }
 
 void LineMerger::close(Source source) {
-  const std::string& line = streams_.at(source).line;
+  auto& [label, line, canvas] = streams_.at(source);
+  if (canvas) {
+    canvas->close();
+    append_from_canvas(source, *canvas);
+    is_drawing_due_ = is_drawing_due_ || !drawn_.empty();
+  }
   if (is_terminal() && !line.empty()) {
-    append(source, "\n");
+    append_plain(source, "\n");
   } else {
     put(source, line.size());
   }
   streams_.erase(source);
+}
+
+bool LineMerger::needs_ticks() const {
+  return !drawn_.empty() || std::ranges::any_of(streams_, [](const auto& entry) {
+    return entry.second.canvas && entry.second.canvas->holds_rows();
+  });
+}
+
+void LineMerger::tick() {
+  ticks_ = (ticks_ + 1) % kTicksToSettle;
+  for (auto& [source, stream] : streams_) {
+    if (ticks_ != 0 || !stream.canvas) continue;
+    stream.canvas->settle();
+    append_from_canvas(source, *stream.canvas);
+  }
+  is_drawing_due_ = drawings() != drawn_;
+}
+
+std::string LineMerger::take() {
+  if (std::exchange(is_drawing_due_, false) || (!drawn_.empty() && !output_.empty())) {
+    if (!drawn_.empty()) output_.insert(0, kEraseBelow);
+    draw();
+  }
+  return std::exchange(output_, {});
+}
+
+// Each row begins with a newline. They must fit on the screen for the cursor to find its way back.
+std::string LineMerger::drawings() const {
+  std::vector<std::string> rows;
+  for (const auto& [source, stream] : streams_) {
+    if (!stream.canvas) continue;
+    for (const std::string_view row : stream.canvas->drawing())
+      rows.push_back(strf("{}{}{}", stream.label, row, contains(row, "\x1b") ? kPlainStyle : ""));
+  }
+  const int height = terminal_.rows > 0 ? terminal_.rows : TerminalSize{}.rows;
+  if (const auto room = static_cast<std::size_t>(std::max(height - 1, 1)); rows.size() > room) {
+    rows[room - 1] = strf("dtrain: {} more rows do not fit", rows.size() - room + 1);
+    rows.resize(room);
+  }
+  return rows.empty() ? "" : "\n\r" + join(rows, "\n\r");
+}
+
+void LineMerger::draw() {
+  drawn_ = drawings();
+  if (drawn_.empty()) return;
+  clear_the_way();
+  showing_.reset();
+  output_ += strf("{}{}\x1b[{}A{}{}", kBeginDrawing, drawn_, std::ranges::count(drawn_, '\n'),
+                  kEraseLine, kEndDrawing);
+  if (erased_) reveal(*std::exchange(erased_, std::nullopt));
 }
 
 void LineMerger::finish_line(Source source, std::string_view rest) {
@@ -81,7 +169,7 @@ void LineMerger::finish_line(Source source, std::string_view rest) {
 
 // Puts out the source's line up to `end`, and forgets the part of it that need never be redrawn.
 void LineMerger::put(Source source, std::size_t end) {
-  auto& [label, line] = streams_.at(source);
+  auto& [label, line, canvas] = streams_.at(source);
   if (end <= (is_showing(source) ? shown_ : 0)) return;
   if (!is_showing(source)) {
     clear_the_way();
@@ -112,10 +200,11 @@ void LineMerger::clear_the_way() {
     output_ += '\n';
     return;
   }
-  auto& [label, line] = stream->second;
+  auto& [label, line, canvas] = stream->second;
   const std::string_view shown = std::string_view(line).substr(0, shown_);
   // A line that has wrapped cannot be erased.
-  if (is_terminal() && std::cmp_less_equal(visible_width(label) + visible_width(shown), columns_)) {
+  if (is_terminal() &&
+      std::cmp_less_equal(visible_width(label) + visible_width(shown), terminal_.columns)) {
     output_ += kEraseLine;
     erased_ = showing_;
     return;

@@ -138,8 +138,11 @@ void HostStarter::start(Session& session) {
   std::vector<UniqueFd> descriptors;
   descriptors.push_back(std::move(read_end));
   for (const Stream stream : kStreams) {
-    session.sources[stream] = console_.open(
-        stream, "", sessions_.size() == 1 ? Unfinished::kShown : Unfinished::kPromptsShown);
+    // The bars of a host's several ranks must not climb over the launcher's own lines.
+    const bool is_alone =
+        sessions_.size() == 1 && (!console_.terminal(stream) || host_of_rank(job_, 1) < 0);
+    session.sources[stream] =
+        console_.open(stream, "", is_alone ? Unfinished::kShown : Unfinished::kPromptsShown);
     session.streams[stream] = std::make_unique<RankStream>(
         io_, std::nullopt,
         [this, &session, stream](std::string_view bytes) { pass_on(session, stream, bytes); },

@@ -38,20 +38,25 @@ class Terminal:
         return self._raw.decode(errors="replace")
 
     def screen(self):
-        """The lines that a person would see, after overwriting and erasing."""
-        lines = []
-        for row in self.raw().split("\n"):
-            cells, column = [], 0
-            for token in re.findall(r"\x1b\[[0-9;?]*[A-Za-z]|.", row):
-                if token == "\r":
-                    column = 0
-                elif token == "\x1b[K":
-                    del cells[column:]
-                elif len(token) == 1:
-                    cells[column : column + 1] = token
-                    column += 1
-            lines.append("".join(cells).rstrip())
-        return lines
+        """The lines that a person would see, after moving, overwriting and erasing."""
+        lines, row, column = [[]], 0, 0
+        for count, command, text in re.findall(r"\x1b\[([0-9;?]*)([A-Za-z])|(.|\n)", self.raw()):
+            if text == "\n" or command in ("B", "E"):
+                row += int(count or 1)
+                lines += [[] for _ in range(row + 1 - len(lines))]
+            elif command in ("A", "F", "H"):
+                row = 0 if command == "H" else max(row - int(count or 1), 0)
+            elif command in ("J", "K"):
+                del lines[row][0 if count == "2" else column :]
+                if command == "J":
+                    lines = [[] if count == "2" else line for line in lines[: row + 1]]
+            elif text and text != "\r":
+                lines[row] += " " * (column - len(lines[row]))
+                lines[row][column : column + 1] = text
+                column += 1
+            if text == "\r" or command in ("E", "F", "H"):
+                column = 0
+        return ["".join(cells).rstrip() for cells in lines]
 
     def wait_for(self, text):
         wait_until(lambda: any(text in line for line in self.screen()), repr(text))

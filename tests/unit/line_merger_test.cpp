@@ -70,7 +70,7 @@ TEST_F(LineMergerTest, InAPipeAProgressBarShowsItsEarlierStates) {
 }
 
 TEST_F(LineMergerTest, OnATerminalAnUnfinishedLineIsRedrawnBelowOthers) {
-  merger.set_terminal_width(80);
+  merger.set_terminal({.columns = 80});
   merger.append(a, "10%\r20%");
   merger.reveal(a);
   EXPECT_EQ(merger.take(), "a:10%\ra:20%");
@@ -83,7 +83,7 @@ TEST_F(LineMergerTest, OnATerminalAnUnfinishedLineIsRedrawnBelowOthers) {
 }
 
 TEST_F(LineMergerTest, ALineThatHasWrappedIsNotErased) {
-  merger.set_terminal_width(10);
+  merger.set_terminal({.columns = 10});
   merger.append(a, "0123456789");
   merger.reveal(a);
   merger.append(b, "other\n");
@@ -91,7 +91,7 @@ TEST_F(LineMergerTest, ALineThatHasWrappedIsNotErased) {
 }
 
 TEST_F(LineMergerTest, AnEndlessProgressBarIsNeverSplit) {
-  merger.set_terminal_width(80);
+  merger.set_terminal({.columns = 80});
   for (int update = 0; update < 3000; ++update) {
     merger.append(a, "\r" + std::string(1000, '#'));
     merger.reveal(a);
