@@ -12,6 +12,9 @@ class RunDirectory {
  public:
   static constexpr int kFormatVersion = 1;
 
+  /// The name of a temporary one, as mkdtemp takes it.
+  static constexpr std::string_view kTemporaryName = "dtrain-XXXXXX";
+
   /// Names a directory without touching it.
   explicit RunDirectory(const fs::path& root) : root_(fs::absolute(root)) {}
 

@@ -100,11 +100,11 @@ JobRequest request_for_program(const std::vector<std::string>& target,
   } else {
     request.options = load_launch_options(settings);
   }
-  if (request.options.run_dir.empty()) return request;
 
   // A program that is run in the directory of a training config, say to evaluate, is only a guest.
-  const auto recorded =
-      request.options.resume ? find_recorded(RunDirectory(request.options.run_dir)) : std::nullopt;
+  const auto recorded = request.options.resume && !request.options.run_dir.empty()
+                            ? find_recorded(RunDirectory(request.options.run_dir))
+                            : std::nullopt;
   if (!recorded || recorded->has_command)
     request.command_yaml = to_command_yaml(target, request.options);
   return request;

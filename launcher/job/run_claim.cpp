@@ -69,7 +69,7 @@ bool needs_temporary_folder(const Job& job) {
 fs::path temporary_pattern(const Job& job) {
   const std::string base = value_of(job.machine.environment, "TMPDIR");
   std::error_code ignored;
-  return fs::path(fs::is_directory(base, ignored) ? base : "/tmp") / "dtrain-XXXXXX";
+  return fs::path(fs::is_directory(base, ignored) ? base : "/tmp") / RunDirectory::kTemporaryName;
 }
 
 RunClaim claim_run(const Job& job) {
@@ -87,7 +87,7 @@ RunClaim claim_run(const Job& job) {
     throw InputError(strf("cannot create {}: {}; set TMPDIR or give --run-dir", in_quotes(root),
                           std::strerror(errno)));
   }
-  return {RunDirectory(root)};
+  return {RunDirectory::claim(root)};
 }
 
 std::optional<std::string> check_hosts_directory(const RunReference& run,

@@ -75,6 +75,7 @@ Json to_json(const Accounts& accounts) {
 
 std::string resume_command(const Job& job, const fs::path& root) {
   if (job.request.config_yaml.empty() && job.request.command_yaml.value_or("").empty()) return "";
+  if (needs_temporary_folder(job)) return "";
   const bool is_alone = job.rendezvous().nodes.max == 1 || !job.rendezvous().hosts.empty();
   // With a working directory of its own, the job may no longer be where the user is.
   const std::string path =
@@ -126,7 +127,7 @@ RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> war
   for (const std::string& note : claim_.notes) warn_(note);
   if (needs_temporary_folder(job) && !paths_.is_temporary)
     warn_("the logs are in " + printable(paths_.logs.native()));
-  if (command_yaml_ == "")
+  if (command_yaml_ == "" && !needs_temporary_folder(job))
     warn_("the command has bytes that are not text, so it is not recorded for --resume");
   append({"job_started", earlier().next_attempt});
 }
