@@ -6,7 +6,11 @@ dtrain_library(dtrain_policy
   network/protocol.cpp
   network/authenticator.cpp
   observe/chart.cpp
+  observe/curve.cpp
+  observe/listing.cpp
   observe/report.cpp
+  observe/secrets.cpp
+  observe/settings.cpp
   observe/status.cpp
   output/canvas.cpp
   output/line_merger.cpp
@@ -84,15 +88,22 @@ target_precompile_headers(dtrain_launcher PRIVATE precompiled.h)
 dtrain_executable(dtrain
   cli/doctor_command.cpp
   cli/launch_command.cpp
+  cli/list_command.cpp
+  cli/logs_command.cpp
   cli/main.cpp
   cli/parser.cpp
   cli/reference_commands.cpp
+  cli/report_command.cpp
   cli/resume.cpp
   cli/run_commands.cpp
   cli/store_command.cpp
   doctor/checks.cpp
   job/detach.cpp
-  observe/history.cpp)
+  observe/find_runs.cpp
+  observe/history.cpp
+  observe/log_index.cpp
+  observe/log_printer.cpp
+  observe/log_reader.cpp)
 target_link_libraries(dtrain PRIVATE dtrain_launcher CLI11::CLI11)
 target_compile_definitions(dtrain PRIVATE DTRAIN_VERSION="${PROJECT_VERSION}")
 # Loading shared libraries would be most of the launcher's start-up time and memory.

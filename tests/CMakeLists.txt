@@ -21,6 +21,7 @@ dtrain_executable(unit-tests
   unit/observe_test.cpp
   unit/rank_plan_test.cpp
   unit/authenticator_test.cpp
+  unit/settings_test.cpp
   unit/simulation_test.cpp
   unit/snapshot_test.cpp
   unit/store_protocol_test.cpp

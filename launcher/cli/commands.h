@@ -22,6 +22,8 @@ Subcommand launch_command();
 Subcommand status_command();
 Subcommand stop_command();
 Subcommand report_command();
+Subcommand list_command();
+Subcommand logs_command();
 Subcommand doctor_command();
 Subcommand store_command();
 Subcommand schema_command();
@@ -35,5 +37,8 @@ int print_completion(const std::string& shell);
 
 /// Writes to stdout, and returns an exit status that says whether that worked.
 int print(std::string_view text);
+
+/// Writes a line of dtrain's own to stderr.
+void warn(std::string_view message);
 
 }  // namespace dtrain::launch

@@ -71,13 +71,16 @@ int dispatch(const std::vector<std::string>& arguments) {
 }  // namespace
 
 std::vector<Subcommand> subcommands() {
-  return {launch_command(), status_command(), stop_command(),   report_command(),
-          doctor_command(), store_command(),  schema_command(), completion_command()};
+  return {launch_command(), list_command(),      status_command(), logs_command(),
+          stop_command(),   report_command(),    doctor_command(), store_command(),
+          schema_command(), completion_command()};
 }
 
 int print(std::string_view text) {
   return write_all(STDOUT_FILENO, text) ? EXIT_FAILURE : EXIT_SUCCESS;
 }
+
+void warn(std::string_view message) { complain(strf("dtrain: {}\n", message), EXIT_SUCCESS); }
 
 }  // namespace dtrain::launch
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
@@ -17,6 +18,8 @@ struct Option {
 };
 
 struct Usage {
+  static constexpr std::size_t kAnyNumber = SIZE_MAX;
+
   std::string description;
   std::string synopsis;
   std::string examples;

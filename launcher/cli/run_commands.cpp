@@ -10,7 +10,6 @@
 #include "dtrain/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/observe/control.h"
-#include "launcher/observe/report.h"
 #include "launcher/observe/status.h"
 
 namespace dtrain::launch {
@@ -64,23 +63,6 @@ int run_stop(const std::vector<std::string>& arguments) {
   return print(text);
 }
 
-int run_report(const std::vector<std::string>& arguments) {
-  const Usage usage{.description = report_command().summary,
-                    .synopsis = "Usage: dtrain report [--output FILE] RUN [RUN...]",
-                    .examples = "\nExample:\n  dtrain report --output sweep.html runs/fashion-*\n",
-                    .operands = {1, 1000}};
-  const auto given = parse_options("report", usage, arguments, report_command().options);
-  if (!given) return EXIT_SUCCESS;
-  std::vector<RunHistory> runs;
-  for (const std::string& name : given->operands)
-    runs.push_back(read_history(open_run(name), Detail::kWithMetrics));
-  const fs::path output = given->value("output").value_or(
-      fs::path(runs.size() == 1 ? given->operands[0] : "") / "report.html");
-  if (output == "-") return print(render_report(runs));
-  replace_file(output, render_report(runs), Durability::kProcessCrash);
-  return print(printable(output.native()) + '\n');
-}
-
 }  // namespace
 
 Subcommand status_command() {
@@ -92,13 +74,5 @@ Subcommand status_command() {
 }
 
 Subcommand stop_command() { return {"stop", "Save a run and stop it", {}, run_stop}; }
-
-Subcommand report_command() {
-  return {"report",
-          "Write one HTML page about one or more runs",
-          {{"output", 'o', "FILE",
-            "By default report.html, in the run's directory if there is one run; - is stdout."}},
-          run_report};
-}
 
 }  // namespace dtrain::launch

@@ -9,7 +9,7 @@
 namespace dtrain::launch {
 namespace {
 
-using Point = RunHistory::Point;
+using Point = Curve::Point;
 
 /// Maps values to pixels, between round numbers.
 class Axis {
@@ -47,35 +47,21 @@ class Axis {
   double count_;
 };
 
-std::vector<Point> thinned(const std::vector<Point>& points) {
-  constexpr std::size_t kMostPoints = 400;
-  const std::size_t stride = (points.size() / kMostPoints) + 1;
-  std::vector<Point> means;
-  for (std::size_t first = 0; first < points.size(); first += stride) {
-    const std::size_t count = std::min(stride, points.size() - first);
-    Point& mean = means.emplace_back(Point{0, 0});
-    for (std::size_t i = first; i < first + count; ++i) {
-      mean.step += points[i].step / static_cast<double>(count);
-      mean.value += points[i].value / static_cast<double>(count);
-    }
-  }
-  return means;
-}
-
 std::string label_at(double x, double y, std::string_view anchor, const std::string& text) {
   return strf(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor, text);
 }
 
-std::string draw(const Series& line, const Axis& across, const Axis& up) {
+std::string draw(const Series& line, Over over, const Axis& across, const Axis& up) {
   constexpr std::size_t kMostDots = 40;
   std::string path;
   std::string dots;
-  for (const auto& [step, value] : line.points) {
-    path += strf("{:.1f},{:.1f} ", across.pixel(step), up.pixel(value));
+  for (const auto& [x, y] : line.points) {
+    path += strf("{:.1f},{:.1f} ", across.pixel(x), up.pixel(y));
     if (line.points.size() > kMostDots) continue;
-    dots += strf(
-        R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5"><title>{}: {:.5g} at step {:.0f}</title></circle>)",
-        across.pixel(step), up.pixel(value), escape_html(line.label), value, step);
+    dots +=
+        strf(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5"><title>{}: {:.5g} at {}</title></circle>)",
+             across.pixel(x), up.pixel(y), escape_html(line.label), y,
+             over == Over::kSteps ? strf("step {:.0f}", x) : format_seconds(x));
   }
   return strf(R"(<g style="color:{}"><polyline points="{}"><title>{}</title></polyline>{}</g>)",
               series_colour(line.colour), path, escape_html(line.label), dots);
@@ -85,7 +71,9 @@ std::string draw(const Series& line, const Axis& across, const Axis& up) {
 
 std::string escape_html(std::string_view text) {
   std::string escaped;
-  for (const char c : text) {
+  std::vector<std::string> lines = split(text, '\n');
+  std::ranges::transform(lines, lines.begin(), printable);
+  for (const char c : join(lines, "\n")) {
     escaped += contains("&<>\"'", {&c, 1}) ? strf("&#{};", int{c}) : std::string(1, c);
   }
   return escaped;
@@ -98,16 +86,14 @@ std::string series_colour(std::size_t index) {
   return kColours.at(index % kColours.size());
 }
 
-std::string line_chart(const std::string& title, std::vector<Series> lines) {
+std::string line_chart(const std::string& title, Over over, const std::vector<Series>& lines) {
   std::vector<Point> all;
-  for (Series& line : lines) {
-    line.points = thinned(line.points);
-    all.insert(all.end(), line.points.begin(), line.points.end());
-  }
+  for (const Series& line : lines) all.insert(all.end(), line.points.begin(), line.points.end());
   if (all.empty()) return "";
-  const auto [lowest, highest] = std::ranges::minmax(all, {}, &Point::value);
-  const Axis across(0, std::max(std::ranges::max(all, {}, &Point::step).step, 4.0), 56, 460);
-  const Axis up(lowest.value, highest.value, 200, 10);
+  const auto [lowest, highest] = std::ranges::minmax(all, {}, &Point::y);
+  const Axis across(0, std::max(std::ranges::max(all, {}, &Point::x).x, 4.0), 56, 460);
+  // A steady rate would look wild on an axis that spans only its jitter.
+  const Axis up(over == Over::kSeconds ? std::min(lowest.y, 0.0) : lowest.y, highest.y, 200, 10);
 
   std::string svg = strf(
       R"(<figure><figcaption>{0}</figcaption><svg viewBox="0 0 480 240" role="img" aria-label="{0}">)",
@@ -118,8 +104,8 @@ std::string line_chart(const std::string& title, std::vector<Series> lines) {
   }
   for (const double tick : across.ticks())
     svg += label_at(across.pixel(tick), 217, "middle", strf("{:g}", tick));
-  svg += label_at(258, 235, "middle", "step");
-  for (const Series& line : lines) svg += draw(line, across, up);
+  svg += label_at(258, 235, "middle", over == Over::kSteps ? "step" : "seconds");
+  for (const Series& line : lines) svg += draw(line, over, across, up);
   return svg + "</svg></figure>\n";
 }
 

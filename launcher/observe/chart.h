@@ -10,6 +10,7 @@
 namespace dtrain::launch {
 
 /// `text` as it must stand in HTML to stay text, in an element or in a quoted attribute.
+/// Its lines are made printable.
 std::string escape_html(std::string_view text);
 
 /// The CSS colour of the nth line.
@@ -18,11 +19,13 @@ std::string series_colour(std::size_t index);
 struct Series {
   std::string label;
   std::size_t colour = 0;
-  std::vector<RunHistory::Point> points;
+  std::vector<Curve::Point> points;
 };
 
-/// Values over steps. A long series is averaged down to what the picture can show.
-std::string line_chart(const std::string& title, std::vector<Series> lines);
+enum class Over { kSteps, kSeconds };
+
+/// Nothing if there are no points.
+std::string line_chart(const std::string& title, Over over, const std::vector<Series>& lines);
 
 /// A bar for each attempt, over time.
 std::string timeline(const std::vector<RunHistory::Attempt>& attempts);

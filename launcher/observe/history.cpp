@@ -45,6 +45,7 @@ bool read_events(const RunDirectory& run, RunHistory& history) {
   for (const Json& event : read_json_lines(run.events())) {
     const std::string kind = text_in(event, "event");
     const double time = number_in(event, "time").value_or(0);
+    if (!history.began) history.began = number_in(event, "time");
     if (kind.starts_with("job_")) has_open_job = kind == "job_started";
     if (kind == "job_started") {
       if (!history.attempts.empty() && history.attempts.back().outcome.empty())
@@ -68,6 +69,8 @@ bool read_events(const RunDirectory& run, RunHistory& history) {
     attempt.ended = std::max(attempt.ended, time);
     if (kind.starts_with("worker_"))
       note_rank(kind, event, history.ranks[integer_in(event, "rank")]);
+    if (kind == "worker_started")
+      attempt.logs[integer_in(event, "rank")] = {text_in(event, "host"), text_in(event, "logs")};
     if (kind == "job_finished") attempt.outcome = text_in(event, "status");
     if (kind == "attempt_failed")
       std::tie(attempt.outcome, attempt.failure) = std::pair("failed", describe_failure(event));
@@ -103,39 +106,96 @@ void read_summary(const RunDirectory& run, bool has_open_job, RunHistory& histor
   }
 }
 
-void read_curves(const RunDirectory& run, int fold, RunHistory& history) {
-  for (const Json& line : read_json_lines(run.metrics())) {
-    const auto step = static_cast<double>(integer_in(line, "step"));
-    for (const auto& [name, value] : line.items()) {
-      if (value.is_number())
-        history.curves[text_in(line, "split") + "/" + name][fold].push_back(
-            {step, value.get<double>()});
-    }
-    if (history.attempts.empty() || !history.attempts.back().outcome.empty()) continue;
-    history.attempts.back().ended =
-        std::max(history.attempts.back().ended, number_in(line, "time").value_or(0));
+/// The run itself and then its folds, each of which has its own metrics.
+std::vector<fs::path> metrics_files(const RunDirectory& run) {
+  std::vector<fs::path> files{run.metrics()};
+  while (fs::exists(run.fold(std::ssize(files)).root()))
+    files.push_back(run.fold(std::ssize(files)).metrics());
+  return files;
+}
+
+/// Only the end of the file is read. A line there also shows that the last attempt was still alive.
+void read_last_step(const fs::path& file, RunHistory& history) {
+  constexpr std::uintmax_t kEndBytes = 16 << 10;
+  std::error_code is_missing;
+  const std::uintmax_t size = fs::file_size(file, is_missing);
+  bool is_found = false;
+  const auto note = [&](const Json& line) {
+    if (!number_in(line, "step")) return;
+    is_found = true;
+    history.last_step = integer_in(line, "step");
+    if (history.attempts.empty() || !history.attempts.back().outcome.empty()) return;
+    double& ended = history.attempts.back().ended;
+    ended = std::max(ended, number_in(line, "time").value_or(0));
+  };
+  // A line with a confusion matrix may be longer than any guess.
+  for (std::uintmax_t bytes = kEndBytes; !is_missing && !is_found; bytes *= 16) {
+    for_each_json_line(file, note, size - std::min(size, bytes));
+    if (bytes >= size) break;
   }
+}
+
+void read_settings(const RunDirectory& run, RunHistory& history) {
+  // Only its owner can read command.yaml, and others still get the rest.
+  std::error_code ignored;
+  const fs::path file = fs::exists(run.command(), ignored) ? run.command() : run.config();
+  history.settings = parse_settings(try_read_file(file).value_or(""));
+  // The metrics come last, because their steps go on counting after a restart.
+  read_last_step(run.throughput(), history);
+  for (const fs::path& metrics : metrics_files(run)) read_last_step(metrics, history);
+}
+
+void read_curves(const fs::path& metrics, int fold, RunHistory& history) {
+  std::array<Curve*, kFigures.size()> curves{};
+  for_each_json_line(metrics, [&](const Json& line) {
+    const std::string prefix = text_in(line, "split") + "/";
+    const auto step = static_cast<double>(integer_in(line, "step"));
+    for (std::size_t index = 0; index < kFigures.size(); ++index) {
+      const std::string_view figure = kFigures[index].first;
+      if (!figure.starts_with(prefix)) continue;
+      const auto value = line.find(figure.substr(prefix.size()));
+      if (value == line.end() || !value->is_number()) continue;
+      if (curves[index] == nullptr) curves[index] = &history.curves[std::string(figure)][fold];
+      curves[index]->add({step, value->get<double>()});
+    }
+  });
+}
+
+void read_throughput(const RunDirectory& run, RunHistory& history) {
+  for_each_json_line(run.throughput(), [&](const Json& line) {
+    const auto time = number_in(line, "time");
+    const auto rate = number_in(line, "steps_per_second");
+    if (!time || !rate) return;
+    if (!history.began) history.began = time;
+    const double origin = history.attempts.empty() ? *history.began : history.attempts[0].began;
+    history.throughput[integer_in(line, "attempt")].add({std::max(*time - origin, 0.0), *rate});
+  });
 }
 
 }  // namespace
 
+bool is_run(const RunDirectory& run) { return run.holds_a_run() || is_present(run.metrics()); }
+
 RunDirectory open_run(const fs::path& path) {
-  RunDirectory run(path);
-  if (std::error_code ignored; !run.holds_a_run() && !fs::exists(run.metrics(), ignored))
-    throw InputError(strf("{} holds no run that you can read; name a directory such as runs/NAME",
-                          in_quotes(path.native())));
-  return run;
+  if (std::error_code ignored;
+      path.empty() || fs::is_regular_file(path, ignored) || !is_run(RunDirectory(path)))
+    throw InputError(
+        strf("{} holds no run that you can read; name a directory such as runs/NAME, which `dtrain "
+             "list` shows",
+             in_quotes(path.native())));
+  return RunDirectory(path);
 }
 
 RunHistory read_history(const RunDirectory& run, Detail detail) {
-  RunHistory history{.name = shown_path(run.root()),
-                     .config = try_read_file(run.config()).value_or("")};
+  RunHistory history{.name = shown_path(run.root())};
   const bool has_open_job = read_events(run, history);
   read_summary(run, has_open_job, history);
   if (detail == Detail::kEventsOnly) return history;
-  read_curves(run, 0, history);
-  for (int fold = 1; fs::exists(run.fold(fold).root()); ++fold)
-    read_curves(run.fold(fold), fold, history);
+  read_settings(run, history);
+  if (detail == Detail::kWithSettings) return history;
+  int fold = 0;
+  for (const fs::path& metrics : metrics_files(run)) read_curves(metrics, fold++, history);
+  read_throughput(run, history);
   return history;
 }
 

@@ -1,13 +1,28 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "dtrain/run_directory.h"
+#include "launcher/observe/curve.h"
+#include "launcher/observe/settings.h"
 
 namespace dtrain::launch {
+
+/// The figures of metrics.jsonl that are read, each with its title.
+inline constexpr std::array<std::pair<std::string_view, const char*>, 9> kFigures{
+    {{"train/loss", "Training loss"},
+     {"test/accuracy", "Test accuracy"},
+     {"test/loss", "Test loss"},
+     {"train/samples_per_second", "Samples per second"},
+     {"train/lr", "Learning rate"},
+     {"test/top_k", "Top-k accuracy"},
+     {"test/precision", "Precision"},
+     {"test/recall", "Recall"},
+     {"test/f1", "F1"}}};
 
 /// What a run directory says, whether or not its job has ended. Damaged parts are left out.
 struct RunHistory {
@@ -19,6 +34,11 @@ struct RunHistory {
     int starts = 0;  ///< In the latest job.
   };
 
+  struct Logs {
+    std::string host;
+    fs::path folder;  ///< Empty if an earlier release ran the rank.
+  };
+
   struct Attempt {
     std::int64_t number = 0;
     double began = 0;  ///< Epoch seconds.
@@ -27,31 +47,45 @@ struct RunHistory {
     std::string outcome;  ///< "failed", "regrouped", a job's status, or empty while it runs.
     std::string failure;
     std::optional<double> seconds_lost;
+    std::map<std::int64_t, Logs> logs;  ///< By rank.
   };
 
-  struct Point {
-    double step;
-    double value;
-  };
+  /// The time that all attempts took.
+  double seconds() const {
+    double sum = 0;
+    for (const Attempt& attempt : attempts) sum += attempt.ended - attempt.began;
+    return sum;
+  }
 
   std::string name;
   std::string state;  ///< "running", a status of summary.json, or "died" if there is no verdict.
   std::vector<Attempt> attempts;
+  std::optional<double> began;         ///< Epoch seconds.
   std::map<std::int64_t, Rank> ranks;  ///< Of the last attempt.
   std::int64_t restarts = 0;
   std::optional<double> goodput;
   std::string root_cause;
   std::vector<std::string> root_cause_quote;
-  std::string config;
 
-  /// By figure, such as "test/accuracy", and then by fold; a run without folds has only fold 0.
-  std::map<std::string, std::map<int, std::vector<Point>>> curves;
+  // These need Detail::kWithSettings.
+  RunSettings settings;
+  std::optional<std::int64_t> last_step;
+
+  // These need Detail::kWithMetrics.
+  /// Over steps, by figure and then by fold; a run without folds has only fold 0.
+  std::map<std::string, std::map<int, Curve>> curves;
+  /// Steps per second over the seconds since the run began, by attempt.
+  std::map<std::int64_t, Curve> throughput;
 };
+
+/// Whether a launcher or a worker has written there. Throws std::system_error.
+bool is_run(const RunDirectory& run);
 
 /// Throws InputError if `path` holds no run.
 RunDirectory open_run(const fs::path& path);
 
-enum class Detail { kEventsOnly, kWithMetrics };
+/// Each has all that those before it have.
+enum class Detail { kEventsOnly, kWithSettings, kWithMetrics };
 
 RunHistory read_history(const RunDirectory& run, Detail detail = Detail::kEventsOnly);
 

@@ -1,11 +1,10 @@
 #include "launcher/observe/report.h"
 
 #include <algorithm>
-#include <array>
 
-#include "dtrain/config/document.h"
 #include "dtrain/text.h"
 #include "launcher/observe/chart.h"
+#include "launcher/observe/secrets.h"
 
 namespace dtrain::launch {
 namespace {
@@ -20,7 +19,7 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 1040px; margin: 2em auto
 h2 { margin-top: 1.8em; font-size: 1.2em; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .3em 1em .3em 0; border-bottom: 1px solid var(--faint); vertical-align: top; }
-th { white-space: nowrap; }
+th { white-space: nowrap; } .wide { overflow-x: auto; overflow-wrap: break-word; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr)); gap: 1.2em 2em; margin-top: 1.5em; }
 figure { margin: 0; } figcaption { font-weight: 600; }
 svg text { font-size: 11px; fill: currentColor; opacity: .75; }
@@ -32,17 +31,6 @@ pre { background: #8881; padding: .8em; white-space: pre-wrap; }
 <h1>dtrain report</h1>
 )";
 
-constexpr std::array<std::pair<const char*, const char*>, 9> kCharts{
-    {{"train/loss", "Training loss"},
-     {"test/accuracy", "Test accuracy"},
-     {"test/loss", "Test loss"},
-     {"train/samples_per_second", "Samples per second"},
-     {"train/lr", "Learning rate"},
-     {"test/top_k", "Top-k accuracy"},
-     {"test/precision", "Precision"},
-     {"test/recall", "Recall"},
-     {"test/f1", "F1"}}};
-
 std::string row_of(std::string_view tag, const std::vector<std::string>& html_cells) {
   std::string row = "<tr>";
   for (const std::string& cell : html_cells) row += strf("<{0}>{1}</{0}>", tag, cell);
@@ -53,15 +41,18 @@ std::string marked(const std::string& state) {
   return strf(R"(<span class="{0}">{0}</span>)", escape_html(state));
 }
 
-/// The mean over the folds of a figure's last point.
-std::optional<RunHistory::Point> last_of(const RunHistory& run, const std::string& figure) {
+std::string name_with_colour(const RunHistory& run, std::size_t index) {
+  return strf(R"(<span style="color:{}">&#9632;</span>&nbsp;{})", series_colour(index),
+              escape_html(run.name));
+}
+
+/// The mean over the folds of a figure's last value.
+std::optional<double> last_of(const RunHistory& run, const std::string& figure) {
   const auto found = run.curves.find(figure);
   if (found == run.curves.end()) return std::nullopt;
-  RunHistory::Point mean{0, 0};
-  for (const auto& [fold, points] : found->second) {
-    mean.step = std::max(mean.step, points.back().step);
-    mean.value += points.back().value / static_cast<double>(found->second.size());
-  }
+  double mean = 0;
+  for (const auto& [fold, curve] : found->second)
+    mean += curve.last().y / static_cast<double>(found->second.size());
   return mean;
 }
 
@@ -70,49 +61,73 @@ std::string overview(const std::vector<RunHistory>& runs) {
                                                "Restarts", "Goodput"});
   for (std::size_t index = 0; index < runs.size(); ++index) {
     const RunHistory& run = runs[index];
-    const auto loss = last_of(run, "train/loss");
     const auto accuracy = last_of(run, "test/accuracy");
-    double seconds = 0;
-    for (const RunHistory::Attempt& attempt : run.attempts)
-      seconds += attempt.ended - attempt.began;
-    html += row_of(
-        "td", {strf(R"(<span style="color:{}">&#9632;</span> {})", series_colour(index),
-                    escape_html(run.name)),
-               marked(run.state),
-               run.attempts.empty() ? "" : std::to_string(run.attempts.back().world_size),
-               loss ? strf("{:.0f}", loss->step) : "",
-               accuracy ? strf("{:.2f}%", 100 * accuracy->value) : "",
-               run.attempts.empty() ? "" : format_seconds(seconds), std::to_string(run.restarts),
-               run.goodput ? strf("{:.0f}%", 100 * *run.goodput) : ""});
+    html +=
+        row_of("td", {name_with_colour(run, index), marked(run.state),
+                      run.attempts.empty() ? "" : std::to_string(run.attempts.back().world_size),
+                      run.last_step ? std::to_string(*run.last_step) : "",
+                      accuracy ? strf("{:.2f}%", 100 * *accuracy) : "",
+                      run.attempts.empty() ? "" : format_seconds(run.seconds()),
+                      std::to_string(run.restarts),
+                      run.goodput ? strf("{:.0f}%", 100 * *run.goodput) : ""});
   }
   return html + "</table>\n";
 }
 
-std::string charts(const std::vector<RunHistory>& runs) {
-  std::string html = R"(<div class="charts">)";
-  for (const auto& [figure, title] : kCharts) {
-    std::vector<Series> lines;
-    for (std::size_t index = 0; index < runs.size(); ++index) {
-      const auto found = runs[index].curves.find(figure);
-      if (found == runs[index].curves.end()) continue;
-      for (const auto& [fold, points] : found->second)
-        lines.push_back({fold == 0 ? runs[index].name : strf("{}, fold {}", runs[index].name, fold),
-                         index, points});
-    }
-    html += line_chart(title, lines);
+std::string differences(const std::vector<RunHistory>& runs) {
+  std::vector<RunSettings> settings;
+  std::ranges::transform(runs, std::back_inserter(settings), &RunHistory::settings);
+  const std::vector<Difference> found = find_differences(settings);
+  if (found.empty()) return "";
+  std::vector<std::string> cells{"Run"};
+  for (const Difference& difference : found) cells.push_back(escape_html(difference.setting));
+  std::string html =
+      R"(<h2>Settings that differ</h2><div class="wide"><table>)" + row_of("th", cells);
+  for (std::size_t index = 0; index < runs.size(); ++index) {
+    cells = {name_with_colour(runs[index], index)};
+    for (const Difference& difference : found)
+      cells.push_back(escape_html(difference.values[index]));
+    html += row_of("td", cells);
   }
-  return html + "</div>\n";
+  return html + "</table></div>\n";
 }
 
-// A report gets passed around, and `launch.env` may hold tokens.
-std::string without_launch_options(const std::string& yaml) {
-  config::Node root = config::parse_yaml(yaml).root;
-  std::erase_if(root.items, [](const config::Node& section) { return section.key == "launch"; });
-  return config::write_yaml(root);
+std::string charts(const std::vector<RunHistory>& runs) {
+  std::string html = R"(<div class="charts">)";
+  for (const auto& [figure, title] : kFigures) {
+    std::vector<Series> lines;
+    for (std::size_t index = 0; index < runs.size(); ++index) {
+      const auto found = runs[index].curves.find(std::string(figure));
+      if (found == runs[index].curves.end()) continue;
+      for (const auto& [fold, curve] : found->second)
+        lines.push_back({fold == 0 ? runs[index].name : strf("{}, fold {}", runs[index].name, fold),
+                         index, curve.points()});
+    }
+    html += line_chart(title, Over::kSteps, lines);
+  }
+  // A script may count its steps from 0 in each attempt, so only time orders them.
+  std::vector<Series> rates;
+  for (std::size_t index = 0; index < runs.size(); ++index) {
+    for (const auto& [attempt, curve] : runs[index].throughput)
+      rates.push_back({strf("{}, attempt {}", runs[index].name, attempt), index, curve.points()});
+  }
+  return html + line_chart("Steps per second", Over::kSeconds, rates) + "</div>\n";
+}
+
+// A report gets passed around, and a rank's last words may repeat its arguments or variables.
+RunHistory with_secrets_masked(RunHistory run) {
+  const auto mask = [&](std::string& text) { text = without_secrets(text, run.settings.secrets); };
+  mask(run.root_cause);
+  mask(run.settings.config);
+  std::ranges::for_each(run.root_cause_quote, mask);
+  std::ranges::for_each(run.attempts, mask, &RunHistory::Attempt::failure);
+  return run;
 }
 
 std::string story(const RunHistory& run) {
   std::string html = strf("<h2>{}</h2>\n", escape_html(run.name));
+  if (!run.settings.command.empty())
+    html += strf("<p><b>Command:</b> <code>{}</code></p>\n", escape_html(run.settings.command));
   if (!run.root_cause.empty())
     html += strf(R"(<p><b class="failed">Root cause:</b> {}</p>)", escape_html(run.root_cause));
   if (!run.root_cause_quote.empty())
@@ -131,16 +146,16 @@ std::string story(const RunHistory& run) {
     }
     html += "</table>\n";
   }
-  if (run.config.empty()) return html;
+  if (run.settings.config.empty()) return html;
   return html + strf("<details><summary>Config</summary><pre>{}</pre></details>\n",
-                     escape_html(without_launch_options(run.config)));
+                     escape_html(run.settings.config));
 }
 
 }  // namespace
 
 std::string render_report(const std::vector<RunHistory>& runs) {
-  std::string html = std::string(kHead) + overview(runs) + charts(runs);
-  for (const RunHistory& run : runs) html += story(run);
+  std::string html = std::string(kHead) + overview(runs) + differences(runs) + charts(runs);
+  for (const RunHistory& run : runs) html += story(with_secrets_masked(run));
   return html + "</html>\n";
 }
 

@@ -59,7 +59,7 @@ bool Attempt::is_about_own_ranks(NodeId node, const NodeReport& report) const {
 void Attempt::handle(NodeId /*node*/, const RankStarted& started, Time /*now*/) {
   history(started.rank).pid = started.pid;
   history(started.rank).log_dir = started.log_dir;
-  record("worker_started", started.rank);
+  record("worker_started", started.rank, {{"logs", started.log_dir}});
 }
 
 void Attempt::handle(NodeId /*node*/, const RankPaused& paused, Time now) {

@@ -40,15 +40,31 @@ TEST(Status, AStragglerComputesFarLongerOrIsWaitedFor) {
   EXPECT_THAT(stragglers_of({{10, 0}, {10, 0}}), IsEmpty());
 }
 
+TEST(Curve, StaysBoundedAndOnItsLineAndEndsExactly) {
+  test::Dice dice(4);
+  for (int round = 0; round < 30; ++round) {
+    Curve curve;
+    const std::size_t count = 1 + dice.below(round % 2 == 0 ? 20'000 : 600);
+    for (std::size_t step = 0; step < count; ++step)
+      curve.add({static_cast<double>(step), 3.0 * static_cast<double>(step)});
+    const std::vector<Curve::Point> points = curve.points();
+    EXPECT_LE(points.size(), Curve::kMostPoints);
+    EXPECT_GE(points.size(), std::min(count, Curve::kMostPoints / 2));
+    EXPECT_TRUE(std::ranges::is_sorted(points, {}, &Curve::Point::x));
+    for (const auto& [x, y] : points) ASSERT_NEAR(y, 3 * x, 1e-6);
+    EXPECT_EQ(points.back().x, static_cast<double>(count - 1));
+  }
+}
+
 TEST(Report, AnyNumbersGiveAFinitePictureOfBoundedSize) {
   test::Dice dice(8);
   const std::vector<double> values{0, 1, 1 + 1e-15, -3, 1e-300, 1e308, -1e308};
   for (int round = 0; round < 200; ++round) {
     RunHistory run;
-    auto& points = run.curves["train/loss"][0];
-    for (std::size_t count = round == 0 ? 100'000 : 1 + dice.below(3); count > 0; --count)
-      points.push_back(
-          {static_cast<double>(points.size()), values[dice.below(round == 0 ? 4 : values.size())]});
+    Curve& curve = run.curves["train/loss"][0];
+    for (std::size_t step = 0, count = round == 0 ? 100'000 : 1 + dice.below(3); step < count;
+         ++step)
+      curve.add({static_cast<double>(step), values[dice.below(round == 0 ? 4 : values.size())]});
     const std::string html = render_report({run});
     EXPECT_LT(html.size(), 12'000U);
     EXPECT_THAT(html, testing::Not(testing::ContainsRegex("[\", -](nan|inf)")));
