@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <ranges>
 
 #include "dtrain/text.h"
 
@@ -50,12 +51,12 @@ void LogReader::skip_to_last_lines(std::uint64_t count) {
   open_new_parts();
   bool is_last_byte = true;
   std::string block;
-  for (auto part = parts_.rbegin(); part != parts_.rend(); ++part) {
-    part->position = static_cast<std::uint64_t>(status_of(part->file).st_size);
-    while (count > 0 && part->position > 0) {
-      block.resize(std::min(kBlockBytes, part->position));
-      read_at(part->file.get(), part->position - block.size(), block, path_);
-      for (auto byte = block.rbegin(); byte != block.rend(); ++byte, --part->position) {
+  for (Part& part : std::views::reverse(parts_)) {
+    part.position = static_cast<std::uint64_t>(status_of(part.file).st_size);
+    while (count > 0 && part.position > 0) {
+      block.resize(std::min(kBlockBytes, part.position));
+      read_at(part.file.get(), part.position - block.size(), block, path_);
+      for (auto byte = block.rbegin(); byte != block.rend(); ++byte, --part.position) {
         if (!std::exchange(is_last_byte, false) && *byte == '\n' && --count == 0) break;
       }
     }

@@ -116,6 +116,18 @@ class Screen {
   std::size_t column_ = 0;
 };
 
+using RowsByLabel = std::map<std::string, std::vector<std::string>>;
+
+/// The rows that are not those of the sources `a` and `b`.
+RowsByLabel other_rows(const Screen& screen) {
+  RowsByLabel found;
+  for (const std::string& row : screen.rows) {
+    const std::string label = row.substr(0, row.find(':') + 1);
+    if (!row.empty() && label != "a:" && label != "b:") found[label].push_back(row);
+  }
+  return found;
+}
+
 // The second merger is a launcher's, which gets the first one's output from a host.
 TEST(Canvas, NoSequenceHarmsAnotherSourcesLines) {
   const std::vector<std::string> pieces{
@@ -138,7 +150,7 @@ TEST(Canvas, NoSequenceHarmsAnotherSourcesLines) {
       launcher.append(from_host, host.take());
       screen.show(launcher.take());
     };
-    std::map<std::string, std::vector<std::string>> expected;
+    RowsByLabel expected;
     for (int turn = 0; turn < 200; ++turn) {
       const auto source = wild.at(dice.below(2));
       for (const char byte : pieces[dice.below(pieces.size())]) host.append(source, {&byte, 1});
@@ -157,13 +169,7 @@ TEST(Canvas, NoSequenceHarmsAnotherSourcesLines) {
     pass_on();
     launcher.close(from_host);
     screen.show(launcher.take());
-    std::map<std::string, std::vector<std::string>> found;
-    for (const std::string& row : screen.rows) {
-      const std::string label = row.substr(0, row.find(':') + 1);
-      ASSERT_TRUE(row.empty() || !label.empty()) << row;
-      if (expected.contains(label)) found[label].push_back(row);
-    }
-    ASSERT_EQ(found, expected) << "round " << round;
+    ASSERT_EQ(other_rows(screen), expected) << "round " << round;
   }
 }
 
