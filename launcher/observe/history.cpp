@@ -39,6 +39,18 @@ void note_rank(const std::string& kind, const Json& event, RunHistory::Rank& ran
   rank.is_paused = kind == "worker_paused";
 }
 
+/// An event of the attempt that runs.
+void note_progress(const std::string& kind, const Json& event, RunHistory& history) {
+  RunHistory::Attempt& attempt = history.attempts.back();
+  attempt.ended = std::max(attempt.ended, number_in(event, "time").value_or(0));
+  if (kind.starts_with("worker_")) note_rank(kind, event, history.ranks[integer_in(event, "rank")]);
+  if (kind == "worker_started")
+    attempt.logs[integer_in(event, "rank")] = {text_in(event, "host"), text_in(event, "logs")};
+  if (kind == "job_finished") attempt.outcome = text_in(event, "status");
+  if (kind == "attempt_failed")
+    std::tie(attempt.outcome, attempt.failure) = std::pair("failed", describe_failure(event));
+}
+
 /// Returns whether the last job that started has not finished.
 bool read_events(const RunDirectory& run, RunHistory& history) {
   bool has_open_job = false;
@@ -65,15 +77,7 @@ bool read_events(const RunDirectory& run, RunHistory& history) {
       });
     }
     if (history.attempts.empty() || !history.attempts.back().outcome.empty()) continue;
-    RunHistory::Attempt& attempt = history.attempts.back();
-    attempt.ended = std::max(attempt.ended, time);
-    if (kind.starts_with("worker_"))
-      note_rank(kind, event, history.ranks[integer_in(event, "rank")]);
-    if (kind == "worker_started")
-      attempt.logs[integer_in(event, "rank")] = {text_in(event, "host"), text_in(event, "logs")};
-    if (kind == "job_finished") attempt.outcome = text_in(event, "status");
-    if (kind == "attempt_failed")
-      std::tie(attempt.outcome, attempt.failure) = std::pair("failed", describe_failure(event));
+    note_progress(kind, event, history);
   }
   return has_open_job;
 }
@@ -88,6 +92,7 @@ void read_summary(const RunDirectory& run, bool has_open_job, RunHistory& histor
     // Under another launcher the worker leaves no verdict, only its weights.
     const bool has_result = history.attempts.empty() && fs::exists(run.model(), ignored);
     history.state = run.is_in_use() ? "running" : (has_result ? "succeeded" : "died");
+    if (!is_run(run)) history.state = "ended";
     return;
   }
   history.restarts = integer_in(summary, "restarts");
@@ -139,7 +144,9 @@ void read_settings(const RunDirectory& run, RunHistory& history) {
   // Only its owner can read command.yaml, and others still get the rest.
   std::error_code ignored;
   const fs::path file = fs::exists(run.command(), ignored) ? run.command() : run.config();
-  history.settings = parse_settings(try_read_file(file).value_or(""));
+  const std::optional<std::string> yaml = try_read_file(file);
+  history.settings = parse_settings(yaml.value_or(""));
+  history.settings.is_private = !yaml && file == run.command();
   // The metrics come last, because their steps go on counting after a restart.
   read_last_step(run.throughput(), history);
   for (const fs::path& metrics : metrics_files(run)) read_last_step(metrics, history);

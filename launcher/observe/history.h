@@ -58,7 +58,9 @@ struct RunHistory {
   }
 
   std::string name;
-  std::string state;  ///< "running", a status of summary.json, or "died" if there is no verdict.
+  /// "running", a status of summary.json, "died" if there is no verdict, or "ended" if the run has
+  /// been removed, as a temporary one is with its job.
+  std::string state;
   std::vector<Attempt> attempts;
   std::optional<double> began;         ///< Epoch seconds.
   std::map<std::int64_t, Rank> ranks;  ///< Of the last attempt.

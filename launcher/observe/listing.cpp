@@ -54,7 +54,8 @@ Row row_of(const RunHistory& run, double now) {
           has_started ? std::to_string(run.attempts.back().world_size) : "-",
           run.last_step ? std::to_string(*run.last_step) : "-",
           std::to_string(run.restarts),
-          command.empty() ? "-" : printable(shown) + (shown == command ? "" : "...")};
+          command.empty() ? (run.settings.is_private ? "(private)" : "-")
+                          : printable(shown) + (shown == command ? "" : "...")};
 }
 
 std::string painted_state(const std::string& state, bool in_colour) {

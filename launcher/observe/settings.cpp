@@ -23,7 +23,8 @@ constexpr std::array kLeftOut{"env",         "command",     "run_dir",     "log_
 
 void add_keys(const Node& node, const std::string& path, RunSettings& settings) {
   if (node.kind != Node::Kind::kMap) {
-    settings.keys.emplace_back(path, mask_secrets({in_one_line(node)}, settings.secrets)[0]);
+    const std::string value = node.kind == Node::Kind::kNull ? "not set" : in_one_line(node);
+    settings.keys.emplace_back(path, mask_secrets({value}, settings.secrets)[0]);
     return;
   }
   for (const Node& item : node.items) {
@@ -82,6 +83,7 @@ void read_command(const Node& launch, RunSettings& settings) {
   std::ranges::transform(child(launch, "command").items, std::back_inserter(words), &Node::text);
   if (words.empty()) return;
   words = mask_secrets(std::move(words), settings.secrets);
+  for (std::string& word : words) word = without_secrets(word, settings.secrets);
   settings.arguments = arguments_of(words);
   for (std::string& word : words) {
     const std::string unmasked = replace_all(word, kMask, "x");

@@ -17,6 +17,7 @@ struct RunSettings {
   Values arguments;     ///< Of the command.
   std::string config;   ///< YAML, without the launch options.
   std::string log_dir;
+  bool is_private = false;           ///< Only the run's owner can read them.
   std::vector<std::string> secrets;  ///< What was masked, to be kept out of other text too.
 };
 

@@ -43,7 +43,7 @@ def test_runs_are_found_in_runs_in_temporary_folders_and_by_their_jobs(
     assert runs[temporary]["command"] == "sh -c 'echo up; sleep 1000' --token=***"
 
     assert ": running" in start(DTRAIN, "status", temporary).finish().stdout
-    start(DTRAIN, "stop", temporary).finish()
+    assert start(DTRAIN, "stop", temporary).finish().stdout == f"{temporary}: ended\n"
     assert "--resume" not in passing.finish(143).stderr
     assert temporary not in listed()
 

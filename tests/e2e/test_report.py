@@ -51,13 +51,21 @@ def test_a_sweep_shows_its_commands_and_differences_but_no_secret(launch, report
     runs = []
     for ranks, rate in ((1, "0.1"), (2, "<b>")):
         script = 'echo bad arguments: "$@" $HF_TOKEN >&2; exit 2'
-        arguments = ["--lr", rate, "--epochs=3", "--api-key", f"hush{ranks}", "s3://me:hush-pw@b"]
+        arguments = [
+            "--lr",
+            rate,
+            "--epochs=3",
+            "--api-key",
+            f"hush{ranks}",
+            "s3://me:hush-pw@b",
+            "--to=hush-env",
+        ]
         flags = [f"--env=PLAIN=quiet{ranks}", "--env=HF_TOKEN=hush-env", "--no-python"]
         runs.append(launch(ranks, *flags, "sh", "-c", script, "sh", *arguments).finish(2).run_dir)
     page = report(*runs).stdout
     assert "hush" not in page
     assert "quiet" not in page
-    assert "sh --lr 0.1 --epochs=3 --api-key *** s3://me:***@b</code>" in page
+    assert "sh --lr 0.1 --epochs=3 --api-key *** s3://me:***@b --to=***</code>" in page
     assert [row[1:] for row in tables(page)[1]] == [
         ["--lr", "launch.nproc_per_node"],
         ["0.1", "1"],
