@@ -155,13 +155,14 @@ TEST(Canvas, NoSequenceHarmsAnotherSourcesLines) {
       const auto source = wild.at(dice.below(2));
       for (const char byte : pieces[dice.below(pieces.size())]) host.append(source, {&byte, 1});
       if (dice.one_in(3)) host.reveal(source);
-      if (dice.one_in(2)) host.tick();
-      if (dice.one_in(2)) launcher.tick();
+      std::array{&host, &launcher}.at(dice.below(2))->tick();
       if (dice.one_in(8)) {
-        const bool is_own = round % 2 == 1 && dice.one_in(2);
-        is_own ? launcher.append(own, strf("{}\n", turn)) : host.append(tame, strf("{}\n", turn));
-        const std::string label = is_own ? "own:" : "tame:";
-        expected[label].push_back(label + std::to_string(turn));
+        host.append(tame, strf("{}\n", turn));
+        expected["tame:"].push_back(strf("tame:{}", turn));
+      }
+      if (round % 2 == 1 && dice.one_in(8)) {
+        launcher.append(own, strf("{}\n", turn));
+        expected["own:"].push_back(strf("own:{}", turn));
       }
       pass_on();
     }
