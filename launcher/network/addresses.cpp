@@ -9,6 +9,7 @@
 #include <array>
 #include <memory>
 
+#include "dtrain/files.h"
 #include "dtrain/text.h"
 
 namespace dtrain::launch {
@@ -90,6 +91,15 @@ std::string interface_of(const std::string& address) {
     if (own == address) return name;
   }
   return "";
+}
+
+std::uint16_t find_free_port() {
+  const UniqueFd socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_in address{.sin_family = AF_INET};
+  socklen_t size = sizeof address;
+  auto* const generic = reinterpret_cast<sockaddr*>(&address);
+  if (::bind(socket.get(), generic, size) == 0) ::getsockname(socket.get(), generic, &size);
+  return ntohs(address.sin_port);
 }
 
 std::vector<std::string> resolve_host(const std::string& host) { return look_up(host, 0); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,9 @@ std::vector<std::string> own_addresses();
 
 /// The interface that has `address`; empty if none does.
 std::string interface_of(const std::string& address);
+
+/// A TCP port that nothing on this machine uses just now; 0 if there is none.
+std::uint16_t find_free_port();
 
 /// IPv4 first. Empty if the name does not resolve.
 std::vector<std::string> resolve_host(const std::string& host);

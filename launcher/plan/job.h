@@ -72,6 +72,15 @@ struct Job {
   std::function<void()> on_under_way = [] {};
 
   bool is_tuned() const { return kind == Kind::kWorker || options().tune; }
+  /// Any program may turn out to start a Python.
+  bool has_probe() const { return kind != Kind::kWorker && !options().no_probe; }
+  bool may_restart() const {
+    return options().max_restarts > 0 || rendezvous().nodes.min < rendezvous().nodes.max;
+  }
+  /// A shell script is the user's own code, so it cannot be started ahead of its turn.
+  bool keeps_standby() const {
+    return runs_python && has_probe() && !forks && !options().no_standby && may_restart();
+  }
   const LaunchOptions& options() const { return request.options; }
   const Rendezvous& rendezvous() const { return request.rendezvous; }
 };

@@ -24,6 +24,29 @@ std::optional<std::int64_t> cores_by_quota() {
   return (*quota + *period - 1) / *period;
 }
 
+struct CgroupFolder {
+  fs::path path;
+  bool is_v2 = false;
+};
+
+/// Where this process's cgroup for `controller` would be, and those above it, innermost first.
+std::vector<CgroupFolder> cgroup_folders(const std::string& controller) {
+  // Lines are "id:controllers:path". That of v2 comes last and names no controller.
+  for (const std::string& line : split(try_read_file("/proc/self/cgroup").value_or(""), '\n')) {
+    const auto fields = split(line, ':');
+    if (fields.size() < 3) continue;
+    const bool is_v2 = fields[1].empty();
+    if (!is_v2 && !contains("," + fields[1] + ",", "," + controller + ",")) continue;
+    const fs::path mount = is_v2 ? "/sys/fs/cgroup" : "/sys/fs/cgroup/" + controller;
+    std::vector<CgroupFolder> folders;
+    for (fs::path group = fs::path(fields[2]).relative_path();; group = group.parent_path()) {
+      folders.push_back({mount / group, is_v2});
+      if (group.empty()) return folders;
+    }
+  }
+  return {};
+}
+
 int count_cores() {
   const std::int64_t cores = std::ssize(allowed_cpus());
   return static_cast<int>(std::min(cores, cores_by_quota().value_or(cores)));
@@ -81,20 +104,39 @@ fs::path find_program(const std::string& name, const Environment& environment) {
   return not_executable;
 }
 
+Memory read_memory() {
+  const std::string machine = try_read_file("/proc/meminfo").value_or("");
+  Memory memory{number_after(machine, "MemTotal:") << 10, number_after(machine, "MemAvailable:")
+                                                              << 10};
+  // A scheduler sets its limit on a group above ours.
+  for (const CgroupFolder& group : cgroup_folders("memory")) {
+    const auto read = [&](const char* v1_file, const char* v2_file) {
+      return try_read_file(group.path / (group.is_v2 ? v2_file : v1_file)).value_or("");
+    };
+    const auto limit = to_integer(trim(read("memory.limit_in_bytes", "memory.max")));
+    const auto used = to_integer(trim(read("memory.usage_in_bytes", "memory.current")));
+    if (!limit || !used || *limit >= memory.total + *used) continue;
+    const std::string kinds = read("memory.stat", "memory.stat");
+    const std::string prefix = group.is_v2 ? "" : "total_";
+    const std::int64_t cache =
+        number_after(kinds, prefix + "inactive_file") + number_after(kinds, prefix + "active_file");
+    memory = {std::min(memory.total, *limit), std::min(memory.available, *limit - *used + cache)};
+  }
+  return memory;
+}
+
+std::int64_t number_after(const std::string& table, const std::string& label) {
+  for (const std::string& line : split(table, '\n')) {
+    if (line.starts_with(label)) return std::strtoll(line.c_str() + label.size(), nullptr, 10);
+  }
+  return 0;
+}
+
 std::string read_cgroup_file(const std::string& controller, const std::string& v1_file,
                              const std::string& v2_file) {
-  // Lines are "id:controllers:path". That of v2 comes last and names no controller.
-  for (const std::string& line : split(try_read_file("/proc/self/cgroup").value_or(""), '\n')) {
-    const auto fields = split(line, ':');
-    if (fields.size() < 3) continue;
-    const bool is_v2 = fields[1].empty();
-    if (!is_v2 && !contains("," + fields[1] + ",", "," + controller + ",")) continue;
-    const fs::path mount = is_v2 ? "/sys/fs/cgroup" : "/sys/fs/cgroup/" + controller;
-    // A group may leave the controller to one above it, and a container may mount only its own.
-    for (fs::path group = fs::path(fields[2]).relative_path();; group = group.parent_path()) {
-      if (auto text = try_read_file(mount / group / (is_v2 ? v2_file : v1_file))) return *text;
-      if (group.empty()) return "";
-    }
+  // A group may leave the controller to one above it, and a container may mount only its own.
+  for (const auto& [path, is_v2] : cgroup_folders(controller)) {
+    if (auto text = try_read_file(path / (is_v2 ? v2_file : v1_file))) return *text;
   }
   return "";
 }

@@ -25,7 +25,8 @@ struct Reach {
 struct StoreRoute {
   std::string address;
   std::uint16_t port = 0;
-  std::string interface;  ///< That collectives should use; empty to let them choose.
+  std::string interface;       ///< That collectives should use; empty to let them choose.
+  bool is_rank_zeros = false;  ///< Rank 0 is to host the store there, and not the launcher.
 };
 
 }  // namespace dtrain::launch

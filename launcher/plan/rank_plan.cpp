@@ -46,8 +46,9 @@ Environment plan_defaults(const Job& job, const StoreRoute& store) {
   } else if (job.ranks > 1) {
     defaults["OMP_NUM_THREADS"] = "1";
   }
-  // A wrapper script may well start a Python, whose crash should give a stack too.
-  if (job.kind == Job::Kind::kProgram && !job.runs_python) defaults["PYTHONFAULTHANDLER"] = "1";
+  // A Python that the probe does not reach should give a stack too, when it crashes.
+  if (job.runs_python ? !job.has_probe() : job.kind == Job::Kind::kProgram)
+    defaults["PYTHONFAULTHANDLER"] = "1";
   if (!store.interface.empty()) defaults["GLOO_SOCKET_IFNAME"] = store.interface;
   if (!store.interface.empty() && job.rendezvous().nodes.max > 1)
     defaults["NCCL_SOCKET_IFNAME"] = store.interface;
@@ -120,7 +121,7 @@ RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute&
                               .attempt = placement.attempt,
                               .master_addr = store.address,
                               .master_port = store.port,
-                              .launcher_hosts_store = true};
+                              .launcher_hosts_store = !store.is_rank_zeros};
   RankPlan plan{.rank = place.rank,
                 .arguments = plan_arguments(job, local_rank),
                 .variables = place.to_variables(),
@@ -138,7 +139,9 @@ RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute&
     plan.streams[stream] = plan_stream(options, local_rank, stream);
 
   plan.variables[kErrorFileVariable] = plan.error_file();
-  if (options.hang_timeout) plan.variables[kHeartbeatFileVariable] = plan.heartbeat_file();
+  if (options.hang_timeout || options.learns_hang_timeout ||
+      options.progress_from == ProgressSource::kHeartbeat)
+    plan.variables[kHeartbeatFileVariable] = plan.heartbeat_file();
   if (options.virtual_local_rank) {
     plan.variables["LOCAL_RANK"] = "0";
     plan.variables["CUDA_VISIBLE_DEVICES"] = job.devices.at(slot);
@@ -151,6 +154,13 @@ RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute&
   }
   add_job_variables(plan.variables, job, store);
   return plan;
+}
+
+bool wants_store_in_rank_zero(const Job& job) {
+  Environment environment = job.options().env;
+  environment.insert(job.machine.environment.begin(), job.machine.environment.end());
+  return !job.request.target.empty() &&
+         value_of(environment, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE") == "1";
 }
 
 RankPlan plan_template(const Job& job, const StoreRoute& store) {

@@ -39,6 +39,9 @@ struct RankPlan {
 RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute& store,
                    int local_rank);
 
+/// Whether the user has set torchrun's variable for that.
+bool wants_store_in_rank_zero(const Job& job);
+
 /// The plan of the job's template: like a rank's, without what differs by rank or by attempt.
 RankPlan plan_template(const Job& job, const StoreRoute& store);
 

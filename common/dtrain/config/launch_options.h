@@ -11,6 +11,7 @@
 namespace dtrain {
 
 enum class StartMethod { kAuto, kSpawn, kFork, kForkServer };
+enum class ProgressSource { kAuto, kOutput, kSteps, kHeartbeat };
 enum class NumaBinding { kNone, kNode, kSocket, kExclusive, kCoreComplex };
 
 /// The options of `dtrain launch`. Each is a flag, a PET_ variable and a key under `launch`.
@@ -77,6 +78,12 @@ struct LaunchOptions {
 
   fs::path working_dir;
 
+  bool no_probe = false;
+  bool no_standby = false;
+  bool learns_hang_timeout = false;  ///< `hang_timeout`, if set, is then the least that it may be.
+  ProgressSource progress_from = ProgressSource::kAuto;
+
+  bool has_fixed_hang_timeout() const { return hang_timeout && !learns_hang_timeout; }
   bool has_hosts() const { return !hostfile.empty() || !hosts.empty(); }
 };
 

@@ -51,6 +51,32 @@ Binding rank_or_none(std::optional<std::int64_t>& target) {
   return binding;
 }
 
+/// A number, `auto`, or `auto:` and a number.
+Binding hang_timeout(LaunchOptions& options) {
+  const Binding seconds = number(options.hang_timeout, kPositiveSeconds);
+  const std::string type = "a number of seconds, auto, auto:SECONDS or null";
+  const auto assign = [&options, seconds, type](const Node& node, const fs::path& base) {
+    const std::string word = to_lower(trim(node.text));
+    options.learns_hang_timeout = word == "auto" || word.starts_with("auto:");
+    try {
+      if (!options.learns_hang_timeout) return seconds.assign(node, base);
+      seconds.assign(word == "auto" ? Node{} : Node::scalar(word.substr(5)), base);
+    } catch (const InputError&) {
+      if (node.kind != Node::Kind::kScalar) throw;
+      reject("a number of seconds from 0.001 up, auto or auto:SECONDS", node.text);
+    }
+  };
+  const auto current = [&options, seconds] {
+    if (!options.learns_hang_timeout) return seconds.current();
+    return Node::string(options.hang_timeout ? "auto:" + seconds.current().text : "auto");
+  };
+  const auto schema = [seconds] {
+    return strf(R"({{"anyOf": [{}, {{"type": "string", "pattern": "^[Aa][Uu][Tt][Oo](:.+)?$"}}]}})",
+                seconds.json_schema());
+  };
+  return {type, Binding::Shape::kScalar, assign, current, schema};
+}
+
 void check_local_rank(const std::string& value) {
   if (to_integer(trim(value)).value_or(-1) < 0) reject("local ranks such as 0,2", value);
 }
@@ -117,9 +143,12 @@ void add_job_options(Table& table, LaunchOptions& o) {
   table.add("numa_binding", "MODE",
             choice(o.numa_binding, {"none", "node", "socket", "exclusive", "core-complex"}),
             "Bind each rank to cores near its device: node, socket, exclusive or core-complex.");
+  table.add("no_probe", "", boolean(o.no_probe),
+            "Put nothing into Python ranks, which otherwise report their errors, steps and "
+            "collectives.");
   table.add("tune", "", boolean(o.tune),
-            "Give a script or program what the built-in worker gets: its own share of the cores, "
-            "and an allocator that keeps freed memory.");
+            "Rarely useful: give a script or program its own share of the cores, and an allocator "
+            "that keeps freed memory.");
   table.add("no_pinning", "", boolean(o.no_pinning),
             "Do not hold the built-in worker's ranks, or tuned ones, to their own cores.");
 }
@@ -130,8 +159,14 @@ void add_failure_options(Table& table, LaunchOptions& o) {
             "How often all ranks are started again after a failure.");
   table.add("max_backoff", "SECONDS", number(o.max_backoff, kSeconds),
             "The longest pause before a restart, once attempts keep dying young.");
-  table.add("hang_timeout", "SECONDS", number(o.hang_timeout, kPositiveSeconds),
-            "Fail the attempt when no rank makes progress for this long.");
+  table.add("no_standby", "", boolean(o.no_standby),
+            "Keep no second Python per rank, with its imports done, for the next restart.");
+  table.add("hang_timeout", "SECONDS|auto", hang_timeout(o),
+            "Fail the attempt when no rank makes progress for this long; auto learns how long from "
+            "the job's own pauses, and auto:SECONDS sets the least that it may learn.");
+  table.add("progress_from", "auto|output|steps|heartbeat",
+            choice(o.progress_from, {"auto", "output", "steps", "heartbeat"}),
+            "What counts as progress; steps include collectives.");
   table.add("shutdown_timeout", "SECONDS", number(o.shutdown_timeout, kSeconds),
             "Time between asking processes to stop and killing them.");
   table.add("signals_to_handle", "SIGNAL,...", words(o.signals_to_handle, parse_signal),
