@@ -33,6 +33,13 @@ void set_option(int socket, int level, int name, int value) {
   ::setsockopt(socket, level, name, &value, sizeof value);
 }
 
+ucred peer_of(int socket) {
+  ucred peer{.uid = static_cast<uid_t>(-1)};
+  socklen_t size = sizeof peer;
+  ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+  return peer;
+}
+
 }  // namespace
 
 Connection Connection::dial(const std::string& host, std::uint16_t port) {
@@ -102,12 +109,9 @@ void Connection::read(std::span<char> bytes) {
 
 void Connection::shut_down() const { ::shutdown(socket_.get(), SHUT_RDWR); }
 
-bool is_own_user(int socket) {
-  ucred peer{};
-  socklen_t size = sizeof peer;
-  return ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
-         peer.uid == ::geteuid();
-}
+int peer_process(int socket) { return peer_of(socket).pid; }
+
+bool is_own_user(int socket) { return peer_of(socket).uid == ::geteuid(); }
 
 UniqueFd connect_to_abstract_socket(const std::string& name) {
   sockaddr_un address{.sun_family = AF_UNIX};

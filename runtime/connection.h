@@ -44,6 +44,9 @@ class Connection {
   std::string unread_;
 };
 
+/// The process at the other end of a Unix socket.
+int peer_process(int socket);
+
 /// Whether the process at the other end of a Unix socket belongs to this one's user.
 bool is_own_user(int socket);
 

@@ -72,8 +72,9 @@ ProgressBoard::ProgressBoard(int slots)
 
 ProgressBoard::~ProgressBoard() { ::munmap(slots_, bytes_); }
 
-std::string ProgressBoard::assign(int slot) {
-  std::construct_at(slots_ + slot);
+void ProgressBoard::clear(int slot) { std::construct_at(slots_ + slot); }
+
+std::string ProgressBoard::variable_for(int slot) const {
   return strf("{}:{}", slot, file_.path());
 }
 

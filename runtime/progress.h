@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -44,11 +45,18 @@ struct alignas(64) ProgressSlot {
   std::atomic<std::int64_t> first_step_began;
   std::atomic<std::int64_t> last_step_ended;
 
-  std::atomic<StopOrder> stop_order;  ///< The one field that the agent writes.
+  std::atomic<StopOrder> stop_order;  ///< The agent writes this.
 
   // Programs that were built earlier use this layout too, so new fields go last.
   std::atomic<std::int64_t> saving_time;  ///< In which it stood still for snapshots and saves.
+
+  // These are the probe's, which knows the layout from launcher/python/_dtrain/slot.py.
+  std::atomic<std::int64_t> last_collective;
+  std::atomic<std::int64_t> first_step;        ///< By the optimizer's own count; 0 if it has none.
+  std::atomic<std::int64_t> steps_to_profile;  ///< The agent sets this, and the probe clears it.
 };
+
+static_assert(sizeof(ProgressSlot) == 128 && offsetof(ProgressSlot, last_collective) == 88);
 
 /// A rank's part of a file in memory that its agent holds.
 struct SharedSlot {
@@ -73,8 +81,10 @@ class ProgressBoard {
   ProgressBoard(const ProgressBoard&) = delete;
   ProgressBoard& operator=(const ProgressBoard&) = delete;
 
-  /// Clears the slot, and returns the value of kProgressVariable for it.
-  std::string assign(int slot);
+  void clear(int slot);
+
+  /// The value of kProgressVariable for the slot.
+  std::string variable_for(int slot) const;
 
   ProgressSlot& operator[](int slot) { return slots_[slot]; }
 

@@ -10,6 +10,7 @@
 #include "dtrain/text.h"
 #include "runtime/channel.h"
 #include "runtime/connection.h"
+#include "runtime/descriptor_passing.h"
 
 namespace dtrain::launch {
 namespace {
@@ -44,8 +45,8 @@ void ChannelServer::begin_attempt(int attempt, const std::string& address) {
   while (!clients_.empty()) drop(clients_.begin()->first);
 }
 
-std::string ChannelServer::variable_for(int local_rank) const {
-  return strf("{}:{}:{}", attempt_, local_rank, name_);
+std::string ChannelServer::variable_for(int attempt, int local_rank) const {
+  return strf("{}:{}:{}", attempt, local_rank, name_);
 }
 
 void ChannelServer::await_clients() {
@@ -125,6 +126,16 @@ void ChannelServer::send(int client, const Json& message) {
   const bool is_idle = outgoing.empty();
   outgoing += to_text(message) + '\n';
   if (is_idle) flush(client);
+}
+
+void ChannelServer::send_with_descriptor(int client, const Json& message, UniqueFd descriptor) {
+  if (!clients_.contains(client)) return;
+  send_with_descriptors(clients_.at(client)->socket.native_handle(), to_text(message) + '\n',
+                        {&descriptor, 1});
+}
+
+int ChannelServer::process_of(int client) const {
+  return runtime::peer_process(clients_.at(client)->socket.native_handle());
 }
 
 void ChannelServer::flush(int id) {

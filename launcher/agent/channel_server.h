@@ -27,10 +27,15 @@ class ChannelServer {
   /// `address` is where the job's other nodes reach this one.
   void begin_attempt(int attempt, const std::string& address);
 
-  /// The value of kChannelVariable for a rank of that attempt.
-  std::string variable_for(int local_rank) const;
+  /// The value of kChannelVariable for a rank.
+  std::string variable_for(int attempt, int local_rank) const;
 
   void send(int client, const Json& message);
+
+  /// For a client that waits for nothing else.
+  void send_with_descriptor(int client, const Json& message, UniqueFd descriptor);
+
+  int process_of(int client) const;
 
   /// Delivers all that has been sent so far.
   void drain();

@@ -8,6 +8,7 @@
 
 #include "dtrain/phase.h"
 #include "launcher/plan/placement.h"
+#include "launcher/plan/stream.h"
 #include "runtime/snapshot/messages.h"
 
 // What the supervisor and a node's agent say to each other. Each message names its attempt, so one
@@ -23,6 +24,9 @@ struct StartRanks {
   KnownCheckpoints known_checkpoints;
   /// Where nodes on other machines reach the coordinator, if there are any. The driver fills it in.
   std::string outside_address;
+  bool may_restart = false;  ///< Another attempt may follow, so a standby is worth its memory.
+  /// Set by the driver if rank 0 is to host the store. An empty address is the coordinator's.
+  std::optional<StoreRoute> ranks_own_store;
 };
 
 /// For the ranks themselves, not their children.
@@ -31,9 +35,18 @@ struct SignalRanks {
   int signal = 0;
 };
 
+/// How closely ranks are looked at. Each includes the one before, and disturbs them a little more.
+enum class Depth { kProgress, kCollectives, kStacks };
+
 struct InspectRanks {
   int attempt = 0;
-  bool with_stacks = false;
+  Depth depth = Depth::kProgress;
+};
+
+struct ProfileRanks {
+  int attempt = 0;
+  std::int64_t steps = 0;
+  std::vector<int> ranks;  ///< Empty for all.
 };
 
 /// Asks the ranks to end, and after them whatever they leave behind.
@@ -50,8 +63,8 @@ struct KillRanks {
 using SnapshotCommand =
     std::variant<runtime::CommitSnapshot, runtime::SaveSnapshot, runtime::AbandonSave>;
 
-using NodeCommand =
-    std::variant<StartRanks, SignalRanks, InspectRanks, StopRanks, KillRanks, SnapshotCommand>;
+using NodeCommand = std::variant<StartRanks, SignalRanks, InspectRanks, ProfileRanks, StopRanks,
+                                 KillRanks, SnapshotCommand>;
 
 struct RankStarted {
   int attempt = 0;
@@ -66,6 +79,39 @@ struct RankPaused {
   int signal = 0;  ///< 0 when it runs again.
 };
 
+/// What PyTorch's flight recorder holds of one rank's latest collectives.
+struct CollectiveLog {
+  struct Call {
+    std::int64_t number = 0;  ///< Counts from 1 within its group.
+    std::string name;
+    std::int64_t elements = 0;  ///< -1 if all that is known is that a peer sent more.
+    std::string element_type;
+    double entered_at = 0;  ///< Epoch seconds.
+    bool is_done = false;
+  };
+
+  struct Group {
+    std::string name;
+    std::string backend;
+    std::vector<int> members;  ///< Empty for the default group, or if they are not known.
+    std::vector<Call> calls;   ///< Oldest first.
+  };
+
+  std::vector<Group> groups;
+  bool is_making_group = false;  ///< It is in new_group, which the recorder does not see.
+};
+
+struct LoaderWorker {
+  std::string id;
+  int pid = 0;
+  std::string stack;  ///< From Python's faulthandler.
+};
+
+struct GpuUse {
+  std::int64_t memory_bytes = 0;       ///< Of the rank's processes.
+  std::optional<double> busy_percent;  ///< Of the device on which they hold most.
+};
+
 /// Where a running rank is.
 struct RankProgress {
   int rank = 0;
@@ -76,12 +122,26 @@ struct RankProgress {
   std::string stacks;   ///< From Python's faulthandler.
   double taken_at = 0;  ///< Seconds on its node's steady clock.
   double seconds_on_its_own = 0;
-  std::int64_t memory_bytes = 0;
+  std::int64_t memory_bytes = 0;  ///< From Depth::kCollectives on.
+  bool is_training = false;  ///< It has shown a step, a phase or a collective.
+  bool is_busy = false;      ///< While idle, it has been computing or moving data.
+  bool is_attended = false;  ///< It waits for a person, at a prompt or in a debugger.
+  std::optional<std::int64_t> standby_bytes;
+  /// Over the attempt, for steps that are too slow to be counted between two looks.
+  std::optional<double> steps_per_second;
+
+  // From Depth::kCollectives on.
+  std::optional<CollectiveLog> collectives;
+  std::optional<GpuUse> gpu;
+
+  // At Depth::kStacks, as `stacks` is.
+  std::string exception;  ///< The traceback of one that its main thread is handling.
+  std::vector<LoaderWorker> loader_workers;
 };
 
 struct RanksInspected {
   int attempt = 0;
-  bool with_stacks = false;
+  Depth depth = Depth::kProgress;
   std::vector<RankProgress> ranks;
 };
 
@@ -92,6 +152,13 @@ struct WorkDone {
   double since_first_step = 0;  ///< From its beginning until the rank ended.
   double since_last_step = 0;   ///< From its end.
   double saving = 0;            ///< In which it stood still for snapshots and saves.
+
+  /// What the probe knows of an unchanged program, in place of `restored` and `saving`.
+  struct Steps {
+    std::int64_t first = 0;  ///< By the optimizer's own count; 0 if it has none.
+    std::int64_t count = 0;
+  };
+  std::optional<Steps> steps;
 };
 
 /// How a rank ended, with the evidence that its node could find.
@@ -104,6 +171,16 @@ struct RankEnd {
   bool killed_for_memory = false;
   std::optional<WorkDone> work;
 
+  /// What a probe adds. Since it sees any uncaught exception, a traceback that was merely printed
+  /// explains the end only if nothing came after it.
+  struct Probed {
+    std::string exit_message;  ///< The text that was given to sys.exit.
+    std::string stdout_tail;
+    PerStream<bool> stepped_after_output;
+    std::optional<CollectiveLog> collectives;
+  };
+  std::optional<Probed> probed;
+
   bool succeeded() const { return exit_code == 0 && signal == 0; }
   /// As a shell would report it.
   int status() const { return signal != 0 ? 128 + signal : exit_code; }
@@ -115,6 +192,34 @@ struct RankEnded {
   RankEnd end;
 };
 
+/// A rank's program has ended with an error, but its process may linger in a thread or in atexit.
+struct RankFailing {
+  int attempt = 0;
+  int rank = 0;
+  std::optional<RankEnd> end;  ///< None once the Python has gone, and its shell script goes on.
+};
+
+/// A node has ranks that want the keyboard, or no longer has.
+struct NodePrompting {
+  int attempt = 0;
+  bool is_prompting = false;
+};
+
+struct RankProfiled {
+  int attempt = 0;
+  int rank = 0;
+  std::string host;
+  std::string file;  ///< On that host. Empty if there is a `problem`.
+  std::string problem;
+};
+
+struct StandbyReady {
+  int attempt = 0;
+  int rank = 0;
+  int pid = 0;
+  std::int64_t memory_bytes = 0;
+};
+
 /// Answers StopRanks and KillRanks, once the node has no process of the attempt left.
 struct NodeQuiet {
   int attempt = 0;
@@ -123,6 +228,7 @@ struct NodeQuiet {
 using SnapshotReport = std::variant<runtime::SnapshotReady, runtime::SaveEnded>;
 
 using NodeReport = std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,
-                                runtime::RestoreEnded, SnapshotReport>;
+                                runtime::RestoreEnded, SnapshotReport, RankFailing, NodePrompting,
+                                RankProfiled, StandbyReady>;
 
 }  // namespace dtrain::launch
