@@ -1,31 +1,29 @@
-"""Runs first in a spawned Python rank, by way of PYTHONPATH, and then hides its tracks."""
+"""Starts the probe in a Python that a rank runs, by way of PYTHONPATH, and hides its tracks.
 
-import importlib.util
+A shell script may start any Python, so this file keeps to the syntax of the oldest.
+"""
+
 import os
 import sys
 
-import dtrain_stacks
+_is_supported = sys.version_info >= (3, 9)
+if _is_supported:
+    from _dtrain import probe
 
+_archive = os.path.dirname(__file__)
+sys.path[:] = [entry for entry in sys.path if entry != _archive]
+sys.path_importer_cache.pop(_archive, None)
+_others = [entry for entry in os.environ.pop("PYTHONPATH").split(os.pathsep) if entry != _archive]
+if _others:
+    os.environ["PYTHONPATH"] = os.pathsep.join(_others)
 
-def _leave() -> None:
-    archive = os.path.dirname(__file__)
-    sys.path[:] = [entry for entry in sys.path if entry != archive]
-    sys.path_importer_cache.pop(archive, None)
-    del sys.modules["dtrain_stacks"]
-    _, separator, original = os.environ.pop("PYTHONPATH", "").partition(os.pathsep)
-    if separator:
-        os.environ["PYTHONPATH"] = original
-
-
-def _run_the_users_own() -> None:
-    ours = sys.modules.pop(__name__)
-    try:
-        if importlib.util.find_spec(__name__) is not None:
-            importlib.import_module(__name__)
-    finally:
-        sys.modules.setdefault(__name__, ours)
-
-
-dtrain_stacks.install()
-_leave()
-_run_the_users_own()
+_ours = sys.modules.pop(__name__)
+try:
+    __import__(__name__)
+except ImportError as _error:
+    if getattr(_error, "name", __name__) != __name__:
+        raise
+finally:
+    sys.modules.setdefault(__name__, _ours)
+    if _is_supported:
+        probe.start()

@@ -1,0 +1,32 @@
+"""What the launcher puts into a Python rank: the probe, the standby and the fork template.
+
+Every start of Python compiles what it loads of this, so parts are loaded only when they are needed,
+and those that always are import little. Nothing here imports PyTorch before the program does.
+"""
+
+from __future__ import annotations
+
+import sys
+import zipimport
+
+TYPE_CHECKING = False  # Importing `typing` would take as long as the whole probe.
+
+
+class Harmless:
+    """Ends a part of the probe that fails, and lets the program go on."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        return kind is not None and issubclass(kind, Exception)
+
+
+class _Importer(zipimport.zipimporter):
+    def get_filename(self, fullname: str) -> str:
+        """The standard method compiles the module to find this out, and so doubles our start-up."""
+        return f"{__path__[0]}/{fullname.rpartition('.')[2]}.py"
+
+
+harmless = Harmless()
+sys.path_importer_cache[__path__[0]] = _Importer(__path__[0])

@@ -1,0 +1,62 @@
+"""Puts what ends a program into words. It keeps no exception, since those hold tensors alive."""
+
+from __future__ import annotations
+
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from _dtrain import harmless
+
+MOST_LINKS = 6
+MOST_CHARACTERS = 4000
+JOINT = "\nDuring handling of the above exception, another exception occurred:\n\n"
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    """From the latest exception back to the first, into the first member of a group."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if not isinstance(error, (SystemExit, GeneratorExit)):
+            yield error
+        if type(error).__name__.endswith("ExceptionGroup"):
+            error = getattr(error, "exceptions", [None])[0]
+        else:
+            error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _format_one(error: BaseException) -> str:
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if "/_dtrain/" not in f.filename]
+    text = "".join(traceback.format_exception_only(type(error), error))
+    if len(text) > MOST_CHARACTERS:
+        text = f"{text[: MOST_CHARACTERS // 2]} ...\n{text[-MOST_CHARACTERS // 2 :]}"
+    stack = "".join(traceback.format_list(frames[:20] + frames[20:][-40:]))
+    return f"Traceback (most recent call last):\n{stack}{text}"
+
+
+def format_chain(error: BaseException | None) -> str:
+    """As Python would print it, without colours. Empty if there is no error."""
+    links = list(chain_of(error))[::-1]
+    return JOINT.join(map(_format_one, links[:1] + links[1:][1 - MOST_LINKS :]))
+
+
+def describe(code: object, error: BaseException | None) -> dict[str, Any]:
+    """The fields of an `ending` message, for sys.exit(code) while `error` is being handled."""
+    latest = next(chain_of(error), None)
+    fields = {
+        "status": code & 255 if isinstance(code, int) else 1,
+        "exit_message": "" if isinstance(code, int) else str(code)[:MOST_CHARACTERS],
+        "time": time.time(),
+    }
+    if latest is not None and not isinstance(latest, KeyboardInterrupt):
+        fields["stack"] = format_chain(error)
+        fields["message"] = traceback.format_exception_only(type(latest), latest)[-1].strip()[
+            :MOST_CHARACTERS
+        ]
+    with harmless:
+        frames = (f for link in chain_of(error) for f, _ in traceback.walk_tb(link.__traceback__))
+        fields["collectives"] = sys.modules["_dtrain.groups"].read_collectives(frames)
+    return fields

@@ -1,0 +1,92 @@
+"""Starts the parts of the probe, each once the program has loaded what that part watches."""
+
+from __future__ import annotations
+
+import builtins
+import faulthandler
+import os
+import stat
+import sys
+
+from _dtrain import TYPE_CHECKING, channel, errors, harmless, imports
+
+if TYPE_CHECKING:
+    from types import ModuleType
+
+SIGURG = 23
+
+# Where stacks and profiles go, and the launcher's variables as they were before the program ran.
+log_folder = ""
+stacks_file = -1
+launch_variables: dict[str, str] = {}
+
+
+def start() -> None:
+    """A standby returns from this only when its turn has come."""
+    global log_folder, stacks_file  # noqa: PLW0603
+    path = os.environ.pop("DTRAIN_STACKS_FILE", None)
+    notes_imports = os.environ.pop("DTRAIN_NOTES_IMPORTS", None)
+    standby_socket = os.environ.pop("DTRAIN_STANDBY_FD", None)
+    if path is None:
+        return
+    log_folder = os.path.dirname(path)
+    launch_variables.update(os.environ)
+    with harmless:
+        faulthandler.enable()
+    with harmless:
+        errors.install()
+    with harmless:
+        imports.install()
+        imports.after("torch", _watch_torch)
+        imports.after("pdb", lambda pdb: _prompts().watch_pdb(pdb))
+        imports.after("pydevd", lambda _: _prompts().report_remote_debugger())
+    builtins.input = _Input()  # type: ignore[assignment]
+
+    repeated = []
+    if standby_socket is not None:
+        from _dtrain import standby
+
+        repeated = standby.await_turn(int(standby_socket))
+    with harmless:
+        stacks_file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        # This handler is in C, so it answers even while some thread holds the interpreter.
+        faulthandler.register(SIGURG, stacks_file)
+    with harmless:
+        channel.connect()
+        if notes_imports:
+            from _dtrain import import_notes
+
+            imports.observer = import_notes.Observer(repeated)
+
+
+def _watch_torch(torch: ModuleType) -> None:
+    from _dtrain import groups, loader, steps
+
+    for part in (steps, groups, loader):
+        with harmless:
+            part.install(torch)
+
+
+def _prompts() -> ModuleType:
+    from _dtrain import prompts
+
+    return prompts
+
+
+def _is_given_lines() -> bool:
+    """Whether standard input is a file or a pipe, rather than a terminal or nothing."""
+    with harmless:
+        return not stat.S_ISCHR(os.fstat(0).st_mode)
+    return True
+
+
+class _Input(errors.StandIn):
+    def __init__(self) -> None:
+        super().__init__(builtins, "input")
+
+    def __call__(self, *arguments: object) -> object:
+        # A program that has replaced sys.stdin does not mean the keyboard.
+        if channel.current is None or sys.stdin is not sys.__stdin__ or _is_given_lines():
+            return self.original(*arguments)
+        with _prompts().Turn("input"):
+            return self.original(*arguments)
