@@ -1,0 +1,69 @@
+"""Counts optimizer steps into shared memory."""
+
+from __future__ import annotations
+
+import sys
+from time import monotonic_ns
+from typing import Any
+
+from _dtrain import channel, harmless, imports, slot
+
+
+def _own_count(torch: Any, optimizer: Any) -> int:
+    """Adam and its kin count their steps, also those before a checkpoint. 0 for the others."""
+    with harmless:
+        count = next(iter(optimizer.state.values()))["step"]
+        if not (getattr(count, "is_cuda", False) and torch.cuda.is_current_stream_capturing()):
+            return int(count) if not getattr(count, "is_xla", False) else 0
+    return 0
+
+
+class Counter:
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._words: memoryview | None = None
+        self._stepped: set[int] = set()
+        self._profile: Any = None
+
+    def count(self, optimizer: Any) -> None:
+        now = monotonic_ns()
+        words = self._words
+        if words is None:
+            words = self._words = slot.own()
+            words[slot.FIRST_STEP] = _own_count(self._torch, optimizer)
+            words[slot.STEP] = words[slot.FIRST_STEP] or 1
+            words[slot.FIRST_STEP_BEGAN] = now
+            # What is imported from here on may depend on the state of the training.
+            imports.observer = None
+        elif id(optimizer) in self._stepped:
+            # With several optimizers, as in a GAN, a step ends when one of them comes round again.
+            self._stepped.clear()
+            words[slot.STEP] += 1
+            if words[slot.STEPS_TO_PROFILE]:
+                self._go_on_profiling(words)
+        self._stepped.add(id(optimizer))
+        words[slot.STEP_TIME] = now - words[slot.FIRST_STEP_BEGAN]
+        words[slot.LAST_STEP_ENDED] = words[slot.LAST_SIGN_OF_LIFE] = now
+
+    def _go_on_profiling(self, words: memoryview) -> None:
+        from _dtrain import profiling
+
+        self._profile = self._profile or profiling.Profile(
+            self._torch, words[slot.STEPS_TO_PROFILE]
+        )
+        if not self._profile.advance(words[slot.STEP]):
+            self._profile = None
+            words[slot.STEPS_TO_PROFILE] = 0
+
+
+def install(torch: Any) -> None:
+    counter = Counter(torch)
+    is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+    def after_step(optimizer: Any, *_: object) -> None:
+        # torch.compile traces hooks, and must find nothing here that breaks its graph.
+        if not is_compiling() and channel.current is not None:
+            with harmless:
+                counter.count(optimizer)
+
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)
