@@ -2,15 +2,15 @@
 
 import sys
 
-import dtrain_program
-import dtrain_stacks
-import dtrain_template
+from _dtrain import late_settings, probe, template
+from _dtrain.program import Program
 
 this_module = sys.modules[__name__]  # the program takes over its name, and must not free it
-program = dtrain_program.Program(sys.argv[2:])
+program = Program(sys.argv[2:])
 program.set_import_path()
 preload = [name.strip() for name in sys.argv[1].split(",") if name]
 sys.argv[:] = sys.argv[-1:]
-arguments = dtrain_template.serve(preload)
-dtrain_stacks.install()
+arguments, variables_read = template.serve(preload)
+probe.start()
+late_settings.watch(["torch", *preload], variables_read)
 program.run(arguments)

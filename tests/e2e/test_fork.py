@@ -94,7 +94,7 @@ def test_modules_load_once_for_all_attempts(python, tmp_path):
     [
         (
             "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()",
-            "2 threads",
+            "2 threads, and a fork would lose 'Thread-1 (wait)'",
         ),
         ("import os; os.environ.get('RANK')", "reads RANK"),
         (
@@ -112,6 +112,18 @@ def test_where_forking_is_unsafe_it_says_why_and_spawns(python, tmp_path, module
     assert job.stdout == "False\nFalse\n"
     assert "spawning the ranks" in job.stderr
     assert reason in job.stderr
+
+
+def test_a_variable_that_comes_too_late_for_the_template_is_named(python, tmp_path):
+    (tmp_path / "tuned.py").write_text("import os; os.environ.get('TUNING')")
+    source = """
+        import os
+        os.environ.update(OMP_NUM_THREADS="3", TUNING="1", MY_OWN="1")
+        import torch, tuned
+        os.environ["MKL_NUM_THREADS"] = "3"
+    """
+    (warning,) = python(2, source, "--preload=tuned", light=True).finish().stderr.splitlines()
+    assert "sets OMP_NUM_THREADS, TUNING too late" in warning
 
 
 def test_a_program_that_cannot_fork_is_spawned(shell):

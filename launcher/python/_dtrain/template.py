@@ -20,7 +20,10 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
+
+from _dtrain import gpu
 
 READY, REFUSED, FORKED = range(3)
 PR_SET_PDEATHSIG = 1
@@ -90,14 +93,14 @@ class Keeper:
 
 
 @contextlib.contextmanager
-def noting_rank_variables() -> Iterator[set[str]]:
-    """A module that reads its rank when imported would keep the template's answer for good."""
+def noting_variables() -> Iterator[set[str]]:
+    """A module that reads a variable when imported keeps the template's answer for good."""
     asked: set[str] = set()
     environ_class: Any = type(os.environ)
     original = environ_class.__getitem__
 
     def noting(self: object, name: str) -> object:
-        asked.update({name} & RANK_VARIABLES)
+        asked.add(name)
         return original(self, name)
 
     environ_class.__getitem__ = noting
@@ -107,17 +110,23 @@ def noting_rank_variables() -> Iterator[set[str]]:
         environ_class.__getitem__ = original
 
 
-def warm_up(keeper: Keeper, preload: list[str]) -> None:
+def warm_up(keeper: Keeper, preload: list[str]) -> set[str]:
+    """Returns the variables that the imports have read."""
+    # The allocator of pyarrow, which Transformers imports, would otherwise start a thread.
+    os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
+    variables_read: set[str] = set()
     # Without torch._dynamo, each rank's first optimizer would import it, which takes a second.
     usual = ["torch", "torch._dynamo"] if importlib.util.find_spec("torch") else []
     for name in usual + preload:
         try:
-            with noting_rank_variables() as asked:
+            with noting_variables() as asked:
                 importlib.import_module(name)
         except Exception as error:
             keeper.refuse(f"importing {name} failed with {type(error).__name__}: {error}")
-        if asked and name not in usual:
-            keeper.refuse(f"{name} reads {min(asked)} when it is imported")
+        if asked & RANK_VARIABLES and name not in usual:
+            keeper.refuse(f"{name} reads {min(asked & RANK_VARIABLES)} when it is imported")
+        variables_read |= asked
+    return variables_read
 
 
 def fork_quietly() -> int:
@@ -135,15 +144,20 @@ def check_forking_is_safe(keeper: Keeper) -> None:
         os._exit(0)
     os.waitpid(trial, 0)
 
-    threads = len(os.listdir("/proc/self/task"))
-    if threads > 1:
-        names = "".join(f", among them {thread.name}" for thread in threading.enumerate()[1:2])
+    python_names = {str(thread.native_id): thread.name for thread in threading.enumerate()}
+    others = [
+        python_names.get(task.name) or (task / "comm").read_text(errors="replace").strip()
+        for task in Path("/proc/self/task").iterdir()
+        if task.name != str(os.getpid())
+    ]
+    if others:
         keeper.refuse(
-            f"after its imports it runs {threads} threads{names}, which a fork would lose"
+            f"after its imports it runs {len(others) + 1} threads, and a fork would lose "
+            + ", ".join(map(repr, sorted(set(others))))
         )
+    # A driver that has merely been started does not survive a fork either.
     files = {os.path.realpath(f"/proc/self/fd/{number}") for number in os.listdir("/proc/self/fd")}
-    cuda = sys.modules.get("torch.cuda")
-    if "/dev/nvidia-uvm" in files or (cuda is not None and cuda.is_initialized()):
+    if "/dev/nvidia-uvm" in files or gpu.has_context():
         keeper.refuse("its imports have already initialised CUDA")
 
 
@@ -194,11 +208,11 @@ def become_rank(keeper: Keeper, request: Request) -> None:
         sys.modules["numpy.random"].seed()
 
 
-def serve(preload: list[str]) -> list[str]:
-    """Returns, with the program's arguments, in each rank but never in the template."""
+def serve(preload: list[str]) -> tuple[list[str], set[str]]:
+    """Returns in each rank, with its arguments and the variables that the imports have read."""
     keeper = Keeper()
     gc.disable()  # collecting while thousands of modules load finds nothing, slowly
-    warm_up(keeper, preload)
+    variables_read = warm_up(keeper, preload)
     check_forking_is_safe(keeper)
     gc.freeze()  # or each rank's first collection would copy every page
     gc.enable()
@@ -211,4 +225,4 @@ def serve(preload: list[str]) -> list[str]:
         for descriptor in request.descriptors:
             os.close(descriptor)
         if is_rank:
-            return request.arguments
+            return request.arguments, variables_read
