@@ -56,7 +56,11 @@ class Keeper {
       unstarted_[start->local_rank] = {*start, std::move(descriptors)};
     } else if (const auto* const load = std::get_if<keeper::StartTemplate>(&request)) {
       unloaded_ = {*load, std::move(descriptors)};
+    } else if (const auto* const standby = std::get_if<keeper::StartStandby>(&request)) {
+      standby_ = {standby->start, std::move(descriptors)};
     }
+    // A standby that has just died must not be taken for the rank.
+    if (std::holds_alternative<keeper::Start>(request)) reap();
     core_.on_request(request, Clock::now());
     act();
   }
@@ -82,8 +86,14 @@ class Keeper {
   void act() {
     perform_actions();
     const bool has_children = reap();
-    if (core_.is_ending())
-      core_.on_reaped(has_children && (!template_ || !children_of_the_attempt().empty()));
+    if (core_.is_ending()) {
+      const std::vector<pid_t> children = children_of_the_attempt();
+      // A loader's worker outlives a stop signal for its rank's sake, and these have lost theirs.
+      for (const pid_t child : children) {
+        if (!core_.is_rank(child) && is_loader_worker(child)) ::kill(child, SIGKILL);
+      }
+      core_.on_reaped(template_ || core_.has_standbys() ? !children.empty() : has_children);
+    }
     perform_actions();
     alarm_.set(core_.deadline(), [this] {
       core_.on_tick(Clock::now());
@@ -111,7 +121,9 @@ class Keeper {
 
   std::vector<pid_t> children_of_the_attempt() const {
     std::vector<pid_t> children = children_of(::getpid());
-    if (template_) std::erase(children, template_pid_);
+    std::erase_if(children, [this](pid_t child) {
+      return (template_ && child == template_pid_) || core_.is_standby(child);
+    });
     return children;
   }
 
@@ -157,12 +169,23 @@ class Keeper {
     template_.reset();
   }
 
-  void perform(const keeper::Spawn& rank) {
-    const auto entry = unstarted_.extract(rank.local_rank);
-    const auto& [start, descriptors] = entry.mapped();
+  static pid_t spawn_rank(const Pending<keeper::Start>& pending) {
+    const auto& [start, descriptors] = pending;
+    return spawn(
+        {start.command, start.environment, descriptors, start.fork.cpus, start.ignored_signals});
+  }
+
+  void perform(const keeper::SpawnStandby& standby) {
     try {
-      core_.on_spawned(rank.local_rank, spawn({start.command, start.environment, descriptors,
-                                               start.fork.cpus, start.ignored_signals}));
+      core_.on_standby_spawned(standby.local_rank, spawn_rank(std::exchange(standby_, {})));
+    } catch (const std::system_error&) {
+      return;  // the agent learns of it from the socket, which is now closed
+    }
+  }
+
+  void perform(const keeper::Spawn& rank) {
+    try {
+      core_.on_spawned(rank.local_rank, spawn_rank(unstarted_.extract(rank.local_rank).mapped()));
     } catch (const std::system_error& error) {
       core_.on_not_spawned(rank.local_rank, error.code().value());
     }
@@ -180,9 +203,12 @@ class Keeper {
   static void perform(const keeper::SendSignal& signal) { ::kill(signal.pid, signal.signal); }
 
   void perform(const keeper::OfferSignal& offer) {
-    if (!handles_signal(offer.pid, offer.signal)) return;
-    ::kill(offer.pid, offer.signal);
-    core_.on_signal_taken(offer.pid, offer.signal);
+    std::vector<pid_t> takers = handles_signal(offer.pid, offer.signal)
+                                    ? std::vector{offer.pid}
+                                    : outermost_pythons(offer.pid);
+    std::erase_if(takers, [&](pid_t pid) { return !handles_signal(pid, offer.signal); });
+    for (const pid_t pid : takers) ::kill(pid, offer.signal);
+    if (!takers.empty()) core_.on_signal_taken(offer.pid, offer.signal);
   }
 
   static void perform(const keeper::StopGroup& stop) { ask_to_end(-stop.leader, stop.signal); }
@@ -191,12 +217,16 @@ class Keeper {
     keeper::Leftovers leftovers{sweep.attempt};
     for (const pid_t pid : with_descendants(children_of_the_attempt())) {
       const auto status = status_of(pid);
-      if (!status || status->state == 'Z' || sweep.spared.contains(status->group)) continue;
+      if (!status || status->state == 'Z' || sweep.spared.contains(status->group) ||
+          is_loader_worker(pid))
+        continue;
       ask_to_end(pid, SIGTERM);
       leftovers.names.push_back(status->name);
     }
     if (!leftovers.names.empty()) perform(keeper::Report(leftovers));
   }
+
+  static void perform(const keeper::KillChild& kill) { kill_child(kill.pid); }
 
   void perform(const keeper::KillChildren& /*kill*/) {
     for (const pid_t child : children_of_the_attempt()) kill_child(child);
@@ -213,6 +243,7 @@ class Keeper {
   std::optional<MessageSocket> template_;
   pid_t template_pid_ = 0;
   Pending<keeper::StartTemplate> unloaded_;
+  Pending<keeper::Start> standby_;
   std::map<int, Pending<keeper::Start>> unstarted_;  // by local rank
 };
 

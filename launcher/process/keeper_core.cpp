@@ -34,22 +34,19 @@ void Core::handle(const Start& start, Time /*now*/) {
   attempt_ = start.attempt;
   state_ = State::kKeeping;
   held_signals_.erase(start.local_rank);
+  if (const auto pid = take_standby(start.local_rank)) return on_spawned(start.local_rank, *pid);
   unforked_.push_back(start.local_rank);
   if (template_ == Template::kNone) settle_unforked_ranks();
   if (template_ == Template::kReady) actions_.emplace_back(Fork{start.local_rank});
 }
 
 void Core::handle(const Signal& signal, Time now) {
-  const auto is_meant = [&](int rank) { return signal.local_rank.value_or(rank) == rank; };
   for (const auto& [pid, rank] : ranks_) {
-    if (is_meant(rank) && signal.needs_handler) held_signals_[rank].insert(signal.signal);
-    if (is_meant(rank) && !signal.needs_handler)
-      actions_.emplace_back(SendSignal{pid, signal.signal});
+    if (signal.needs_handler) held_signals_[rank].insert(signal.signal);
+    if (!signal.needs_handler) actions_.emplace_back(SendSignal{pid, signal.signal});
   }
   if (!signal.needs_handler) return;
-  for (const int rank : unforked_) {
-    if (is_meant(rank)) held_signals_[rank].insert(signal.signal);
-  }
+  for (const int rank : unforked_) held_signals_[rank].insert(signal.signal);
   mention_at_ = std::min(mention_at_, now + kTimeToStart);
   offer_held_signals(now);
 }
@@ -77,9 +74,27 @@ void Core::handle(const Deadline& deadline, Time /*now*/) {
   lease_ends_at_ = Time(std::chrono::nanoseconds(deadline.steady_nanoseconds));
 }
 
+void Core::handle(const StartStandby& standby, Time /*now*/) {
+  actions_.emplace_back(SpawnStandby{standby.start.local_rank});
+}
+
+void Core::handle(const DropStandby& drop, Time /*now*/) {
+  if (const auto pid = take_standby(drop.local_rank)) {
+    standbys_[*pid] = -1;
+    actions_.emplace_back(KillChild{*pid});
+  }
+}
+
+std::optional<pid_t> Core::take_standby(int local_rank) {
+  const auto found =
+      std::ranges::find(standbys_, local_rank, &decltype(standbys_)::value_type::second);
+  return found == standbys_.end() ? std::nullopt : std::optional(standbys_.extract(found).key());
+}
+
 void Core::on_agent_gone(Time now) {
   if (std::exchange(is_abandoned_, true)) return;
   state_ = State::kKilling;
+  standbys_.clear();
   lease_ends_at_ = kNever;
   exit_at_ = now + kTimeToDie;
   if (template_ != Template::kNone) on_template_gone("");
@@ -130,6 +145,7 @@ void Core::settle_unforked_ranks() {
 }
 
 void Core::on_child_status(pid_t pid, int wait_status) {
+  if (WIFEXITED(wait_status) || WIFSIGNALED(wait_status)) standbys_.erase(pid);
   const auto rank = ranks_.find(pid);
   if (rank == ranks_.end()) {
     // A forked rank can end before the message with its pid is read.

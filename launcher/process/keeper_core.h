@@ -19,6 +19,11 @@ struct LoadTemplate {};
 /// Kills the template, and listens to it no more.
 struct DropTemplate {};
 
+/// Starts the process of the latest StartStandby, and calls `on_standby_spawned` if that works.
+struct SpawnStandby {
+  int local_rank = 0;
+};
+
 /// These two start the rank of an earlier Start.
 struct Spawn {
   int local_rank = 0;
@@ -43,18 +48,24 @@ struct StopGroup {
   int signal = 0;
 };
 
-/// Asks every descendant to end, except for the template and those in the `spared` process groups.
+/// Asks every process of the attempt to end, except for those in the `spared` process groups.
 struct Sweep {
   int attempt = 0;
   std::set<pid_t> spared;
 };
 
-/// Kills every child but the template.
+/// Kills a child, and the group that it leads.
+struct KillChild {
+  pid_t pid = 0;
+};
+
+/// Kills every child of the attempt.
 struct KillChildren {};
 struct Exit {};
 
-using Action = std::variant<Report, LoadTemplate, DropTemplate, Spawn, Fork, SendSignal,
-                            OfferSignal, StopGroup, Sweep, KillChildren, Exit>;
+using Action =
+    std::variant<Report, LoadTemplate, DropTemplate, SpawnStandby, Spawn, Fork, SendSignal,
+                 OfferSignal, StopGroup, Sweep, KillChild, KillChildren, Exit>;
 
 /// The keeper's decisions: how ranks start, and how they and all that they started are ended.
 ///
@@ -69,6 +80,12 @@ class Core {
   void on_spawned(int local_rank, pid_t pid);
   void on_not_spawned(int local_rank, int error);
 
+  void on_standby_spawned(int local_rank, pid_t pid) { standbys_[pid] = local_rank; }
+  bool is_rank(pid_t pid) const { return ranks_.contains(pid); }
+  bool has_standbys() const { return !standbys_.empty(); }
+  /// Standbys, like the template, belong to no attempt.
+  bool is_standby(pid_t pid) const { return standbys_.contains(pid); }
+
   void on_template_ready();
   /// Answers the oldest Fork. Returns false if there is none.
   bool on_forked(pid_t pid);
@@ -80,7 +97,7 @@ class Core {
 
   /// While this holds, the driver calls `on_reaped` after every event.
   bool is_ending() const { return state_ != State::kKeeping; }
-  /// `has_children` does not count the template.
+  /// `has_children` counts only those of the attempt.
   void on_reaped(bool has_children);
 
   void on_tick(Time now);
@@ -103,8 +120,11 @@ class Core {
   void handle(const Stop& stop, Time now);
   void handle(const Kill& kill, Time now);
   void handle(const Deadline& deadline, Time now);
+  void handle(const StartStandby& standby, Time now);
+  void handle(const DropStandby& drop, Time now);
 
   void report(Report message);
+  std::optional<pid_t> take_standby(int local_rank);
   void settle_unforked_ranks();
   void stop_rank(pid_t pid);
   void sweep();
@@ -121,6 +141,7 @@ class Core {
 
   std::deque<int> unforked_;
   std::map<pid_t, int> ranks_;
+  std::map<pid_t, int> standbys_;  // -1 for one that has been killed
   std::map<pid_t, int> early_statuses_;
   std::set<pid_t> stopped_groups_;
   std::map<int, std::set<int>> held_signals_;  // by local rank

@@ -27,11 +27,22 @@ struct Start {
   std::vector<int> ignored_signals;
 };
 
-/// Sends `signal` to one rank, or to all, but not to their children.
+/// Starts a process that outlives the attempt, and is the rank of the next Start for its local rank
+/// if it still lives then. Comes with four descriptors: those of Start, and its socket to the
+/// agent.
+struct StartStandby {
+  Start start;
+};
+
+struct DropStandby {
+  int local_rank = 0;
+};
+
+/// Sends `signal` to all ranks, but not to their children.
 struct Signal {
   int signal = 0;
-  std::optional<int> local_rank;
   /// The signal would kill a rank that is still starting, so it waits until the rank has a handler.
+  /// Behind a shell script that has none, a Python that has one gets it.
   bool needs_handler = false;
 };
 
@@ -41,7 +52,7 @@ struct Stop {
   int signal = 0;
 };
 
-/// SIGKILL for every descendant but the template, until none is left.
+/// SIGKILL for every descendant but the template and the standbys, until none is left.
 struct Kill {
   int attempt = 0;
 };
@@ -52,7 +63,8 @@ struct Deadline {
   std::int64_t steady_nanoseconds = 0;
 };
 
-using Request = std::variant<StartTemplate, Start, Signal, Stop, Kill, Deadline>;
+using Request =
+    std::variant<StartTemplate, Start, Signal, Stop, Kill, Deadline, StartStandby, DropStandby>;
 
 struct Started {
   int attempt = 0;
@@ -99,7 +111,7 @@ struct Leftovers {
   std::vector<std::string> names;
 };
 
-/// Answers Stop and Kill, once no descendant but the template is left.
+/// Answers Stop and Kill, once no descendant but the template and the standbys is left.
 struct Quiet {
   int attempt = 0;
 };

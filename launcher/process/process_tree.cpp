@@ -3,10 +3,12 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 
 #include "dtrain/files.h"
 #include "dtrain/text.h"
+#include "launcher/plan/machine.h"
 
 namespace dtrain::launch {
 namespace {
@@ -23,11 +25,13 @@ std::vector<pid_t> scan_for_children(pid_t parent) {
   return children;
 }
 
-}  // namespace
+std::int64_t bytes_in_status(pid_t pid, const char* label) {
+  return number_after(try_read_file(strf("/proc/{}/status", pid)).value_or(""), label) << 10;
+}
 
-std::optional<ProcessStatus> status_of(pid_t pid) {
+std::optional<ProcessStatus> read_status(const std::string& file) {
   // "pid (name) state parent group session ...", where the name may hold anything.
-  const std::string text = try_read_file(strf("/proc/{}/stat", pid)).value_or("");
+  const std::string text = try_read_file(file).value_or("");
   const std::size_t open = text.find('(');
   const std::size_t close = text.rfind(')');
   if (close == std::string::npos) return std::nullopt;
@@ -41,6 +45,16 @@ std::optional<ProcessStatus> status_of(pid_t pid) {
                        .parent = to_pid(fields[1]),
                        .group = to_pid(fields[2]),
                        .cpu_ticks = cpu_ticks};
+}
+
+}  // namespace
+
+std::optional<ProcessStatus> status_of(pid_t pid) {
+  return read_status(strf("/proc/{}/stat", pid));
+}
+
+std::optional<ProcessStatus> main_thread_status_of(pid_t pid) {
+  return read_status(strf("/proc/{0}/task/{0}/stat", pid));
 }
 
 std::vector<pid_t> children_of(pid_t pid) {
@@ -76,6 +90,32 @@ bool handles_signal(pid_t pid, int signal) {
   return has("SigCgt", signal) || (has("SigBlk", signal) && !has("SigBlk", SIGSEGV)) ||
          contains(try_read_file(strf("/proc/{}/wchan", pid)).value_or(""), "sigtimedwait");
 }
+
+std::vector<pid_t> outermost_pythons(pid_t root) {
+  std::vector<pid_t> pythons;
+  for (std::vector<pid_t> unseen{root}; !unseen.empty();) {
+    const pid_t pid = unseen.back();
+    unseen.pop_back();
+    std::error_code gone;
+    if (fs::read_symlink(strf("/proc/{}/exe", pid), gone)
+            .filename()
+            .native()
+            .starts_with("python")) {
+      pythons.push_back(pid);
+    } else {
+      std::ranges::copy(children_of(pid), std::back_inserter(unseen));
+    }
+  }
+  return pythons;
+}
+
+bool is_loader_worker(pid_t pid) {
+  return status_of(pid).value_or(ProcessStatus{}).name == "pt_data_worker";
+}
+
+std::int64_t resident_bytes(pid_t pid) { return bytes_in_status(pid, "VmRSS:"); }
+
+std::int64_t anonymous_bytes(pid_t pid) { return bytes_in_status(pid, "RssAnon:"); }
 
 bool is_unreaped_child(pid_t pid) {
   siginfo_t ignored{};

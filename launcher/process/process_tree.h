@@ -21,6 +21,9 @@ struct ProcessStatus {
 /// Nothing if the process is gone.
 std::optional<ProcessStatus> status_of(pid_t pid);
 
+/// The same, with the CPU time of only the first of its threads.
+std::optional<ProcessStatus> main_thread_status_of(pid_t pid);
+
 std::vector<pid_t> children_of(pid_t pid);
 
 /// `roots` and everything below them.
@@ -28,6 +31,18 @@ std::vector<pid_t> with_descendants(std::vector<pid_t> roots);
 
 /// Whether the process catches `signal` or waits for it, rather than ignoring it or dying of it.
 bool handles_signal(pid_t pid, int signal);
+
+/// `root` if it is a Python, and else the Pythons below it that no other Python has started.
+std::vector<pid_t> outermost_pythons(pid_t root);
+
+/// Whether it is a worker of a PyTorch DataLoader.
+bool is_loader_worker(pid_t pid);
+
+/// Counts a page that several processes share, as forked ones do, for each of them.
+std::int64_t resident_bytes(pid_t pid);
+
+/// The part of that which is no file's or shared memory's, and so is the process's own cost.
+std::int64_t anonymous_bytes(pid_t pid);
 
 bool is_unreaped_child(pid_t pid);
 

@@ -32,8 +32,11 @@ class KeeperStory final : public scenario::Story {
         {"keeper", [&] { core_ = {}; }},
         {"template", [&] { core_.on_request(StartTemplate{}, now); }},
         {"start", [&] { core_.on_request(Start{0, rank}, now); }},
+        {"standby", [&] { core_.on_request(StartStandby{{1, rank}}, now); }},
+        {"standby-spawned", [&] { core_.on_standby_spawned(rank, pid); }},
+        {"drop", [&] { core_.on_request(DropStandby{rank}, now); }},
         {"signal",
-         [&] { core_.on_request(Signal{event.signal(), {}, event.integer("held") == 1}, now); }},
+         [&] { core_.on_request(Signal{event.signal(), event.integer("held") == 1}, now); }},
         {"stop", [&] { core_.on_request(Stop{0, event.signal()}, now); }},
         {"kill", [&] { core_.on_request(Kill{}, now); }},
         {"lease",
@@ -64,6 +67,10 @@ class KeeperStory final : public scenario::Story {
                    [](const LoadTemplate&) { return std::string("load the template"); },
                    [](const DropTemplate&) { return std::string("drop the template"); },
                    [](const Spawn& one) { return strf("spawn rank {}", one.local_rank); },
+                   [](const SpawnStandby& one) {
+                     return strf("spawn a standby for rank {}", one.local_rank);
+                   },
+                   [](const KillChild& one) { return strf("kill {}", one.pid); },
                    [](const Fork& one) { return strf("fork rank {}", one.local_rank); },
                    [](const SendSignal& one) {
                      return strf("send {} to {}", signal_name(one.signal), one.pid);
