@@ -1,0 +1,177 @@
+#include "launcher/agent/standbys.h"
+
+#include <algorithm>
+
+#include <nlohmann/json.hpp>
+
+#include "dtrain/text.h"
+#include "launcher/plan/machine.h"
+#include "launcher/process/process_tree.h"
+#include "runtime/descriptor_passing.h"
+#include "runtime/wire.h"
+
+namespace dtrain::launch {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kBetweenReviews = 250ms;
+// A program without an optimizer is under way once it has imported nothing for this long.
+constexpr Duration kQuiet = 1500ms;
+// Standbys leave the job this share of the memory, at the least.
+constexpr double kReserve = 0.15;
+
+/// What a standby says after each batch of notes.
+struct Reply {
+  int pid = 0;
+  std::string problem;
+};
+
+}  // namespace
+
+struct Standbys::Process {
+  keeper::Start start;
+  StreamEnds ends;
+  std::optional<MessageSocket> socket;
+  std::size_t notes_sent = 0;
+  bool is_working = false;
+  std::optional<std::int64_t> bytes;  // once it has been ready
+};
+
+Standbys::Standbys(asio::io_context& io, Console& console, Callbacks callbacks)
+    : io_(io), console_(console), callbacks_(std::move(callbacks)), alarm_(io) {}
+
+Standbys::~Standbys() = default;
+
+std::optional<StreamEnds> Standbys::promote(const keeper::Start& start) {
+  const auto found = waiting_.find(start.local_rank);
+  if (found == waiting_.end()) return std::nullopt;
+  if (wire::encode(found->second->start) != wire::encode(start)) {
+    drop(start.local_rank);
+    return std::nullopt;
+  }
+  return std::move(promoted_.insert(waiting_.extract(found)).position->second->ends);
+}
+
+void Standbys::on_started(int local_rank) {
+  if (promoted_.contains(local_rank)) promoted_.at(local_rank)->socket->send("");
+}
+
+void Standbys::begin_attempt(bool may_restart) {
+  is_wanted_ = may_restart;
+  imports_.clear();
+  promoted_.clear();
+}
+
+void Standbys::on_message(int local_rank, int pid, const Json& message) {
+  if (!is_wanted_) return;
+  Imports& imports = imports_[local_rank];
+  imports.is_importing = message.at("type") == "importing";
+  imports.last_at = Clock::now();
+  if (message.contains("note")) {
+    imports.notes.push_back(message["note"]);
+    imports.bytes = anonymous_bytes(pid);
+  }
+  if (message.contains("obstacle")) {
+    say_once(strf("a restart will repeat some of the script's imports: {}",
+                  printable(message["obstacle"].get<std::string>())));
+  }
+  if (!alarm_.is_set()) alarm_.set_in(kBetweenReviews, [this] { review(); });
+}
+
+void Standbys::review() {
+  if (!is_wanted_) return;
+  const Memory memory = read_memory();
+  std::int64_t spare =
+      memory.available - static_cast<std::int64_t>(kReserve * static_cast<double>(memory.total));
+  for (const auto& [local_rank, imports] : imports_) {
+    // One that is still importing has yet to take its memory.
+    if (waiting_.contains(local_rank) && !waiting_.at(local_rank)->bytes) spare -= imports.bytes;
+  }
+  bool is_settled = true;
+  for (const auto& [local_rank, imports] : imports_) {
+    const bool has_stepped = callbacks_.has_stepped(local_rank);
+    is_settled = is_settled && has_stepped;
+    const bool is_under_way =
+        has_stepped || (!imports.is_importing && Clock::now() >= imports.last_at + kQuiet);
+    if (imports.is_given_up || !is_under_way) continue;
+    if (!waiting_.contains(local_rank)) spare -= imports.bytes;
+    if (spare < 0) {
+      give_up(local_rank, "memory is short");
+    } else {
+      if (!waiting_.contains(local_rank)) start(local_rank);
+      if (waiting_.contains(local_rank)) feed(local_rank);
+    }
+  }
+  alarm_.set_in(is_settled ? 4 * kBetweenReviews : kBetweenReviews, [this] { review(); });
+}
+
+void Standbys::start(int local_rank) try {
+  auto [plan, start] = callbacks_.plan_next(local_rank);
+  auto process = std::make_unique<Process>(start, make_stream_ends(console_, plan));
+  auto [ours, theirs] = make_socket_pair();
+  std::vector<UniqueFd> descriptors;
+  descriptors.push_back(open_stdin(plan));
+  for (const Stream stream : kStreams)
+    descriptors.push_back(duplicate(process->ends[stream].write.get()));
+  start.environment["DTRAIN_STANDBY_FD"] = std::to_string(descriptors.size());
+  descriptors.push_back(std::move(theirs));
+  const auto is_waiting = [this, local_rank, it = process.get()] {
+    return waiting_.contains(local_rank) && waiting_.at(local_rank).get() == it;
+  };
+  process->socket.emplace(
+      io_, std::move(ours),
+      [=, this](std::string_view reply, const std::vector<UniqueFd>&) {
+        if (is_waiting()) on_reply(local_rank, reply);
+      },
+      [=, this] {
+        if (!is_waiting()) return;
+        // One that was ready has been killed, perhaps by a signal to all of the job's processes.
+        if (waiting_.at(local_rank)->is_working) return give_up(local_rank, "its imports ended it");
+        drop(local_rank);
+      });
+  waiting_[local_rank] = std::move(process);
+  callbacks_.tell_keeper(keeper::StartStandby{std::move(start)}, std::move(descriptors));
+} catch (const std::system_error& error) {
+  give_up(local_rank, error.what());
+}
+
+void Standbys::feed(int local_rank) {
+  Process& process = *waiting_.at(local_rank);
+  const std::vector<std::string>& notes = imports_.at(local_rank).notes;
+  if (process.is_working || process.notes_sent == notes.size()) return;
+  const auto sent = static_cast<std::ptrdiff_t>(std::exchange(process.notes_sent, notes.size()));
+  process.socket->send(join({notes.begin() + sent, notes.end()}, " "));
+  process.is_working = true;
+}
+
+void Standbys::on_reply(int local_rank, std::string_view reply) {
+  const auto [pid, problem] = wire::decode<Reply>(reply);
+  if (!problem.empty()) return give_up(local_rank, printable(problem));
+  Process& process = *waiting_.at(local_rank);
+  process.is_working = false;
+  process.bytes = anonymous_bytes(pid);
+  if (process.notes_sent < imports_[local_rank].notes.size()) return;
+  callbacks_.on_ready(local_rank, pid, *process.bytes);
+}
+
+void Standbys::drop(int local_rank) {
+  if (waiting_.erase(local_rank) > 0) callbacks_.tell_keeper(keeper::DropStandby{local_rank}, {});
+}
+
+void Standbys::give_up(int local_rank, const std::string& reason) {
+  imports_[local_rank].is_given_up = true;
+  if (is_wanted_) say_once("no standby, so a restart will do its imports anew: " + reason);
+  drop(local_rank);
+}
+
+void Standbys::say_once(const std::string& message) {
+  if (said_.insert(message).second) console_.say(message);
+}
+
+std::optional<std::int64_t> Standbys::memory_of(int local_rank) const {
+  const auto found = waiting_.find(local_rank);
+  return found == waiting_.end() ? std::nullopt : found->second->bytes;
+}
+
+}  // namespace dtrain::launch
