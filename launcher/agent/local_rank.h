@@ -2,10 +2,8 @@
 
 #include <optional>
 
-#include "launcher/output/rank_output.h"
-#include "launcher/supervisor/messages.h"
-#include "runtime/error_file.h"
-#include "runtime/progress.h"
+#include "launcher/agent/activity.h"
+#include "launcher/agent/probes.h"
 
 namespace dtrain::launch {
 
@@ -13,15 +11,16 @@ namespace dtrain::launch {
 /// that it leaves.
 class LocalRank {
  public:
-  /// `will_report` says that silence in `progress` is start-up, not a program that never reports.
-  LocalRank(asio::io_context& io, const OutputTargets& targets, RankPlan plan,
-            const ProgressSlot& progress, bool will_report);
+  LocalRank(asio::io_context& io, const OutputTargets& targets, const Job& job, RankPlan plan,
+            StreamEnds ends, const ProgressSlot& progress, Probes::Send send);
   ~LocalRank();
   LocalRank(const LocalRank&) = delete;
   LocalRank& operator=(const LocalRank&) = delete;
 
   const RankPlan& plan() const { return plan_; }
   RankOutput& output() { return output_; }
+  Activity& activity() { return activity_; }
+  Probes& probes() { return probes_; }
   int pid() const { return pid_; }
   bool has_ended() const { return has_ended_; }
 
@@ -30,34 +29,26 @@ class LocalRank {
   void on_error(const RecordedError& error) { error_ = error.to_json(); }
   RankEnd on_exited(int wait_status);
 
-  /// Whether it has ever written, reported or touched its heartbeat file.
-  bool has_shown_progress();
+  /// How it would end, going by what its probe has said.
+  RankEnd foreseen_end();
 
   /// With `cpu_counts`, having used the CPU since the last call is progress too.
-  RankProgress inspect(bool cpu_counts);
-
-  /// Returns whether SIGURG would now make it write its stacks.
-  bool prepare_for_stacks();
-
-  /// What it has written since `prepare_for_stacks`.
-  std::string stacks() const;
+  RankProgress inspect(Depth depth, bool cpu_counts);
 
  private:
-  void look_for_progress(Time now);
+  RankEnd with_evidence(RankEnd end);
 
   RankPlan plan_;
   const ProgressSlot& progress_;
-  bool will_report_;
+  bool will_report_;  // so that silence in `progress_` is start-up
+  bool has_hang_timeout_;
   RankOutput output_;
+  Activity activity_;
+  Probes probes_;
   int pid_ = 0;
   bool is_paused_ = false;
   bool has_ended_ = false;
   std::string error_;  // as its error file would have it
-  Time last_busy_;     // its start, or its latest use of the CPU that counted
-  std::optional<Time> last_progress_;
-  fs::file_time_type heartbeat_ = fs::file_time_type::min();
-  std::int64_t cpu_ticks_ = 0;
-  std::optional<std::uintmax_t> stacks_start_;
 };
 
 }  // namespace dtrain::launch
