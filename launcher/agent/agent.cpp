@@ -1,5 +1,7 @@
 #include "launcher/agent/agent.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <csignal>
 
@@ -24,9 +26,20 @@ std::string own_address(const Reach& reach, const std::string& outside_address) 
                                                                     : reach.own_address;
 }
 
-StoreRoute route_for(const Reach& reach, const std::string& outside_address) {
-  const std::string own = own_address(reach, outside_address);
-  return {own == reach.own_address ? reach.coordinator : own, reach.port, interface_of(own)};
+StoreRoute route_for(const Reach& reach, const StartRanks& start) {
+  const std::string own = own_address(reach, start.outside_address);
+  StoreRoute route = start.ranks_own_store.value_or(StoreRoute{.port = reach.port});
+  if (route.address.empty()) route.address = own == reach.own_address ? reach.coordinator : own;
+  route.interface = interface_of(own);
+  return route;
+}
+
+// Behind ssh our input is a pipe, and only the launcher's output tells of its terminal.
+Keyboard::Borrowers borrowers_for(const Job& job, const Console& console) {
+  if (!job.options().stdin_rank) return Keyboard::Borrowers::kNone;
+  const bool is_typed = job.request.host_name.empty() ? ::isatty(STDIN_FILENO) != 0
+                                                      : console.terminal(Stream::kErr).has_value();
+  return is_typed ? Keyboard::Borrowers::kAll : Keyboard::Borrowers::kDebuggers;
 }
 
 }  // namespace
@@ -56,12 +69,35 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
                   .on_save_ended = [this](const auto& end) { report_soon(SnapshotReport(end)); },
                   .post = [this](auto action) { asio::post(io_, std::move(action)); }}),
       channels_(io, {std::bind_front(&Agent::on_rank_message, this),
-                     [this](int client) { snapshots_.on_client_gone(client); }}),
+                     std::bind_front(&Agent::on_client_gone, this)}),
+      keyboard_(
+          channels_, borrowers_for(job, console),
+          [this](bool is_used) { report_soon(NodePrompting{core_.placement().attempt, is_used}); }),
+      standbys_(io, console, standby_callbacks()),
       alarm_(io),
       report_alarm_(io) {
-  if (job.runs_python) python_.emplace();
-  if (job.options().max_restarts > 0 || job.rendezvous().nodes.min < job.rendezvous().nodes.max)
-    old_snapshots_.emplace(kOldSnapshotFileName, "");
+  if ((job.runs_python && job.forks) || (job.has_probe() && PythonSupport::fits_file_limit())) {
+    python_.emplace();
+  } else if (job.runs_python && job.has_probe()) {
+    console.say("the ranks run without the probe, since `ulimit -f` is too small for it");
+  }
+  if (job.may_restart()) old_snapshots_.emplace(kOldSnapshotFileName, "");
+}
+
+Standbys::Callbacks Agent::standby_callbacks() {
+  return {.plan_next =
+              [this](int local_rank) {
+                Placement next = core_.placement();
+                ++next.attempt;
+                return plan(next, local_rank);
+              },
+          .has_stepped = [this](int local_rank) { return progress_[local_rank].step > 0; },
+          .tell_keeper = std::bind_front(&Agent::tell_keeper, this),
+          .on_ready =
+              [this](int local_rank, int pid, std::int64_t bytes) {
+                const Placement& now = core_.placement();
+                report_soon(StandbyReady{now.attempt, now.first_rank + local_rank, pid, bytes});
+              }};
 }
 
 void Agent::execute(const NodeCommand& command) {
@@ -84,12 +120,36 @@ void Agent::act() {
 }
 
 void Agent::on_rank_message(int client, int local_rank, const Json& message) {
-  if (message.at("type") == "error") {
-    rank_at(local_rank).on_error(runtime::error_in(message));
-  } else if (message.at("type") == "restored") {
-    report_soon(runtime::RestoreEnded{core_.placement().attempt, message.at("accepted")});
-  } else {
-    snapshots_.on_message(client, message);
+  const std::string type = message.at("type");
+  const int attempt = core_.placement().attempt;
+  if (type == "restored")
+    return report_soon(runtime::RestoreEnded{attempt, message.at("accepted")});
+  snapshots_.on_message(client, message);
+  if (ranks_.empty()) return;
+  LocalRank& rank = rank_at(local_rank);
+  rank.probes().on_message(client, channels_.process_of(client), message);
+  if (type == "error") {
+    rank.on_error(runtime::error_in(message));
+  } else if (type == "ending" && !rank.has_ended()) {
+    report_soon(RankFailing{attempt, rank.plan().rank, rank.foreseen_end()});
+  } else if (type == "importing" || type == "imported") {
+    standbys_.on_message(local_rank, channels_.process_of(client), message);
+  } else if (type == "prompt") {
+    rank.output().show_prompts();
+    keyboard_.on_prompt(client, local_rank, message.at("kind"));
+  } else if (type == "profiled") {
+    report_profile(local_rank, message.value("file", ""), message.value("problem", ""));
+  }
+}
+
+void Agent::on_client_gone(int client) {
+  snapshots_.on_client_gone(client);
+  keyboard_.on_gone(client);
+  for (const auto& rank : ranks_) {
+    const std::optional<int> pid = rank->probes().on_gone(client);
+    const auto& ending = rank->probes().ending();
+    if (pid && pid != rank->pid() && ending && ending->client == client)
+      report_soon(RankFailing{core_.placement().attempt, rank->plan().rank, std::nullopt});
   }
 }
 
@@ -114,6 +174,7 @@ void Agent::run_no_longer_than(Time deadline) {
 
 void Agent::release_output() {
   core_.forget_ranks();
+  standbys_.end_attempt();
   template_output_.reset();
   ranks_.clear();
 }
@@ -122,7 +183,8 @@ void Agent::perform(const agent::Launch& launch) {
   const StartRanks& start = launch.start;
   const int attempt = start.placement.attempt;
   ranks_.clear();
-  store_ = route_for(reach_, start.outside_address);
+  store_ = route_for(reach_, start);
+  standbys_.begin_attempt(start.may_restart);
   channels_.begin_attempt(attempt, own_address(reach_, start.outside_address));
   snapshots_.begin_attempt(
       {attempt, start.keeps_snapshots, job_.paths.run_dir, start.known_checkpoints});
@@ -166,27 +228,40 @@ std::vector<int> Agent::ignored_signals() const {
 
 void Agent::start_template() {
   const RankPlan plan = plan_template(job_, store_);
-  tell_keeper(keeper::StartTemplate{python_ ? python_->template_command(job_) : plan.command,
-                                    whole_environment(plan.variables), ignored_signals()},
-              template_output_.emplace(io_, OutputTargets{console_}, plan).take_descriptors());
+  tell_keeper(
+      keeper::StartTemplate{job_.runs_python ? python_->template_command(job_) : plan.command,
+                            whole_environment(plan.variables), ignored_signals()},
+      template_output_.emplace(io_, OutputTargets{console_}, plan, make_stream_ends(console_, plan))
+          .take_descriptors());
 }
 
-void Agent::start_rank(const OutputTargets& targets, int local_rank) {
-  RankPlan plan = plan_rank(job_, core_.placement(), store_, local_rank);
-  plan.variables[kProgressVariable] = progress_.assign(local_rank);
-  plan.variables[runtime::kChannelVariable] = channels_.variable_for(local_rank);
+PlannedRank Agent::plan(const Placement& placement, int local_rank) const {
+  RankPlan plan = plan_rank(job_, placement, store_, local_rank);
+  plan.variables[kProgressVariable] = progress_.variable_for(local_rank);
+  plan.variables[runtime::kChannelVariable] = channels_.variable_for(placement.attempt, local_rank);
   if (old_snapshots_)
     plan.variables[kOldSnapshotVariable] = strf("{}:{}", local_rank, old_snapshots_->path());
-  if (python_) plan.variables["DTRAIN_STACKS_FILE"] = plan.stacks_file();
-  keeper::Start start{core_.placement().attempt,
+  const bool has_probe = job_.has_probe() && python_;
+  if (has_probe) plan.variables["DTRAIN_STACKS_FILE"] = plan.stacks_file();
+  if (has_probe && job_.keeps_standby()) plan.variables["DTRAIN_NOTES_IMPORTS"] = "1";
+  keeper::Start start{placement.attempt,
                       local_rank,
                       {plan.arguments, plan.variables, plan.cpus},
                       plan.command,
                       whole_environment(plan.variables),
                       ignored_signals()};
-  if (python_) python_->hook_into(start.environment);
-  ranks_.push_back(std::make_unique<LocalRank>(io_, targets, std::move(plan), progress_[local_rank],
-                                               job_.kind == Job::Kind::kWorker));
+  if (has_probe) python_->hook_into(start.environment);
+  return {std::move(plan), std::move(start)};
+}
+
+void Agent::start_rank(const OutputTargets& targets, int local_rank) {
+  auto [rank_plan, start] = plan(core_.placement(), local_rank);
+  std::optional<StreamEnds> ends = standbys_.promote(start);
+  if (!ends) ends = make_stream_ends(console_, rank_plan);
+  progress_.clear(local_rank);
+  ranks_.push_back(std::make_unique<LocalRank>(io_, targets, job_, std::move(rank_plan),
+                                               std::move(*ends), progress_[local_rank],
+                                               std::bind_front(&ChannelServer::send, &channels_)));
   tell_keeper(start, ranks_.back()->output().take_descriptors());
 }
 
@@ -195,6 +270,7 @@ void Agent::perform(const SnapshotCommand& command) {
 }
 
 void Agent::perform(const agent::OrderStop& stop) {
+  standbys_.end_attempt();
   for (int local_rank = 0; local_rank < job_.ranks; ++local_rank)
     progress_[local_rank].stop_order = stop.order;
 }
@@ -204,6 +280,7 @@ void Agent::perform(NodeReport report) {
   if (auto* const started = std::get_if<RankStarted>(&report)) {
     LocalRank& rank = rank_at(started->rank - first_rank);
     rank.on_started(started->pid);
+    standbys_.on_started(started->rank - first_rank);
     started->log_dir = rank.plan().log_dir;
   } else if (const auto* const paused = std::get_if<RankPaused>(&report)) {
     rank_at(paused->rank - first_rank).on_paused(paused->signal != 0);
@@ -213,6 +290,7 @@ void Agent::perform(NodeReport report) {
 
 void Agent::perform(const agent::ReportExit& exit) {
   if (exit.wait_status != 0) channels_.drain();  // it may have said why
+  send_reports();
   LocalRank& rank = rank_at(exit.local_rank);
   RankEnd end = rank.on_exited(exit.wait_status);
   // A shell reports the death of the program that it wraps as 128 + the signal.
@@ -221,37 +299,63 @@ void Agent::perform(const agent::ReportExit& exit) {
   callbacks_.on_report(RankEnded{core_.placement().attempt, rank.plan().rank, end});
 }
 
-void Agent::perform(const agent::PrepareStacks& /*prepare*/) {
-  std::vector<int> able;
-  for (int local_rank = 0; local_rank < std::ssize(ranks_); ++local_rank) {
-    if (rank_at(local_rank).prepare_for_stacks()) able.push_back(local_rank);
-  }
-  core_.on_stacks_prepared(able, Clock::now());
+void Agent::perform(const agent::AskProbes& ask) {
+  if (ask.depth == Depth::kCollectives) gpus_.refresh();
+  bool may_answer = gpus_.is_reading();
+  for (const auto& rank : ranks_) may_answer = rank->probes().ask(ask.depth) || may_answer;
+  core_.on_asked(may_answer, Clock::now());
 }
 
-void Agent::perform(const agent::MeasureStacks& measure) {
+void Agent::perform(const agent::ForceStacks& /*force*/) {
+  for (const auto& rank : ranks_) rank->probes().force_stacks();
+}
+
+void Agent::perform(const agent::MeasureAnswers& /*measure*/) {
   std::size_t bytes = 0;
-  bool all_have_answered = true;
-  for (const int local_rank : measure.local_ranks) {
-    const std::size_t size = rank_at(local_rank).stacks().size();
-    bytes += size;
-    all_have_answered = all_have_answered && (size > 0 || rank_at(local_rank).has_ended());
+  bool all_have_answered = !gpus_.is_reading();
+  for (const auto& rank : ranks_) {
+    bytes += rank->probes().stack_bytes();
+    all_have_answered = all_have_answered && rank->probes().has_answered();
   }
-  core_.on_stacks_measured(bytes, all_have_answered, Clock::now());
+  core_.on_answers_measured(bytes, all_have_answered, Clock::now());
 }
 
 void Agent::perform(const agent::ReportProgress& progress) {
   // Imports and compilation are silent, so until the job first shows progress, being busy is
   // enough.
-  const bool cpu_counts =
-      std::ranges::none_of(ranks_, [](const auto& rank) { return rank->has_shown_progress(); });
-  RanksInspected report{core_.placement().attempt, progress.with_stacks};
-  for (const auto& rank : ranks_) {
-    if (rank->has_ended()) continue;
-    report.ranks.push_back(rank->inspect(cpu_counts));
-    if (progress.with_stacks) report.ranks.back().stacks = rank->stacks();
+  const bool cpu_counts = std::ranges::none_of(
+      ranks_, [](const auto& rank) { return rank->activity().has_shown_progress(Clock::now()); });
+  RanksInspected report{core_.placement().attempt, progress.depth};
+  for (int local_rank = 0; local_rank < std::ssize(ranks_); ++local_rank) {
+    LocalRank& rank = rank_at(local_rank);
+    if (rank.has_ended()) continue;
+    RankProgress& seen = report.ranks.emplace_back(rank.inspect(progress.depth, cpu_counts));
+    seen.is_attended = seen.is_attended || keyboard_.is_attended(local_rank);
+    seen.standby_bytes = standbys_.memory_of(local_rank);
+    if (progress.depth == Depth::kProgress) continue;
+    rank.probes().take_answers(seen);
+    seen.gpu = gpus_.use_of(rank.pid());
   }
   callbacks_.on_report(report);
+}
+
+void Agent::perform(const ProfileRanks& profile) {
+  for (int local_rank = 0; local_rank < std::ssize(ranks_); ++local_rank) {
+    LocalRank& rank = rank_at(local_rank);
+    if (!profile.ranks.empty() && std::ranges::count(profile.ranks, rank.plan().rank) == 0)
+      continue;
+    if (rank.probes().pid() == 0) {
+      report_profile(local_rank, "", "it runs no Python with the probe in it");
+    } else if (progress_[local_rank].steps_to_profile == 0) {
+      progress_[local_rank].steps_to_profile = profile.steps;
+    }
+  }
+}
+
+void Agent::report_profile(int local_rank, const std::string& file, const std::string& problem) {
+  const RankPlan& rank = rank_at(local_rank).plan();
+  report_soon(RankProfiled{core_.placement().attempt, rank.rank, job_.machine.host,
+                           file.empty() ? fs::path() : fs::absolute(rank.log_dir / file), problem});
 }
 
 void Agent::perform(const agent::ReleaseRanks& /*release*/) {

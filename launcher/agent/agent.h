@@ -5,9 +5,12 @@
 
 #include "launcher/agent/agent_core.h"
 #include "launcher/agent/channel_server.h"
+#include "launcher/agent/gpu_monitor.h"
+#include "launcher/agent/keyboard.h"
 #include "launcher/agent/local_rank.h"
 #include "launcher/agent/oom_watch.h"
 #include "launcher/agent/python_support.h"
+#include "launcher/agent/standbys.h"
 #include "launcher/process/keeper_process.h"
 #include "launcher/process/message_socket.h"
 #include "runtime/snapshot/store.h"
@@ -46,20 +49,26 @@ class Agent {
   void perform(const agent::OrderStop& stop);
   void perform(NodeReport report);
   void perform(const agent::ReportExit& exit);
-  void perform(const agent::PrepareStacks& prepare);
-  void perform(const agent::MeasureStacks& measure);
+  void perform(const agent::AskProbes& ask);
+  void perform(const agent::ForceStacks& force);
+  void perform(const agent::MeasureAnswers& measure);
+  void perform(const ProfileRanks& profile);
   void perform(const agent::ReportProgress& progress);
   void perform(const agent::ReleaseTemplate& /*release*/) { template_output_.reset(); }
   void perform(const agent::ReleaseRanks& release);
   void perform(const agent::Say& say) { console_.say(say.text); }
 
   void on_rank_message(int client, int local_rank, const Json& message);
+  void on_client_gone(int client);
+  void report_profile(int local_rank, const std::string& file, const std::string& problem);
   void report_soon(NodeReport report);
   void send_reports();
 
   OutputTargets output_targets() const;
   Environment whole_environment(Environment variables) const;
   std::vector<int> ignored_signals() const;
+  Standbys::Callbacks standby_callbacks();
+  PlannedRank plan(const Placement& placement, int local_rank) const;
   void start_template();
   void start_rank(const OutputTargets& targets, int local_rank);
   void tell_keeper(const keeper::Request& request, std::vector<UniqueFd> descriptors = {});
@@ -76,6 +85,9 @@ class Agent {
   ProgressBoard progress_;
   runtime::SnapshotStore snapshots_;
   ChannelServer channels_;
+  Keyboard keyboard_;
+  Standbys standbys_;
+  GpuMonitor gpus_;
   std::optional<MemoryFile> old_snapshots_;
   std::optional<PythonSupport> python_;
   std::optional<OomWatch> oom_;

@@ -14,6 +14,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kBetweenMeasurements = 50ms;
+constexpr Duration kTimeForCollectives = 500ms;
 constexpr Duration kTimeForStacks = 2s;
 
 }  // namespace
@@ -33,6 +34,7 @@ void Core::on_report(const keeper::Report& report) {
 
 void Core::forget_ranks() {
   has_ranks_ = false;
+  asked_ = Depth::kProgress;
   measure_at_ = kNever;
 }
 
@@ -40,6 +42,7 @@ void Core::handle(const StartRanks& start) {
   placement_ = start.placement;
   has_ranks_ = true;
   has_killed_ = false;
+  asked_ = Depth::kProgress;
   measure_at_ = kNever;
   actions_.emplace_back(Launch{start, std::exchange(needs_template_, false)});
 }
@@ -48,37 +51,45 @@ void Core::handle(const SignalRanks& signal) {
   request(keeper::Signal{.signal = signal.signal, .needs_handler = true});
 }
 
+// An inspection that is under way serves all who ask for no more than it finds.
 void Core::handle(const InspectRanks& inspect) {
-  if (inspect.with_stacks) {
-    actions_.emplace_back(PrepareStacks{});
-  } else {
+  if (inspect.depth == Depth::kProgress) {
     actions_.emplace_back(ReportProgress{});
+  } else if (inspect.depth > asked_) {
+    asked_ = inspect.depth;
+    actions_.emplace_back(AskProbes{asked_});
   }
 }
 
-void Core::on_stacks_prepared(const std::vector<int>& local_ranks, Time now) {
-  for (const int local_rank : local_ranks) request(keeper::Signal{SIGURG, local_rank});
-  asked_for_stacks_ = local_ranks;
+void Core::on_asked(bool has_probes, Time now) {
+  const bool wants_stacks = asked_ == Depth::kStacks;
   stack_bytes_ = 0;
-  stacks_due_at_ = now + kTimeForStacks;
-  measure_at_ = local_ranks.empty() ? kNever : now + kBetweenMeasurements;
-  if (local_ranks.empty()) actions_.emplace_back(ReportProgress{/*with_stacks=*/true});
+  force_at_ = wants_stacks ? now + (kTimeForStacks / 2) : kNever;
+  answers_due_at_ = now + (wants_stacks ? kTimeForStacks : kTimeForCollectives);
+  measure_at_ = now + kBetweenMeasurements;
+  if (!has_probes) report_answers();
 }
 
 void Core::on_tick(Time now) {
   if (now < measure_at_) return;
   measure_at_ = kNever;
-  actions_.emplace_back(MeasureStacks{asked_for_stacks_});
+  if (now >= force_at_) {
+    force_at_ = kNever;
+    actions_.emplace_back(ForceStacks{});
+  }
+  actions_.emplace_back(MeasureAnswers{});
 }
 
 // Python marks no end to a dump, so it is complete when every file has one and has stopped growing.
-void Core::on_stacks_measured(std::size_t bytes, bool all_have_answered, Time now) {
+void Core::on_answers_measured(std::size_t bytes, bool all_have_answered, Time now) {
   const bool has_grown = std::exchange(stack_bytes_, bytes) != bytes;
-  if ((all_have_answered && !has_grown) || now >= stacks_due_at_) {
-    actions_.emplace_back(ReportProgress{/*with_stacks=*/true});
-  } else {
-    measure_at_ = now + kBetweenMeasurements;
-  }
+  if ((all_have_answered && !has_grown) || now >= answers_due_at_) return report_answers();
+  measure_at_ = now + kBetweenMeasurements;
+}
+
+void Core::report_answers() {
+  measure_at_ = kNever;
+  actions_.emplace_back(ReportProgress{std::exchange(asked_, Depth::kProgress)});
 }
 
 void Core::handle(const StopRanks& stop) {

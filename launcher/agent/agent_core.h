@@ -29,14 +29,16 @@ struct ReportExit {
   bool may_be_for_memory = false;  ///< We have not sent SIGKILL ourselves.
 };
 
-/// Finds the ranks that can write their stacks, and calls `on_stacks_prepared`.
-struct PrepareStacks {};
-/// Calls `on_stacks_measured` for these ranks.
-struct MeasureStacks {
-  std::vector<int> local_ranks;
+/// Asks the ranks' probes, and calls `on_asked`.
+struct AskProbes {
+  Depth depth = Depth::kCollectives;
 };
+/// Has the probes that have not answered write their stacks from a signal handler.
+struct ForceStacks {};
+/// Calls `on_answers_measured`.
+struct MeasureAnswers {};
 struct ReportProgress {
-  bool with_stacks = false;
+  Depth depth = Depth::kProgress;
 };
 
 struct ReleaseTemplate {};
@@ -47,9 +49,9 @@ struct Say {
   std::string text;
 };
 
-using Action =
-    std::variant<Launch, keeper::Request, SnapshotCommand, OrderStop, NodeReport, ReportExit,
-                 PrepareStacks, MeasureStacks, ReportProgress, ReleaseTemplate, ReleaseRanks, Say>;
+using Action = std::variant<Launch, keeper::Request, SnapshotCommand, OrderStop, NodeReport,
+                            ReportExit, AskProbes, ForceStacks, MeasureAnswers, ReportProgress,
+                            ProfileRanks, ReleaseTemplate, ReleaseRanks, Say>;
 
 /// The agent's decisions: it turns the supervisor's commands into the keeper's, and the keeper's
 /// reports into the supervisor's.
@@ -69,9 +71,10 @@ class Core {
   void on_command(const NodeCommand& command);
   void on_report(const keeper::Report& report);
 
-  void on_stacks_prepared(const std::vector<int>& local_ranks, Time now);
-  /// `bytes` is what those ranks have written. One that has ended counts as having answered.
-  void on_stacks_measured(std::size_t bytes, bool all_have_answered, Time now);
+  void on_asked(bool has_probes, Time now);
+  /// `bytes` is how much of stacks has been written. A rank that has ended counts as having
+  /// answered.
+  void on_answers_measured(std::size_t bytes, bool all_have_answered, Time now);
 
   /// The driver no longer has the ranks, so reports about them are dropped.
   void forget_ranks();
@@ -86,6 +89,7 @@ class Core {
   void handle(const StartRanks& start);
   void handle(const SignalRanks& signal);
   void handle(const InspectRanks& inspect);
+  void handle(const ProfileRanks& profile) { actions_.emplace_back(profile); }
   void handle(const StopRanks& stop);
   void handle(const KillRanks& kill);
   void handle(const SnapshotCommand& command) { actions_.emplace_back(command); }
@@ -99,6 +103,7 @@ class Core {
   void handle(const keeper::Leftovers& leftovers);
   void handle(const keeper::Quiet& quiet);
 
+  void report_answers();
   void report(NodeReport message) { actions_.emplace_back(std::move(message)); }
   template <class Request>
   void request(const Request& message) {
@@ -112,10 +117,11 @@ class Core {
   bool has_ranks_ = false;
   bool has_killed_ = false;
 
-  std::vector<int> asked_for_stacks_;
+  Depth asked_ = Depth::kProgress;  // unless answers are awaited
   std::size_t stack_bytes_ = 0;
   Time measure_at_ = kNever;
-  Time stacks_due_at_;
+  Time force_at_ = kNever;
+  Time answers_due_at_;
 };
 
 }  // namespace dtrain::launch::agent

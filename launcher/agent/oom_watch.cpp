@@ -12,12 +12,8 @@ namespace dtrain::launch {
 namespace {
 
 std::int64_t kills_in_cgroup() {
-  constexpr std::string_view kCounter = "oom_kill ";
-  for (const std::string& line :
-       split(read_cgroup_file("memory", "memory.oom_control", "memory.events"), '\n')) {
-    if (line.starts_with(kCounter)) return to_integer(line.substr(kCounter.size())).value_or(0);
-  }
-  return 0;
+  return number_after(read_cgroup_file("memory", "memory.oom_control", "memory.events"),
+                      "oom_kill ");
 }
 
 }  // namespace

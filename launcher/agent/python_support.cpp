@@ -13,6 +13,8 @@ constexpr char kArchive[] = {
 
 PythonSupport::PythonSupport() : archive_("dtrain-python", {kArchive, sizeof kArchive}) {}
 
+bool PythonSupport::fits_file_limit() { return may_grow_file_to(sizeof kArchive); }
+
 void PythonSupport::hook_into(Environment& environment) const {
   const std::string original = value_of(environment, "PYTHONPATH");
   environment["PYTHONPATH"] = original.empty() ? archive_.path() : archive_.path() + ":" + original;

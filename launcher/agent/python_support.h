@@ -11,7 +11,10 @@ class PythonSupport {
  public:
   PythonSupport();
 
-  /// Makes a Python that starts with `environment` answer requests for its stacks.
+  /// `ulimit -f` also limits a file in memory.
+  static bool fits_file_limit();
+
+  /// Makes a Python that starts with `environment` run the probe.
   void hook_into(Environment& environment) const;
 
   /// The command of a template for the job's script or module.

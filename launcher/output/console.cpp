@@ -100,6 +100,8 @@ class Console::RankSource final : public Source {
     outlet_.pass_on();
   }
 
+  void show_prompts() override { unfinished_ = std::max(unfinished_, Unfinished::kPromptsShown); }
+
   void when_ready(std::function<void()> resume) override {
     if (outlet_.sink.status().backlog < kMaxBacklog) return resume();
     hold_.cancel();  // the rest of the line may be waiting in the pipe

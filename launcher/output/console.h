@@ -28,6 +28,9 @@ class Console {
     virtual ~Source() = default;
     virtual void write(std::string_view bytes) = 0;
 
+    /// Treats unfinished lines at least as Unfinished::kPromptsShown does, from now on.
+    virtual void show_prompts() = 0;
+
     /// Calls `resume` once the reader has caught up, which may be at once. Until then the source
     /// should not be fed, so that its rank waits as it would on any pipe.
     virtual void when_ready(std::function<void()> resume) = 0;

@@ -15,17 +15,40 @@ Unfinished unfinished_lines_of(const RankPlan& plan) {
   return plan.reads_stdin ? Unfinished::kPromptsShown : Unfinished::kHeld;
 }
 
+std::string label_of(const Console& console, const RankPlan& plan, Stream stream) {
+  const bool is_labelled =
+      plan.streams[stream].labelled || (plan.labelled_on_terminal && console.terminal(stream));
+  return is_labelled ? plan.label : "";
+}
+
+// The label takes some of the width, and a progress bar must fit in the rest.
+std::optional<TerminalSize> size_for(const Console& console, const RankPlan& plan, Stream stream) {
+  auto size = plan.streams[stream].to_console ? console.terminal(stream) : std::nullopt;
+  const auto label_width = static_cast<int>(label_of(console, plan, stream).size());
+  if (size) size->columns = std::max(size->columns - label_width, 1);
+  return size;
+}
+
 }  // namespace
 
-RankOutput::RankOutput(asio::io_context& io, const OutputTargets& targets, const RankPlan& plan)
-    : console_(targets.console), reads_stdin_(plan.reads_stdin) {
+StreamEnds make_stream_ends(const Console& console, const RankPlan& plan) {
+  return {RankStream::make_ends(size_for(console, plan, Stream::kOut)),
+          RankStream::make_ends(size_for(console, plan, Stream::kErr))};
+}
+
+UniqueFd open_stdin(const RankPlan& plan) {
+  return plan.reads_stdin ? duplicate(STDIN_FILENO) : open_file("/dev/null", O_RDONLY);
+}
+
+RankOutput::RankOutput(asio::io_context& io, const OutputTargets& targets, const RankPlan& plan,
+                       StreamEnds ends)
+    : console_(targets.console), plan_(plan) {
   for (const Stream stream : kStreams) {
     const StreamPlan& wanted = plan.streams[stream];
     Route& route = routes_[stream];
-    if (wanted.labelled || (plan.labelled_on_terminal && console_.terminal(stream)))
-      route.label = plan.label;
     if (wanted.to_console)
-      route.console = console_.open(stream, route.label, unfinished_lines_of(plan));
+      route.console =
+          console_.open(stream, label_of(console_, plan, stream), unfinished_lines_of(plan));
     if (wanted.to_console && targets.filtered[stream])
       route.filter = FilteredLog::feed(targets.filtered[stream], plan.label);
     route.log = std::make_unique<LogFile>(
@@ -33,18 +56,20 @@ RankOutput::RankOutput(asio::io_context& io, const OutputTargets& targets, const
         [this](const std::string& message) { console_.say(message); });
     if (wanted.log_is_due) route.log->write({});
     route.stream = std::make_unique<RankStream>(
-        io, size_for(stream), [this, stream](std::string_view bytes) { pass_on(stream, bytes); },
+        io, std::move(ends[stream]),
+        [this, stream](std::string_view bytes) { pass_on(stream, bytes); },
         [&route](std::function<void()> resume) {
           route.console ? route.console->when_ready(std::move(resume)) : resume();
         });
   }
+  follow_terminal_size();
 }
 
 RankOutput::~RankOutput() { drain(); }
 
 std::vector<UniqueFd> RankOutput::take_descriptors() {
   std::vector<UniqueFd> descriptors;
-  descriptors.push_back(reads_stdin_ ? duplicate(STDIN_FILENO) : open_file("/dev/null", O_RDONLY));
+  descriptors.push_back(open_stdin(plan_));
   for (const Stream stream : kStreams)
     descriptors.push_back(routes_[stream].stream->take_write_end());
   return descriptors;
@@ -56,32 +81,29 @@ void RankOutput::drain() {
 
 void RankOutput::follow_terminal_size() {
   for (const Stream stream : kStreams) {
-    if (const auto size = size_for(stream)) routes_[stream].stream->resize(*size);
+    if (const auto size = size_for(console_, plan_, stream)) routes_[stream].stream->resize(*size);
+  }
+}
+
+void RankOutput::show_prompts() {
+  for (const Stream stream : kStreams) {
+    if (routes_[stream].console) routes_[stream].console->show_prompts();
   }
 }
 
 std::optional<Time> RankOutput::last_activity(Time now) const {
-  return routes_.out.stream->is_throttled() || routes_.err.stream->is_throttled() ? now
-                                                                                  : last_write_;
-}
-
-// The label takes some of the width, and a progress bar must fit in the rest.
-std::optional<TerminalSize> RankOutput::size_for(Stream stream) const {
-  auto size = routes_[stream].console ? console_.terminal(stream) : std::nullopt;
-  if (size)
-    size->columns = std::max(size->columns - static_cast<int>(routes_[stream].label.size()), 1);
-  return size;
+  if (routes_.out.stream->is_throttled() || routes_.err.stream->is_throttled()) return now;
+  return std::max(routes_.out.last_write, routes_.err.last_write);
 }
 
 void RankOutput::pass_on(Stream stream, std::string_view bytes) {
-  const Route& route = routes_[stream];
-  last_write_ = Clock::now();
+  Route& route = routes_[stream];
+  route.last_write = Clock::now();
   route.log->write(bytes);
   if (route.console) route.console->write(bytes);
   if (route.filter) route.filter(bytes);
-  if (stream != Stream::kErr) return;
-  stderr_tail_ += bytes;
-  if (stderr_tail_.size() > 2 * kTailBytes) stderr_tail_.erase(0, stderr_tail_.size() - kTailBytes);
+  route.tail += bytes;
+  if (route.tail.size() > 2 * kTailBytes) route.tail.erase(0, route.tail.size() - kTailBytes);
 }
 
 }  // namespace dtrain::launch

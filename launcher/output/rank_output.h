@@ -18,11 +18,18 @@ struct OutputTargets {
   PerStream<std::shared_ptr<FilteredLog>> filtered;
 };
 
+using StreamEnds = PerStream<RankStream::Ends>;
+
+/// Pipes or terminals for a process's stdout and stderr. These two throw std::system_error if the
+/// system is out of descriptors.
+StreamEnds make_stream_ends(const Console& console, const RankPlan& plan);
+UniqueFd open_stdin(const RankPlan& plan);
+
 /// Carries one process's stdout and stderr to the console and the logs, as its plan says.
 class RankOutput {
  public:
-  /// Throws std::system_error if the system is out of descriptors.
-  RankOutput(asio::io_context& io, const OutputTargets& targets, const RankPlan& plan);
+  RankOutput(asio::io_context& io, const OutputTargets& targets, const RankPlan& plan,
+             StreamEnds ends);
   ~RankOutput();
   RankOutput(const RankOutput&) = delete;
   RankOutput& operator=(const RankOutput&) = delete;
@@ -35,28 +42,30 @@ class RankOutput {
 
   void follow_terminal_size();
 
-  const std::string& stderr_tail() const { return stderr_tail_; }
+  /// Shows its prompts without waiting for a newline, as those of the rank that reads stdin are.
+  void show_prompts();
+
+  const std::string& tail(Stream stream) const { return routes_[stream].tail; }
+  std::optional<Time> last_write(Stream stream) const { return routes_[stream].last_write; }
 
   /// When it last wrote; now, if it is waiting for a slow reader. Nothing if it has never written.
   std::optional<Time> last_activity(Time now) const;
 
  private:
   struct Route {
-    std::string label;
     std::unique_ptr<Console::Source> console;
     std::unique_ptr<LogFile> log;
     std::function<void(std::string_view)> filter;
+    std::string tail;
+    std::optional<Time> last_write;
     std::unique_ptr<RankStream> stream;
   };
 
-  std::optional<TerminalSize> size_for(Stream stream) const;
   void pass_on(Stream stream, std::string_view bytes);
 
   Console& console_;
-  bool reads_stdin_;
+  RankPlan plan_;
   PerStream<Route> routes_;
-  std::string stderr_tail_;
-  std::optional<Time> last_write_;
 };
 
 }  // namespace dtrain::launch

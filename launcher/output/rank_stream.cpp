@@ -29,16 +29,26 @@ std::pair<UniqueFd, UniqueFd> make_pty() {
   return {std::move(master), std::move(slave)};
 }
 
+void set_size(int terminal, TerminalSize size) {
+  const winsize window{.ws_row = static_cast<unsigned short>(size.rows),
+                       .ws_col = static_cast<unsigned short>(size.columns)};
+  ::ioctl(terminal, TIOCSWINSZ, &window);
+}
+
 }  // namespace
 
-RankStream::RankStream(asio::io_context& io, std::optional<TerminalSize> terminal, OnBytes on_bytes,
-                       Throttle throttle)
-    : read_end_(io), on_bytes_(std::move(on_bytes)), throttle_(std::move(throttle)) {
+RankStream::Ends RankStream::make_ends(std::optional<TerminalSize> terminal) {
   auto [read_end, write_end] = terminal ? make_pty() : make_pipe();
-  write_end_ = std::move(write_end);
-  read_end_.assign(read_end.release());
+  if (terminal) set_size(read_end.get(), *terminal);
+  return {std::move(read_end), std::move(write_end)};
+}
+
+RankStream::RankStream(asio::io_context& io, Ends ends, OnBytes on_bytes, Throttle throttle)
+    : read_end_(io, ends.read.release()),
+      write_end_(std::move(ends.write)),
+      on_bytes_(std::move(on_bytes)),
+      throttle_(std::move(throttle)) {
   read_end_.non_blocking(true);
-  if (terminal) resize(*terminal);
   await_bytes();
 }
 
@@ -53,11 +63,7 @@ void RankStream::drain() {
   }
 }
 
-void RankStream::resize(TerminalSize size) {
-  const winsize window{.ws_row = static_cast<unsigned short>(size.rows),
-                       .ws_col = static_cast<unsigned short>(size.columns)};
-  ::ioctl(read_end_.native_handle(), TIOCSWINSZ, &window);
-}
+void RankStream::resize(TerminalSize size) { set_size(read_end_.native_handle(), size); }
 
 void RankStream::await_bytes() {
   throttled_ = false;

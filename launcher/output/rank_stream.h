@@ -20,8 +20,15 @@ class RankStream {
   /// Must call its argument, now or later, when more bytes are welcome.
   using Throttle = std::function<void(std::function<void()>)>;
 
-  RankStream(asio::io_context& io, std::optional<TerminalSize> terminal, OnBytes on_bytes,
-             Throttle throttle);
+  struct Ends {
+    UniqueFd read;
+    UniqueFd write;
+  };
+
+  /// What is written to these waits until a RankStream is made of them.
+  static Ends make_ends(std::optional<TerminalSize> terminal);
+
+  RankStream(asio::io_context& io, Ends ends, OnBytes on_bytes, Throttle throttle);
 
   /// The end that the rank writes to.
   UniqueFd take_write_end() { return std::move(write_end_); }

@@ -1,5 +1,3 @@
-#include <numeric>
-
 #include "launcher/agent/agent_core.h"
 #include "tests/unit/scenario.h"
 
@@ -11,8 +9,7 @@ using scenario::Event;
 std::string describe_request(const keeper::Request& request) {
   return std::visit(
       Overloaded{[](const keeper::Signal& one) {
-                   return strf("send {} to {}{}", signal_name(one.signal),
-                               one.local_rank ? strf("local rank {}", *one.local_rank) : "all",
+                   return strf("send {} to all{}", signal_name(one.signal),
                                one.needs_handler ? " that can take it" : "");
                  },
                  [](const keeper::Stop& one) { return "stop with " + signal_name(one.signal); },
@@ -37,8 +34,6 @@ class AgentStory final : public scenario::Story {
   void tell(const Event& event) override {
     const int attempt = event.integer("attempt");
     const int rank = event.integer("local");
-    std::vector<int> able(static_cast<std::size_t>(event.integer("able")));
-    std::iota(able.begin(), able.end(), 0);
     const std::map<std::string, std::function<void()>> verbs{
         {"agent", [&] { core_ = Core({event.integer("forks") == 1}); }},
         {"start",
@@ -46,7 +41,7 @@ class AgentStory final : public scenario::Story {
            core_.on_command(StartRanks{{.attempt = attempt, .first_rank = event.integer("first")}});
          }},
         {"signal", [&] { core_.on_command(SignalRanks{attempt, event.signal()}); }},
-        {"inspect", [&] { core_.on_command(InspectRanks{attempt, event.integer("stacks") == 1}); }},
+        {"inspect", [&] { core_.on_command(InspectRanks{attempt, event.depth()}); }},
         {"stop",
          [&] {
            core_.on_command(StopRanks{attempt, event.signal(), event.integer("failed") == 1});
@@ -60,10 +55,10 @@ class AgentStory final : public scenario::Story {
         {"template-gone",
          [&] { core_.on_report(keeper::TemplateGone{attempt, "", event.integer("worked") == 1}); }},
         {"quiet", [&] { core_.on_report(keeper::Quiet{attempt}); }},
-        {"prepared", [&] { core_.on_stacks_prepared(able, now); }},
+        {"asked", [&] { core_.on_asked(event.integer("probes") > 0, now); }},
         {"measured", [&] {
-           core_.on_stacks_measured(static_cast<std::size_t>(event.integer("bytes")),
-                                    event.integer("all") == 1, now);
+           core_.on_answers_measured(static_cast<std::size_t>(event.integer("bytes")),
+                                     event.integer("all") == 1, now);
          }}};
     verbs.at(event.verb)();
   }
@@ -75,28 +70,28 @@ class AgentStory final : public scenario::Story {
     using Text = std::string;
     return scenario::describe_each(
         core_.take_actions(),
-        Overloaded{[](const Launch& one) {
-                     return Text(one.with_template ? "launch with a template" : "launch");
-                   },
-                   [](const keeper::Request& one) { return "keeper: " + describe_request(one); },
-                   [](const SnapshotCommand&) { return Text("pass on to the snapshots"); },
-                   [](const OrderStop& one) {
-                     return Text(one.order == StopOrder::kAtOnce ? "order: at once"
-                                                                 : "order: save first");
-                   },
-                   [](const NodeReport& one) { return "report: " + describe_report(one); },
-                   [](const ReportExit& one) {
-                     return strf("examine local rank {}{}", one.local_rank,
-                                 one.may_be_for_memory ? "" : ", which we killed");
-                   },
-                   [](const PrepareStacks&) { return Text("prepare for stacks"); },
-                   [](const MeasureStacks&) { return Text("measure the stacks"); },
-                   [](const ReportProgress& one) {
-                     return Text(one.with_stacks ? "report: stacks" : "report: progress");
-                   },
-                   [](const ReleaseTemplate&) { return Text("release the template"); },
-                   [](const ReleaseRanks&) { return Text("release the ranks"); },
-                   [](const Say&) { return Text("tell the user"); }});
+        Overloaded{
+            [](const Launch& one) {
+              return Text(one.with_template ? "launch with a template" : "launch");
+            },
+            [](const keeper::Request& one) { return "keeper: " + describe_request(one); },
+            [](const SnapshotCommand&) { return Text("pass on to the snapshots"); },
+            [](const OrderStop& one) {
+              return Text(one.order == StopOrder::kAtOnce ? "order: at once" : "order: save first");
+            },
+            [](const NodeReport& one) { return "report: " + describe_report(one); },
+            [](const ReportExit& one) {
+              return strf("examine local rank {}{}", one.local_rank,
+                          one.may_be_for_memory ? "" : ", which we killed");
+            },
+            [](const AskProbes& one) { return "ask for " + scenario::name_of(one.depth); },
+            [](const ForceStacks&) { return Text("signal those that are silent"); },
+            [](const MeasureAnswers&) { return Text("measure the answers"); },
+            [](const ProfileRanks&) { return Text("profile"); },
+            [](const ReportProgress& one) { return "report: " + scenario::name_of(one.depth); },
+            [](const ReleaseTemplate&) { return Text("release the template"); },
+            [](const ReleaseRanks&) { return Text("release the ranks"); },
+            [](const Say&) { return Text("tell the user"); }});
   }
 
   Core core_{{}};
