@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "dtrain/text.h"
+#include "launcher/supervisor/collectives.h"
 #include "launcher/supervisor/straggler.h"
 
 namespace dtrain::launch {
@@ -59,7 +60,10 @@ class Inquiry {
   }
 
   /// An error file's time, where both have one, beats the order in which two ranks ended.
-  int first_to_fail(const std::vector<int>& ranks) const {
+  int first_to_fail(std::vector<int> ranks) const {
+    // A rank that trains inside a handler drags that old exception into the loss of its peer.
+    const auto lost_peer_later = [this](int rank) { return diagnosis_of(rank).lost_peer_later; };
+    if (!std::ranges::all_of(ranks, lost_peer_later)) std::erase_if(ranks, lost_peer_later);
     int first = first_to_end(ranks);
     for (const int rank : ranks) {
       const double time = diagnosis_of(rank).recorded_at;
@@ -86,7 +90,7 @@ class Inquiry {
     const std::vector<int> culprits = with_role(Role::kCulprit);
     if (!unprompted(Role::kCulprit).empty()) return own_failure(first_to_fail(culprits));
     const std::vector<int> victims = unprompted(Role::kVictim);
-    if (victims.empty()) return find_straggler(history_);
+    if (victims.empty()) return with_exception_first(find_straggler(history_));
 
     const Failure noticed = own_failure(first_to_end(victims));
     const std::vector<int> survivors =
@@ -95,24 +99,41 @@ class Inquiry {
         std::ranges::any_of(victims, [this](int rank) { return diagnosis_of(rank).timed_out; });
     const bool is_paused = std::ranges::any_of(
         survivors, [this](int rank) { return at(history_, rank).paused_by != 0; });
-    if (is_paused || (timed_out && !survivors.empty()))
-      return as_seen_by(noticed, find_straggler(history_));
+    const auto divergence = find_divergence(history_);
+    if (is_paused || (divergence && divergence->is_mismatch) ||
+        (timed_out && (divergence || !survivors.empty())))
+      return with_exception_first(as_seen_by(noticed, find_straggler(history_)));
     if (const auto finished = with_role(Role::kFinished); !finished.empty()) {
       const int rank = first_to_end(finished);
       return left_early(at(history_, rank).as_failure(rank), "exited with status 0", noticed);
     }
     if (!culprits.empty()) return own_failure(first_to_fail(culprits));
-    if (survivors.size() == 1)
-      return left_early(find_straggler(history_), "closed its connections but kept running,",
-                        noticed);
+    if (const Failure suspect = survivors.empty() ? Failure{} : find_straggler(history_);
+        survivors.size() == 1 || suspect.has_raised) {
+      return with_exception_first(
+          left_early(suspect, "closed its connections but kept running,", noticed));
+    }
     Failure failure = noticed;
     failure.how += " after losing a peer, and no rank showed an error of its own";
     return failure;
   }
 
   static Failure as_seen_by(const Failure& victim, Failure cause) {
-    cause.context.push_back(strf("rank {} saw: {}", victim.rank.value_or(0), victim.message));
+    const std::string seen = strf("rank {} saw: {}", victim.rank.value_or(0), victim.message);
+    cause.context.push_back(seen);
+    if (cause.is_guess) cause.message = seen;
+    if (cause.kind != FailureKind::kHang) cause.exit_code = victim.exit_code;
     return cause;
+  }
+
+  /// A rank that leaves, or calls the wrong collective, as it cleans up has failed by its
+  /// exception.
+  static Failure with_exception_first(Failure failure) {
+    if (!failure.has_raised || failure.kind == FailureKind::kHang) return failure;
+    failure.kind = FailureKind::kException;
+    failure.how = "raised an exception, and was still cleaning up when the other ranks missed it";
+    failure.exit_code = 1;
+    return failure;
   }
 
   static Failure left_early(Failure failure, std::string_view how, const Failure& victim) {

@@ -18,7 +18,7 @@ struct RankHistory {
   std::optional<RankEnd> end;
   std::optional<Diagnosis> diagnosis;  ///< Set if it ended badly.
   int end_order = 0;
-  bool was_asked_to_stop = false;  ///< Before it ended.
+  bool was_asked_to_stop = false;  ///< Before it ended, or said that it was failing.
 
   /// Whether it still ran when the supervisor gave the attempt up.
   bool outlived_the_trouble() const { return !end || was_asked_to_stop; }

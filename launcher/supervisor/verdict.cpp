@@ -24,6 +24,8 @@ const char* name_of(FailureKind kind) {
       return "hang";
     case FailureKind::kRendezvous:
       return "rendezvous";
+    case FailureKind::kMismatch:
+      return "mismatch";
     case FailureKind::kNodeLost:
       return "node_lost";
   }
@@ -56,14 +58,20 @@ std::string describe_ranks(const std::vector<int>& ranks) {
   return (ranks.size() == 1 ? "rank " : "ranks ") + join(runs, ", ");
 }
 
-std::string describe(const Failure& failure, int restarts) {
+std::string describe_cause(const Failure& failure) {
   const std::string pid = failure.pid == 0 ? "" : strf(" (pid {})", failure.pid);
   std::vector<std::string> lines{
-      restarts == 0 ? "the job failed" : "the job failed after " + count_of(restarts, "restart"),
       failure.rank ? strf("  root cause: {}{} {}", failure.subject(), pid, failure.how)
                    : "  " + failure.how};
   for (const std::string& line : failure.quote) lines.push_back("    | " + line);
   for (const std::string& line : failure.context) lines.push_back("  " + line);
+  return join(lines, "\n");
+}
+
+std::string describe(const Failure& failure, int restarts) {
+  std::vector<std::string> lines{
+      restarts == 0 ? "the job failed" : "the job failed after " + count_of(restarts, "restart"),
+      describe_cause(failure)};
   const auto list = [&](std::string_view title, const std::vector<int>& ranks) {
     if (!ranks.empty()) lines.push_back(strf("  {}: {}", title, describe_ranks(ranks)));
   };

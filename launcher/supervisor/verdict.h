@@ -17,6 +17,7 @@ enum class FailureKind {
   kHang,
   kNodeLost,
   kRendezvous,
+  kMismatch,
 };
 
 /// As in summary.json.
@@ -40,6 +41,10 @@ struct Failure {
   std::vector<int> also_failed;
   std::vector<int> lost_peer;
   std::vector<int> stopped;
+
+  // These two are for a rank that was still running.
+  bool has_raised = false;  ///< `message` is an exception that it was handling.
+  bool is_guess = false;    ///< Nothing set it apart from the others.
 
   /// "rank 1 on host".
   std::string subject() const;
@@ -80,6 +85,9 @@ const char* name_of(Verdict::Status status);
 
 /// "rank 3", "ranks 0-2, 5". A long list is cut short.
 std::string describe_ranks(const std::vector<int>& ranks);
+
+/// The lines of a report that say who is at fault, and what speaks for that.
+std::string describe_cause(const Failure& failure);
 
 /// The report that a failed job ends with.
 std::string describe(const Failure& failure, int restarts);

@@ -91,6 +91,12 @@ TEST(Diagnosis, AnyBytesGiveAShortAndHarmlessQuote) {
                                         "Fatal Python error: Aborted\n",
                                         "Current thread\n",
                                         "  at\n",
+                                        "  File \"a.py\", line 1\n",
+                                        "  what():  x\n",
+                                        "WorkNCCL(SeqNum=",
+                                        "PG GUID ",
+                                        "E: DataLoader worker (pid 1)\n",
+                                        "E: x in DataLoader worker\n",
                                         "\x1b[",
                                         "\r"};
   test::Dice dice(10);
@@ -104,6 +110,39 @@ TEST(Diagnosis, AnyBytesGiveAShortAndHarmlessQuote) {
     EXPECT_LE(found.quote.size(), 12);
     EXPECT_THAT(found.quote,
                 Not(Contains(testing::AnyOf(HasSubstr("\x1b"), HasSubstr("\n"), HasSubstr("\r")))));
+  }
+}
+
+TEST(Diagnosis, WithAProbeAPrintedTracebackCountsOnlyIfNothingCameAfterIt) {
+  RankEnd end{.exit_code = 1, .probed = RankEnd::Probed{.stdout_tail = traceback("KeyError: 1")}};
+  EXPECT_EQ(diagnose(end).message, "KeyError: 1");
+  end.probed->stepped_after_output.out = true;
+  EXPECT_EQ(diagnose(end).kind, FailureKind::kExit);
+  end.stderr_tail = traceback("KeyError: 2");
+  end.probed->exit_message = "val.csv is missing";
+  EXPECT_EQ(diagnose(end).message, "val.csv is missing");
+}
+
+TEST(Diagnosis, AQuoteHasTheProgramsOwnFrameHoweverDeepTheLibraryGoes) {
+  for (const std::string own :
+       {"/home/me/train.py", "/lib/python3.9/site-packages/mine/train.py"}) {
+    for (int depth = 0; depth < 40; ++depth) {
+      const std::string mine = "  File \"" + own + "\", line 3, in f\n";
+      std::string theirs;
+      for (int frame = 0; frame < depth; ++frame)
+        theirs += "  File \"/lib/python3.9/site-packages/torch/nn.py\", line 1, in g\n    g()\n";
+      const std::string header = "Traceback (most recent call last):\n";
+      const auto has_own = Contains(HasSubstr(own));
+      EXPECT_THAT(
+          diagnose({.exit_code = 1, .stderr_tail = header + mine + theirs + "E: x\n"}).quote,
+          has_own);
+      const std::string crash = "Current thread 0x1 (most recent call first):\n" + theirs + mine;
+      EXPECT_THAT(diagnose({.signal = SIGSEGV,
+                            .stderr_tail = "Fatal Python error: Segmentation fault\n" + crash})
+                      .quote,
+                  has_own);
+      EXPECT_THAT(assign_blame({{.progress = RankProgress{.stacks = crash}}}).quote, has_own);
+    }
   }
 }
 
