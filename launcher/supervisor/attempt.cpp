@@ -7,12 +7,16 @@
 #include "dtrain/signals.h"
 #include "dtrain/text.h"
 #include "launcher/supervisor/blame.h"
+#include "launcher/supervisor/straggler.h"
 
 namespace dtrain::launch {
 
 Attempt::Attempt(StartRanks start, const std::vector<Node>& nodes, const Timeouts& timeouts,
-                 Actions& actions, Time now)
-    : number_(start.placement.attempt), timeouts_(timeouts), actions_(actions) {
+                 Watchdog& watchdog, Actions& actions, Time now)
+    : number_(start.placement.attempt),
+      timeouts_(timeouts),
+      watchdog_(watchdog),
+      actions_(actions) {
   for (const Node& node : nodes)
     ranks_.insert(ranks_.end(), static_cast<std::size_t>(node.ranks), {.host = node.host});
   Placement& placement = start.placement;
@@ -27,11 +31,13 @@ Attempt::Attempt(StartRanks start, const std::vector<Node>& nodes, const Timeout
     placement.node_rank += 1;
     placement.first_rank += node.ranks;
   }
-  if (timeouts_.hang) deadline_ = now + *timeouts_.hang;
+  watchdog_.begin_attempt();
+  await_next_look(now);
 }
 
 void Attempt::on_report(NodeId node, const NodeReport& report, Time now) {
   if (is_over() || !busy_nodes_.contains(node) || !is_about_own_ranks(node, report)) return;
+  notice_suspension(now);
   std::visit(
       [&](const auto& message) {
         if constexpr (requires { handle(node, message, now); }) {
@@ -44,7 +50,7 @@ void Attempt::on_report(NodeId node, const NodeReport& report, Time now) {
 bool Attempt::is_about_own_ranks(NodeId node, const NodeReport& report) const {
   const auto is_own = [this, node](const auto& about) {
     const auto [first, end] = spans_.at(node);
-    return about.rank >= first && about.rank < end && !at(ranks_, about.rank).end;
+    return about.rank >= first && about.rank < end && !exited_.contains(about.rank);
   };
   if (const auto* const all = std::get_if<RanksInspected>(&report))
     return std::ranges::all_of(all->ranks, is_own);
@@ -64,27 +70,46 @@ void Attempt::handle(NodeId /*node*/, const RankStarted& started, Time /*now*/) 
 
 void Attempt::handle(NodeId /*node*/, const RankPaused& paused, Time now) {
   if (state_ >= State::kStopping) return;  // stopping wakes it, which must not clear its name
+  const bool was_suspended = paused.signal == 0 && is_suspended();
   history(paused.rank).paused_by = paused.signal;
   if (paused.signal != 0) {
     pauses_.insert({paused.rank, {now}});
-  } else if (const auto pause = pauses_.extract(paused.rank); pause && pause.mapped().is_told) {
+    return;
+  }
+  if (was_suspended) {
+    // The ranks of a suspended job are woken one after another.
+    for (auto& pause : pauses_) pause.second.since = now;
+    watchdog_.excuse_all();
+  }
+  if (const auto pause = pauses_.extract(paused.rank); pause && pause.mapped().is_told) {
     actions_.emplace_back(Say{strf("rank {} runs again", paused.rank)});
     record("worker_resumed", paused.rank);
   }
 }
 
 void Attempt::handle(NodeId /*node*/, const RankEnded& ended, Time now) {
-  RankHistory& rank = history(ended.rank);
-  rank.end = ended.end;
-  rank.end_order = ++ended_;
-  rank.was_asked_to_stop = state_ >= State::kStopping;
-  if (!ended.end.succeeded()) rank.diagnosis = diagnose(ended.end);
+  exited_.insert(ended.rank);
   pauses_.erase(ended.rank);
   record("worker_exited", ended.rank, {{"exit_code", ended.end.status()}});
-  if (rank.was_asked_to_stop) return;
+  const auto failing = failing_.extract(ended.rank);
+  if (history(ended.rank).end) return;
+  note_end(ended.rank, ended.end, failing ? failing.mapped().order : ++last_order_);
+  if (state_ < State::kStopping) respond_to_end(ended.rank, now);
+}
 
-  failed_ = failed_ || rank.diagnosis;
-  const bool is_own_failure = rank.diagnosis && rank.diagnosis->kind != FailureKind::kLostPeer;
+void Attempt::note_end(int rank, const RankEnd& end, int order) {
+  RankHistory& ended = history(rank);
+  ended.end = end;
+  ended.end_order = order;
+  ended.was_asked_to_stop = state_ >= State::kStopping;
+  if (!end.succeeded()) ended.diagnosis = diagnose(end);
+  ++ended_;
+}
+
+void Attempt::respond_to_end(int rank, Time now) {
+  const auto& diagnosis = history(rank).diagnosis;
+  failed_ = failed_ || diagnosis;
+  const bool is_own_failure = diagnosis && diagnosis->kind != FailureKind::kLostPeer;
   const int still_running = world_size() - ended_ - static_cast<int>(pauses_.size());
   if (is_own_failure || ended_ == world_size() || (failed_ && still_running == 0)) {
     // If all end well while their stacks are being read, it was no hang after all.
@@ -97,9 +122,40 @@ void Attempt::handle(NodeId /*node*/, const RankEnded& ended, Time now) {
   }
 }
 
+void Attempt::handle(NodeId /*node*/, const RankFailing& failing, Time now) {
+  if (state_ >= State::kStopping || history(failing.rank).end) return;
+  failing_.erase(failing.rank);
+  if (failing.end) failing_[failing.rank] = {*failing.end, now, ++last_order_};
+}
+
+void Attempt::take_foreseen_end(int rank) {
+  if (!history(rank).end) note_end(rank, failing_.at(rank).end, failing_.at(rank).order);
+}
+
+void Attempt::watch_failing(Time now) {
+  for (const auto& [rank, failing] : failing_) {
+    if (state_ >= State::kStopping || history(rank).end || now < failing.since + timeouts_.linger)
+      continue;
+    actions_.emplace_back(Say{
+        strf("rank {} has failed, and {} later a thread or an exit handler still holds its process",
+             rank, format_seconds(to_seconds(timeouts_.linger)))});
+    take_foreseen_end(rank);
+    respond_to_end(rank, now);
+  }
+}
+
+void Attempt::handle(NodeId /*node*/, const StandbyReady& ready, Time /*now*/) {
+  actions_.emplace_back(Record{"standby_ready",
+                               number_,
+                               {{"rank", ready.rank},
+                                {"pid", ready.pid},
+                                {"host", history(ready.rank).host},
+                                {"memory_bytes", ready.memory_bytes}}});
+}
+
 void Attempt::handle(NodeId node, const RanksInspected& inspected, Time now) {
-  const bool is_awaited = state_ == (inspected.with_stacks ? State::kInspecting : State::kRunning);
-  if (!is_awaited || !awaited_nodes_.contains(node)) return;
+  const bool is_looking = state_ == State::kRunning || state_ == State::kInspecting;
+  if (!is_looking || inspected.depth < awaited_depth_ || !awaited_nodes_.contains(node)) return;
   for (const RankProgress& progress : inspected.ranks) history(progress.rank).progress = progress;
   stop_awaiting(node, now);
 }
@@ -138,16 +194,23 @@ void Attempt::on_node_lost(NodeId node, const std::string& reason, Time now) {
 Time Attempt::deadline() const {
   Time next = deadline_;
   for (const auto& pause : pauses_) next = std::min(next, deadline_of(pause.second));
+  for (const auto& [rank, failing] : failing_) {
+    if (state_ < State::kStopping && !at(ranks_, rank).end)
+      next = std::min(next, failing.since + timeouts_.linger);
+  }
   return next;
 }
 
 Time Attempt::deadline_of(const Pause& pause) const {
   if (state_ != State::kRunning) return kNever;
-  const Time hang = timeouts_.hang ? pause.since + *timeouts_.hang : kNever;
+  const auto limit = watchdog_.limit();
+  const Time hang = limit && !is_suspended() ? pause.since + *limit : kNever;
   return pause.is_told ? hang : std::min(hang, pause.since + timeouts_.pause);
 }
 
 void Attempt::on_tick(Time now) {
+  notice_suspension(now);
+  watch_failing(now);
   watch_pauses(now);
   if (now >= deadline_) on_deadline(now);
 }
@@ -171,8 +234,8 @@ void Attempt::on_deadline(Time now) {
       living.empty() ? "processes that the ranks left behind" : describe_ranks(living);
   switch (state_) {
     case State::kRunning:
-      deadline_ = kNever;
-      return request_progress(/*with_stacks=*/false);
+      await_next_look(now);
+      return awaited_nodes_.empty() ? request_progress(watchdog_.depth_of_next_look()) : void();
     case State::kSettling:
       return inspect(now);
     case State::kInspecting:
@@ -192,33 +255,79 @@ void Attempt::on_deadline(Time now) {
   }
 }
 
-void Attempt::request_progress(bool with_stacks) {
-  awaited_nodes_ = busy_nodes_;
-  tell_nodes(InspectRanks{number_, with_stacks});
+// A clock that went on while this process did not means that the job was suspended as a whole.
+void Attempt::notice_suspension(Time now) {
+  constexpr Duration kLate = std::chrono::milliseconds(500);
+  if (state_ != State::kRunning || now - kLate <= deadline_) return;
+  watchdog_.excuse(now - looked_at_);
+  for (auto& pause : pauses_) pause.second.since = now;
+  for (auto& failing : failing_) failing.second.since = now;
+  await_next_look(now);
 }
 
-// Often only one rank prints, so the job hangs only when all are idle.
+void Attempt::await_next_look(Time now) {
+  const auto wait = watchdog_.until_next_look();
+  looked_at_ = now;
+  deadline_ = wait ? now + *wait : kNever;
+}
+
+int Attempt::survey(Depth depth) {
+  tell_nodes(InspectRanks{number_, depth});
+  return static_cast<int>(busy_nodes_.size());
+}
+
+void Attempt::request_progress(Depth depth) {
+  awaited_nodes_ = busy_nodes_;
+  awaited_depth_ = depth;
+  survey(depth);
+}
+
 void Attempt::check_progress(Time now) {
-  const Duration limit = timeouts_.hang.value_or(Duration{});
-  Duration idle = limit;
-  for (const int rank : living_ranks()) {
-    idle =
-        std::min(idle, from_seconds(history(rank).progress.value_or(RankProgress{}).idle_seconds));
+  if (is_suspended()) watchdog_.excuse_all();
+  const Watchdog::Finding finding =
+      watchdog_.look(ranks_, ranks_where(ranks_, [](const auto& rank) { return !rank.end; }));
+  await_next_look(now);
+  if (finding == Watchdog::Finding::kHung) {
+    const Duration idle =
+        watchdog_.learns() ? watchdog_.idle() : watchdog_.limit().value_or(Duration{});
+    actions_.emplace_back(
+        Say{strf("no rank has made progress for {} (--hang-timeout{})",
+                 format_seconds(to_seconds(idle)), watchdog_.learns() ? " auto" : "")});
+    inspect(now);
+  } else if (finding == Watchdog::Finding::kStalled && stall_.empty()) {
+    awaited_depth_ == Depth::kStacks ? tell_of_stall() : request_progress(Depth::kStacks);
+  } else if (!stall_.empty() && watchdog_.idle() < stalled_for_) {
+    stall_.clear();
+    actions_.emplace_back(Say{"the job is making progress again"});
+    actions_.emplace_back(Record{"stall_ended", number_});
   }
-  if (idle < limit) return enter(State::kRunning, now + limit - idle);
-  actions_.emplace_back(Say{strf("no rank has made progress for {} (--hang-timeout)",
-                                 format_seconds(to_seconds(limit)))});
-  inspect(now);
+}
+
+void Attempt::tell_of_stall() {
+  const Failure cause = find_straggler(ranks_);
+  stall_ = strf("{} {}", cause.subject(), cause.detail());
+  stalled_for_ = watchdog_.idle();
+  actions_.emplace_back(
+      Say{strf("no rank has made progress for {}; {}\n{}", format_seconds(to_seconds(stalled_for_)),
+               watchdog_.limit() ? "the attempt will fail if that goes on"
+                                 : "the job is left running (--hang-timeout auto would end it)",
+               describe_cause(cause))});
+  record("stall_began", cause.rank.value_or(0), {{"detail", cause.detail()}});
 }
 
 void Attempt::inspect(Time now) {
   failed_ = true;
   enter(State::kInspecting, now + timeouts_.inspect);
-  request_progress(/*with_stacks=*/true);
+  request_progress(Depth::kStacks);
 }
 
 void Attempt::stop(int signal, Time now) {
   if (state_ >= State::kStopping) return;
+  // What the signal does to a rank that was already failing is beside the point.
+  for (const auto& failing : failing_) {
+    if (failed_ || lost_node_) take_foreseen_end(failing.first);
+  }
+  stall_.clear();
   tell_nodes(StopRanks{number_, signal, failed_ || lost_node_.has_value()});
   enter(busy_nodes_.empty() ? State::kOver : State::kStopping, now + timeouts_.grace);
 }
@@ -250,7 +359,11 @@ void Attempt::record(const std::string& event, int rank, Record::Fields more) {
 }
 
 std::vector<int> Attempt::living_ranks() const {
-  return ranks_where(ranks_, [](const RankHistory& rank) { return !rank.end; });
+  std::vector<int> living;
+  for (int rank = 0; rank < world_size(); ++rank) {
+    if (!exited_.contains(rank)) living.push_back(rank);
+  }
+  return living;
 }
 
 }  // namespace dtrain::launch

@@ -33,6 +33,7 @@ Supervisor::Supervisor(SupervisorOptions options, Time now)
     : options_(std::move(options)),
       roster_(options_.membership.min_nodes, options_.membership.max_nodes,
               options_.membership.expected),
+      watchdog_(options_.hangs),
       commits_(options_.known_checkpoints, actions_),
       ledger_(now),
       phase_began_(now),
@@ -131,8 +132,11 @@ void Supervisor::forward(int signal) {
   if (attempt_) attempt_->forward(signal);
 }
 
-void Supervisor::survey() {
-  if (attempt_) attempt_->survey();
+int Supervisor::profile(std::int64_t steps, const std::vector<int>& ranks) {
+  if (!attempt_) return 0;
+  if (std::ranges::all_of(ranks, [this](int rank) { return rank < world_size_; }))
+    attempt_->profile(steps, ranks);
+  return world_size_;
 }
 
 void Supervisor::abandon(const std::string& problems, Time now) {
@@ -191,8 +195,10 @@ void Supervisor::start_attempt(Time now) {
   actions_.emplace_back(ResetStore{});
   ledger_.begin_attempt(number, now);
   commits_.begin_attempt(number, nodes);
-  attempt_.emplace(StartRanks{{.attempt = number}, keeps_snapshots, commits_.known()}, nodes,
-                   options_.timeouts, actions_, now);
+  StartRanks start{{.attempt = number}, keeps_snapshots, commits_.known()};
+  start.may_restart = restarts_ < options_.max_restarts ||
+                      options_.membership.min_nodes < options_.membership.max_nodes;
+  attempt_.emplace(std::move(start), nodes, options_.timeouts, watchdog_, actions_, now);
   world_size_ = attempt_->world_size();
 }
 

@@ -30,6 +30,7 @@ struct SupervisorOptions {
   int max_restarts = 0;
   Duration max_backoff = std::chrono::seconds(1);
   Timeouts timeouts;
+  HangPolicy hangs;
   int first_attempt = 0;  ///< A resumed run goes on counting.
   KnownCheckpoints known_checkpoints;
 };
@@ -59,11 +60,16 @@ class Supervisor {
   void on_interrupt(int signal, Time now);
   /// This launcher got a signal that is meant for all ranks.
   void forward(int signal);
-  /// Has the nodes report where their ranks are, for whoever listens.
-  void survey();
+  /// Has the nodes report where their ranks are, for whoever listens. Returns how many were asked.
+  int survey(Depth depth) { return attempt_ ? attempt_->survey(depth) : 0; }
+  /// Has those ranks, or all, profile their next steps. Returns how many the job has.
+  int profile(std::int64_t steps, const std::vector<int>& ranks);
   /// Ends a job that has not begun, because some of its hosts are unfit.
   void abandon(const std::string& problems, Time now);
   void on_tick(Time now);
+
+  /// What holds the job up, while it is stalled and left running.
+  std::string stall() const { return attempt_ ? attempt_->stall() : ""; }
 
   Time deadline() const;
   Actions take_actions() { return std::exchange(actions_, {}); }
@@ -87,6 +93,7 @@ class Supervisor {
   Actions actions_;
   Roster roster_;
   std::map<NodeId, int> leavers_;  // and their signals
+  Watchdog watchdog_;
   std::optional<Attempt> attempt_;
   Commits commits_;
   Ledger ledger_;

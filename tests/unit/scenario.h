@@ -8,12 +8,18 @@
 #include "dtrain/signals.h"
 #include "dtrain/text.h"
 #include "launcher/clock.h"
+#include "launcher/supervisor/messages.h"
 #include "tests/support.h"
 
 // Runs the failure stories in tests/scenarios/. In each, a line is an event for the core of one
 // role, and the indented lines under it are what that core must then do. The wording of messages to
 // the user is left free to change.
 namespace dtrain::launch::scenario {
+
+inline std::string name_of(Depth depth) {
+  if (depth == Depth::kProgress) return "progress";
+  return depth == Depth::kCollectives ? "collectives" : "stacks";
+}
 
 /// `verb key=value key="a value"`.
 class Event {
@@ -35,6 +41,10 @@ class Event {
     return static_cast<int>(number(key, fallback));
   }
   int signal() const { return signal_number(text("signal")).value_or(0); }
+  Depth depth() const {
+    if (integer("stacks") == 1) return Depth::kStacks;
+    return integer("collectives") == 1 ? Depth::kCollectives : Depth::kProgress;
+  }
 
   std::string verb;
 
@@ -42,7 +52,8 @@ class Event {
   std::map<std::string, std::string> fields_;
 };
 
-/// A core with a clock. The event `wait seconds=N` lets time pass, and needs no code of a story's.
+/// A core with a clock. The event `wait seconds=N` lets time pass, and `suspend seconds=N` does so
+/// while the core gets no turn. Neither needs code of a story's.
 class Story {
  public:
   virtual ~Story() = default;
@@ -50,6 +61,10 @@ class Story {
   /// The lines that belong under `line`.
   std::string play(const std::string& line) {
     const Event event(line);
+    if (event.verb == "suspend") {
+      now += from_seconds(event.number("seconds", 0));
+      return "";
+    }
     if (event.verb != "wait") {
       tell(event);
       return transcript("");

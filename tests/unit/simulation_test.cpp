@@ -238,11 +238,11 @@ class Simulation {
     std::visit(
         Overloaded{[&](const StartRanks& start) { start_ranks(node, start.placement); },
                    [&](const InspectRanks& order) {
-                     report(node, RanksInspected{order.attempt, order.with_stacks});
+                     report(node, RanksInspected{order.attempt, order.depth});
                    },
                    [&](const StopRanks& stop) { signal_ranks(node, stop.attempt, stop.signal); },
                    [&](const KillRanks& kill) { signal_ranks(node, kill.attempt, SIGKILL); },
-                   [](const SignalRanks&) {},
+                   [](const SignalRanks&) {}, [](const ProfileRanks&) {},
                    [&](const SnapshotCommand& order) { store(node, order); }},
         command);
   }

@@ -30,8 +30,11 @@ std::string describe_command(const NodeCommand& command) {
                  },
                  [](const SignalRanks& order) { return "pass on " + signal_name(order.signal); },
                  [](const InspectRanks& order) {
-                   return std::string(order.with_stacks ? "collect stacks" : "report progress");
+                   return order.depth == Depth::kStacks
+                              ? "collect stacks"
+                              : "report " + scenario::name_of(order.depth);
                  },
+                 [](const ProfileRanks&) { return std::string("profile"); },
                  [](const StopRanks& stop) { return "stop with " + signal_name(stop.signal); },
                  [](const KillRanks&) { return std::string("kill"); },
                  [](const SnapshotCommand& order) { return describe_snapshot_command(order); }},
@@ -71,8 +74,12 @@ class SupervisorStory final : public scenario::Story {
   void begin(const Event& event) {
     SupervisorOptions options{.max_restarts = event.integer("restarts"),
                               .timeouts = {.grace = from_seconds(event.number("grace", 30))}};
-    if (event.integer("hang") > 0)
-      options.timeouts.hang = std::chrono::seconds(event.integer("hang"));
+    if (event.integer("hang") > 0) {
+      options.hangs = {std::chrono::seconds(event.integer("hang")), event.integer("learns") == 1,
+                       event.integer("ends", 1) == 1};
+    }
+    if (event.integer("every") > 0)
+      options.hangs.interval = std::chrono::seconds(event.integer("every"));
     const int nodes = event.integer("nodes", 1);
     options.membership = {.min_nodes = event.integer("min", nodes),
                           .max_nodes = event.integer("max", nodes),
@@ -99,19 +106,22 @@ class SupervisorStory final : public scenario::Story {
     }
     if (event.verb == "paused") return RankPaused{attempt, event.integer("rank"), event.signal()};
     if (event.verb == "progress" || event.verb == "stacks") {
-      RanksInspected report{attempt, event.verb == "stacks"};
+      RanksInspected report{attempt, event.verb == "stacks" ? Depth::kStacks : Depth::kCollectives};
       for (const std::string& idle : split(event.text("idle"), ',')) {
         report.ranks.push_back({static_cast<int>(report.ranks.size()), std::stod(idle)});
+        report.ranks.back().is_training = event.integer("training", 1) == 1;
+        report.ranks.back().is_attended = event.integer("attended") == 1;
       }
       return report;
     }
-    EXPECT_EQ(event.verb, "exit");
-    return RankEnded{attempt,
-                     event.integer("rank"),
-                     {.exit_code = event.integer("code"),
+    const RankEnd end{.exit_code = event.integer("code"),
                       .signal = event.signal(),
                       .start_error = event.text("start_error"),
-                      .stderr_tail = event.text("stderr")}};
+                      .stderr_tail = event.text("stderr")};
+    if (event.verb == "failing") return RankFailing{attempt, event.integer("rank"), end};
+    if (event.verb == "recovered") return RankFailing{attempt, event.integer("rank")};
+    EXPECT_EQ(event.verb, "exit");
+    return RankEnded{attempt, event.integer("rank"), end};
   }
 
   std::vector<std::string> take_actions() override {
