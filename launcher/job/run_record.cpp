@@ -129,7 +129,7 @@ RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> war
     warn_("the logs are in " + printable(paths_.logs.native()));
   if (command_yaml_ == "" && !needs_temporary_folder(job))
     warn_("the command has bytes that are not text, so it is not recorded for --resume");
-  append({"job_started", earlier().next_attempt});
+  append(Record{"job_started", earlier().next_attempt});
 }
 
 void RunRecord::begin(const Job& job) {
@@ -209,6 +209,19 @@ void RunRecord::append(const Record& record) {
   } catch (const std::system_error& error) {
     if (!std::exchange(events_have_failed_, true))
       warn_(strf("{}; the job goes on, but events are lost", error.what()));
+  }
+}
+
+void RunRecord::append(const ThroughputMeter::Line& line) {
+  if (!is_accepted_) return;
+  try {
+    if (!throughput_) throughput_.emplace(claim_.directory.throughput());
+    throughput_->append({{"attempt", line.attempt},
+                         {"step", line.step},
+                         {"steps_per_second", rounded(line.steps_per_second)}});
+  } catch (const std::system_error& error) {
+    if (!std::exchange(throughput_has_failed_, true))
+      warn_(strf("{}; the job goes on, but its report will lack its throughput", error.what()));
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "dtrain/json.h"
 #include "launcher/job/run_claim.h"
+#include "launcher/job/throughput.h"
 #include "launcher/plan/job.h"
 #include "launcher/supervisor/actions.h"
 
@@ -39,6 +40,7 @@ class RunRecord {
   void withdraw();
 
   void append(const Record& record);
+  void append(const ThroughputMeter::Line& line);
   void write_summary(const Verdict& verdict);
   void remove_if_temporary() const;
 
@@ -61,9 +63,11 @@ class RunRecord {
   bool has_state_;
   std::function<void(const std::string&)> warn_;
   std::optional<JsonLines> events_;
+  std::optional<JsonLines> throughput_;
   fs::path own_error_file_;
   bool is_accepted_ = false;
   bool events_have_failed_ = false;
+  bool throughput_has_failed_ = false;
 };
 
 }  // namespace dtrain::launch

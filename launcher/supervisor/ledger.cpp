@@ -3,12 +3,33 @@
 #include <algorithm>
 
 namespace dtrain::launch {
+namespace {
+
+/// How much of the time up to the end of `earlier` went into steps before `first_step`. Without the
+/// optimizer's own count, no step is taken to have been repeated.
+double time_kept(const WorkDone& earlier, std::int64_t first_step) {
+  const double reached = earlier.restored + earlier.added;
+  const auto steps = earlier.steps.value_or(WorkDone::Steps{});
+  if (first_step == 0 || steps.first == 0) return reached;
+  if (first_step == 1) return 0;
+  const std::int64_t repeated = std::max<std::int64_t>(steps.first + steps.count - first_step, 0);
+  // Its clock began at the end of its first step.
+  const double each =
+      earlier.added / static_cast<double>(std::max<std::int64_t>(steps.count - 1, 1));
+  return std::max(reached - (static_cast<double>(repeated) * each), 0.0);
+}
+
+}  // namespace
 
 void Ledger::begin_attempt(int number, Time now) { entries_.push_back({number, now, now}); }
 
 void Ledger::note_work(const WorkDone& work, Time rank_ended) {
   Entry& entry = entries_.back();
+  const auto earlier = std::ranges::find_if(entries_.rbegin() + 1, entries_.rend(),
+                                            [](const Entry& one) { return one.work.has_value(); });
   entry.work = work;
+  if (work.steps && earlier != entries_.rend())
+    entry.work->restored = time_kept(earlier->work.value_or(WorkDone{}), work.steps->first);
   entry.steps_began = rank_ended - from_seconds(work.since_first_step);
   entry.steps_ended = rank_ended - from_seconds(work.since_last_step);
 }
@@ -27,7 +48,8 @@ Accounts Ledger::close(Time now) const {
     if (entry->work) {
       const double reached = entry->work->restored + entry->work->added;
       accounts.useful_seconds = std::max(reached - first->work->restored, 0.0);
-      accounts.saving_seconds = accounts.saving_seconds.value_or(0) + entry->work->saving;
+      if (!entry->work->steps)
+        accounts.saving_seconds = accounts.saving_seconds.value_or(0) + entry->work->saving;
       const auto heir = std::find_if(next, entries_.end(), has_work);
       if (heir != entries_.end()) repeated = std::max(reached - heir->work->restored, 0.0);
     }

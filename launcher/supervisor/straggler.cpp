@@ -5,33 +5,22 @@
 
 #include "dtrain/signals.h"
 #include "dtrain/text.h"
-#include "runtime/progress.h"
+#include "launcher/supervisor/collectives.h"
+#include "launcher/supervisor/stacks.h"
 
 namespace dtrain::launch {
 namespace {
 
-/// Where a rank is, innermost first: a Python stack, or a reported step and phase. May be empty.
-using Place = std::vector<std::string>;
-
-/// faulthandler lists the main thread last. A forked rank has our own frames below the program's.
-Place main_thread_frames(const std::string& dump) {
-  Place frames;
-  for (const std::string& line : split(dump, '\n')) {
-    if (line.ends_with("(most recent call first):")) frames.clear();
-    if (line.starts_with("  File ")) frames.push_back(printable(trim(line)));
-  }
-  frames.erase(std::ranges::find_if(
-                   frames, [](const auto& frame) { return contains(frame, "/dtrain_program.py"); }),
-               frames.end());
-  return frames;
-}
+constexpr std::size_t kMostQuoted = 8;
 
 Place place_of(const RankHistory& rank) {
-  if (!rank.progress) return {};
-  const RankProgress& seen = *rank.progress;
-  if (seen.phases_entered == 0) return main_thread_frames(seen.stacks);
-  return {seen.step == 0 ? describe(seen.phase)
-                         : strf("at step {}, {}", seen.step, describe(seen.phase))};
+  return rank.progress ? place_of(*rank.progress) : Place{};
+}
+
+/// An exception that the rank was in the middle of handling, as in a `finally`.
+std::optional<Diagnosis> exception_of(const RankHistory& rank) {
+  if (!rank.progress || rank.progress->exception.empty()) return std::nullopt;
+  return diagnose({.exit_code = 1, .stderr_tail = rank.progress->exception});
 }
 
 // DDP waits for gradients inside backward(), and for buffers inside its own forward().
@@ -41,58 +30,109 @@ bool is_in_a_collective(const Place& place) {
           contains(place[0], "/torch/nn/parallel/distributed.py"));
 }
 
-/// The innermost frame, and the innermost of the program's own if that is another.
-std::string in_brief(const Place& place) {
-  const auto own =
-      std::ranges::find_if(place, [](const auto& frame) { return !contains(frame, "-packages/"); });
-  if (own == place.end() || own == place.begin()) return place[0];
-  return strf("in {}, called from {}", place[0].substr(place[0].rfind(' ') + 1), *own);
-}
-
 class Suspects {
  public:
-  explicit Suspects(const History& history) : history_(history) {
+  explicit Suspects(const History& history)
+      : history_(history), divergence_(find_divergence(history)) {
     for (const int rank :
          ranks_where(history, [](const auto& one) { return one.outlived_the_trouble(); })) {
       ranks_.push_back(rank);
       by_place_[place_of(at(history, rank))].push_back(rank);
+      if (const auto exception = exception_of(at(history, rank))) exceptions_[rank] = *exception;
     }
+    // A program may do all its work in a handler, and then that exception is no news.
+    const auto is_like_the_first = [this](const auto& one) {
+      return one.second.message == exceptions_.begin()->second.message;
+    };
+    if (exceptions_.size() > 1 && exceptions_.size() == ranks_.size() &&
+        std::ranges::all_of(exceptions_, is_like_the_first))
+      exceptions_.clear();
   }
 
   Failure conclude() const {
-    const int rank = std::ranges::min(
-        ranks_, {}, [this](int one) { return std::pair(standing(one), -idle_seconds(one)); });
+    const int rank = choose();
     const RankHistory& suspect = at(history_, rank);
-    const Place place = place_of(suspect);
-    const bool stands_out =
-        ranks_.size() == 1 || std::ranges::any_of(ranks_, [&](int other) {
-          return standing(other) != standing(rank) || place_of(at(history_, other)) != place;
-        });
     Failure failure = suspect.as_failure(rank);
     failure.kind = FailureKind::kHang;
     failure.exit_code = kExitHang;
+    failure.context = describe_others(rank);
+    failure.how = "hangs";
     if (suspect.paused_by != 0) {
       failure.how = strf("hangs: it was stopped by {}", signal_name(suspect.paused_by));
-    } else if (stands_out) {
-      failure.how = "hangs";
-    } else {
+    } else if (divergence_ && divergence_->is_mismatch) {
+      failure.kind = FailureKind::kMismatch;
+      failure.how = "is out of step: " + divergence_->story;
+    } else if (divergence_ && !suspect.outlived_the_trouble() && !suspect.diagnosis) {
+      failure.kind = FailureKind::kLeftEarly;
+      failure.how = "exited with status 0: " + divergence_->story;
+    } else if (divergence_) {
+      failure.how = "hangs: " + divergence_->story;
+    } else if (!stands_out(rank)) {
       failure.how =
           "hangs, as do all other ranks; none stands out, but it has been idle the longest";
+      failure.is_guess = true;
     }
-    if (!place.empty()) failure.message = in_brief(place);
-    failure.quote.assign(place.begin(),
-                         place.begin() + std::min<std::ptrdiff_t>(std::ssize(place), 8));
-    failure.context = describe_others(rank);
+    add_whereabouts(rank, failure);
     return failure;
   }
 
  private:
+  bool has_raised(int rank) const {
+    return exceptions_.contains(rank) && exceptions_.at(rank).kind != FailureKind::kLostPeer;
+  }
+
+  int choose() const {
+    const auto by_suspicion = [this](int one) {
+      return std::pair(standing(one), -idle_seconds(one));
+    };
+    if (!divergence_) return std::ranges::min(ranks_, {}, by_suspicion);
+    for (const int rank : ranks_) {
+      // Of two ranks that disagree, it is the one that has raised that cleans up out of turn.
+      if (at(history_, rank).paused_by != 0 || (divergence_->is_mismatch && has_raised(rank)))
+        return rank;
+    }
+    return divergence_->ranks[0];
+  }
+
+  bool stands_out(int rank) const {
+    return ranks_.size() == 1 || std::ranges::any_of(ranks_, [&](int other) {
+             return standing(other) != standing(rank) ||
+                    place_of(at(history_, other)) != place_of(at(history_, rank));
+           });
+  }
+
+  void add_whereabouts(int rank, Failure& failure) const {
+    const RankHistory& suspect = at(history_, rank);
+    if (!suspect.outlived_the_trouble()) {
+      failure.quote = suspect.diagnosis.value_or(Diagnosis{}).quote;
+      return;
+    }
+    Place place = place_of(suspect);
+    if (const auto workers = find_stuck_workers(suspect.progress.value_or(RankProgress{}));
+        !workers.empty()) {
+      failure.context.insert(failure.context.begin(), strf("rank {}: {}", rank, in_brief(place)));
+      place = threads_in(workers[0].stack)[0];
+      failure.how += strf("; its {} is stuck", describe(workers[0]));
+    }
+    if (!place.empty()) failure.message = in_brief(place);
+    failure.quote = abridge(place, kMostQuoted);
+    if (!has_raised(rank)) return;
+    failure.context.insert(failure.context.begin(), strf("rank {}: {}", rank, failure.message));
+    failure.how += "; it is handling an exception";
+    failure.message = exceptions_.at(rank).message;
+    failure.quote = exceptions_.at(rank).quote;
+    failure.has_raised = true;
+  }
+
   /// Lower is more suspect.
-  std::tuple<bool, std::int64_t, bool, std::size_t> standing(int rank) const {
+  std::tuple<bool, int, std::int64_t, bool, std::size_t> standing(int rank) const {
     const RankHistory& one = at(history_, rank);
+    const RankProgress seen = one.progress.value_or(RankProgress{});
     const Place place = place_of(one);
-    return {one.paused_by == 0, one.progress ? one.progress->phases_entered : 0,
-            is_in_a_collective(place), by_place_.at(place).size()};
+    const int by_exception = exceptions_.contains(rank) ? 2 : 1;
+    return {one.paused_by == 0, has_raised(rank) ? 0 : by_exception, seen.phases_entered,
+            is_in_a_collective(place) || awaited_call(seen.collectives),
+            by_place_.at(place).size()};
   }
 
   double idle_seconds(int rank) const {
@@ -114,7 +154,9 @@ class Suspects {
   }
 
   const History& history_;
+  std::optional<Divergence> divergence_;
   std::vector<int> ranks_;
+  std::map<int, Diagnosis> exceptions_;
   std::map<Place, std::vector<int>> by_place_;
 };
 

@@ -29,6 +29,27 @@ TEST(Ledger, AFailureCostsThePauseAndTheStepsThatAreRepeated) {
   EXPECT_EQ(accounts.losses[1].seconds, 4);
 }
 
+TEST(Ledger, AnUnchangedScriptsRepeatedStepsAreKnownFromItsOptimizer) {
+  // It makes steps 1 to 11, a second each, and after a pause of 2 seconds goes on at `first`.
+  const auto resumed_at = [](std::int64_t first) {
+    Ledger ledger(at_second(0));
+    ledger.begin_attempt(0, at_second(0));
+    ledger.note_work({.added = 10, .since_first_step = 10, .steps = {{first == 0 ? 0 : 1, 11}}},
+                     at_second(10));
+    ledger.note_failure({});
+    ledger.begin_attempt(1, at_second(10));
+    ledger.note_work({.added = 20, .since_first_step = 20, .steps = {{first, 21}}}, at_second(32));
+    const Accounts accounts = ledger.close(at_second(32));
+    EXPECT_FALSE(accounts.saving_seconds);
+    return std::pair(accounts.useful_seconds.value_or(0),
+                     accounts.losses.at(0).seconds.value_or(0));
+  };
+  EXPECT_EQ(resumed_at(12), std::pair(30.0, 2.0));
+  EXPECT_EQ(resumed_at(9), std::pair(27.0, 5.0));
+  EXPECT_EQ(resumed_at(1), std::pair(20.0, 12.0));
+  EXPECT_EQ(resumed_at(0), std::pair(30.0, 2.0));
+}
+
 TEST(Ledger, ClaimsNothingAboutAProgramThatReportsNoSteps) {
   Ledger ledger(at_second(0));
   ledger.begin_attempt(0, at_second(0));
