@@ -1,5 +1,6 @@
 #include "launcher/job/control_server.h"
 
+#include <boost/asio/read.hpp>
 #include <boost/asio/write.hpp>
 
 #include "runtime/connection.h"
@@ -8,9 +9,10 @@
 namespace dtrain::launch {
 
 using boost::system::error_code;
+using namespace std::chrono_literals;
 
 ControlServer::ControlServer(asio::io_context& io, const fs::path& run_dir, Callbacks callbacks)
-    : callbacks_(std::move(callbacks)), acceptor_(io), alarm_(io) {
+    : io_(io), callbacks_(std::move(callbacks)), acceptor_(io) {
   try {
     acceptor_ = {io, control::address_of(run_dir), /*reuse_addr=*/false};
     accept();
@@ -38,26 +40,83 @@ void ControlServer::serve(const std::shared_ptr<Socket>& client, char request) {
   if (request == control::kAskStop) {
     client->release();  // it closes when this process ends, which is what the client waits for
     callbacks_.on_stop();
-  } else if (request == control::kAskSurvey) {
-    asking_.push_back(client);
-    if (alarm_.is_set()) return;
-    survey_ = {};
-    alarm_.set_in(std::chrono::milliseconds(200), [this] { answer(); });
-    callbacks_.on_survey();
+  } else if (request == control::kAskSurvey || request == control::kAskStacks) {
+    survey(client, request == control::kAskStacks ? Depth::kStacks : Depth::kCollectives);
+  } else if (request == control::kAskProfile) {
+    const auto bytes = std::make_shared<std::string>();
+    asio::async_read(*client, asio::dynamic_buffer(*bytes, 1 << 20),
+                     lifetime_.guard([this, client, bytes](const error_code&, std::size_t) {
+                       try {
+                         profile(client, wire::decode<ProfileRequest>(*bytes));
+                       } catch (const wire::MalformedMessage&) {
+                         client->close();
+                       }
+                     }));
   }
 }
 
-void ControlServer::note(const RanksInspected& inspected) {
-  if (!alarm_.is_set() || inspected.with_stacks) return;
-  if (inspected.attempt != survey_.attempt) survey_ = {inspected.attempt};
-  survey_.ranks.insert(survey_.ranks.end(), inspected.ranks.begin(), inspected.ranks.end());
+ControlServer::Question& ControlServer::await_nodes(const std::shared_ptr<Socket>& client,
+                                                    Duration patience) {
+  const auto question = questions_.emplace(questions_.end(), io_, client);
+  question->alarm.set_in(patience, [this, question] { answer(question); });
+  return *question;
 }
 
-void ControlServer::answer() {
-  const auto reply = std::make_shared<std::string>(wire::encode(survey_));
-  for (const auto& client : std::exchange(asking_, {}))
-    asio::async_write(*client, asio::buffer(*reply),
-                      [client, reply](const error_code&, std::size_t) {});
+void ControlServer::survey(const std::shared_ptr<Socket>& client, Depth depth) {
+  Question& question = await_nodes(client, depth == Depth::kStacks ? 4s : 1s);
+  question.depth = depth;
+  question.expected = callbacks_.on_survey(depth);
+  answer_complete_questions();
+}
+
+void ControlServer::profile(const std::shared_ptr<Socket>& client, const ProfileRequest& request) {
+  Question& question = await_nodes(client, from_seconds(request.patience));
+  Profiles& profiles = question.answer.emplace<Profiles>();
+  profiles.world_size = callbacks_.on_profile(request);
+  const bool is_possible =
+      std::ranges::all_of(request.ranks, [&](int rank) { return rank < profiles.world_size; });
+  const int asked =
+      request.ranks.empty() ? profiles.world_size : static_cast<int>(request.ranks.size());
+  question.expected = is_possible ? asked : 0;
+  answer_complete_questions();
+}
+
+void ControlServer::on_report(NodeId node, const NodeReport& report) {
+  for (Question& question : questions_) {
+    auto* const survey = std::get_if<Survey>(&question.answer);
+    auto* const profiles = std::get_if<Profiles>(&question.answer);
+    if (const auto* const seen = std::get_if<RanksInspected>(&report);
+        seen != nullptr && survey != nullptr && seen->depth >= question.depth &&
+        question.answered.insert(node).second) {
+      if (seen->attempt != survey->attempt) *survey = {seen->attempt};
+      survey->ranks.insert(survey->ranks.end(), seen->ranks.begin(), seen->ranks.end());
+    } else if (const auto* const done = std::get_if<RankProfiled>(&report);
+               done != nullptr && profiles != nullptr &&
+               question.answered.insert(done->rank).second) {
+      profiles->ranks.push_back(*done);
+    } else if (std::holds_alternative<NodeQuiet>(report) && question.expected) {
+      question.expected = 0;
+    }
+  }
+  answer_complete_questions();
+}
+
+void ControlServer::answer_complete_questions() {
+  for (auto next = questions_.begin(); next != questions_.end();) {
+    const auto question = next++;
+    if (question->expected && std::ssize(question->answered) >= *question->expected)
+      answer(question);
+  }
+}
+
+void ControlServer::answer(Questions::iterator question) {
+  if (auto* const survey = std::get_if<Survey>(&question->answer))
+    survey->stall = callbacks_.stall();
+  const auto reply = std::make_shared<std::string>(
+      std::visit([](const auto& one) { return wire::encode(one); }, question->answer));
+  asio::async_write(*question->client, asio::buffer(*reply),
+                    [client = question->client, reply](const error_code&, std::size_t) {});
+  questions_.erase(question);
 }
 
 }  // namespace dtrain::launch

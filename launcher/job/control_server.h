@@ -1,13 +1,15 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <memory>
-#include <vector>
+#include <set>
 
 #include <boost/asio/local/stream_protocol.hpp>
 
 #include "launcher/event_loop.h"
 #include "launcher/observe/control.h"
+#include "launcher/supervisor/roster.h"
 
 namespace dtrain::launch {
 
@@ -15,27 +17,48 @@ namespace dtrain::launch {
 class ControlServer {
  public:
   struct Callbacks {
-    std::function<void()> on_survey;  ///< Should have the nodes inspect their ranks.
+    /// These two should ask the nodes, and return at once with the number of nodes, or of ranks.
+    std::function<int(Depth)> on_survey;
+    std::function<int(const ProfileRequest&)> on_profile;
+    std::function<std::string()> stall;
     std::function<void()> on_stop;
     std::function<void(const std::string&)> warn;
   };
 
   ControlServer(asio::io_context& io, const fs::path& run_dir, Callbacks callbacks);
 
-  void note(const RanksInspected& inspected);
+  void on_report(NodeId node, const NodeReport& report);
 
  private:
   using Socket = asio::local::stream_protocol::socket;
 
+  /// A client that waits for the nodes.
+  struct Question {
+    Question(asio::io_context& io, std::shared_ptr<Socket> asker)
+        : client(std::move(asker)), alarm(io) {}
+
+    std::shared_ptr<Socket> client;
+    Alarm alarm;
+    std::variant<Survey, Profiles> answer;
+    Depth depth = Depth::kCollectives;
+    std::set<int> answered;  // nodes for a survey, and ranks for a profile
+    std::optional<int> expected;
+  };
+
+  using Questions = std::list<Question>;
+
   void accept();
   void serve(const std::shared_ptr<Socket>& client, char request);
-  void answer();
+  void survey(const std::shared_ptr<Socket>& client, Depth depth);
+  void profile(const std::shared_ptr<Socket>& client, const ProfileRequest& request);
+  Question& await_nodes(const std::shared_ptr<Socket>& client, Duration patience);
+  void answer_complete_questions();
+  void answer(Questions::iterator question);
 
+  asio::io_context& io_;
   Callbacks callbacks_;
   asio::local::stream_protocol::acceptor acceptor_;
-  Alarm alarm_;
-  Survey survey_;
-  std::vector<std::shared_ptr<Socket>> asking_;
+  Questions questions_;
   Lifetime lifetime_;
 };
 

@@ -18,6 +18,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr NodeId kThisNode = 0;
+constexpr double kLeastLearnedTimeout = 60;
 
 // A name may mean loopback here and something else to the other nodes, or not resolve here at all.
 // Then only listening everywhere is sure to work; the store still admits only the job's nodes.
@@ -44,16 +45,17 @@ SupervisorOptions supervisor_options(const Job& job, const EarlierJobs& earlier)
   for (const Host& host : rendezvous.hosts) membership.expected.push_back(host.name);
   // Hosts have a time limit each, which gives the better explanation.
   if (!rendezvous.hosts.empty()) membership.join_timeout = 24h;
-  return {
-      .membership = membership,
-      .max_restarts = static_cast<int>(options.max_restarts),
-      .max_backoff = from_seconds(options.max_backoff),
-      .timeouts = {.grace = from_seconds(options.shutdown_timeout),
-                   .hang = options.hang_timeout ? std::optional(from_seconds(*options.hang_timeout))
-                                                : std::nullopt,
-                   .heartbeat = from_seconds(rendezvous.heartbeat_timeout)},
-      .first_attempt = earlier.next_attempt,
-      .known_checkpoints = earlier.checkpoints};
+  return {.membership = membership,
+          .max_restarts = static_cast<int>(options.max_restarts),
+          .max_backoff = from_seconds(options.max_backoff),
+          .timeouts = {.grace = from_seconds(options.shutdown_timeout),
+                       .heartbeat = from_seconds(rendezvous.heartbeat_timeout)},
+          .hangs = {.timeout = from_seconds(options.hang_timeout.value_or(kLeastLearnedTimeout)),
+                    .learns = !options.has_fixed_hang_timeout(),
+                    .ends_attempt = options.hang_timeout || options.learns_hang_timeout,
+                    .interval = 1s},
+          .first_attempt = earlier.next_attempt,
+          .known_checkpoints = earlier.checkpoints};
 }
 
 /// Connects the supervisor to the world: the store, the agents, signals, time and the run
@@ -70,8 +72,7 @@ class Coordinator {
         store_(frontend_.io(), store_options()),
         record_(job_, say()),
         supervisor_(supervisor_options(job_, record_.earlier()), Clock::now()),
-        control_(frontend_.io(), record_.paths().run_dir,
-                 {[this] { survey(); }, [this] { on_interrupt(SIGTERM); }, say()}),
+        control_(frontend_.io(), record_.paths().run_dir, control_callbacks()),
         nodes_(frontend_.io(), node_options(), node_callbacks()),
         alarm_(frontend_.io()) {
     job_.paths = record_.paths();
@@ -113,6 +114,24 @@ class Coordinator {
     if (nodes_.has_member_at(ends.peer)) return true;
     const bool is_from_here = ends.peer == ends.local || ends.peer == "127.0.0.1";
     return is_from_here && (agent_ || nodes_.has_member_on_loopback());
+  }
+
+  ControlServer::Callbacks control_callbacks() {
+    return {.on_survey =
+                [this](Depth depth) {
+                  const int nodes = supervisor_.survey(depth);
+                  act();
+                  return nodes;
+                },
+            .on_profile =
+                [this](const ProfileRequest& request) {
+                  const int ranks = supervisor_.profile(request.steps, request.ranks);
+                  act();
+                  return ranks;
+                },
+            .stall = [this] { return supervisor_.stall(); },
+            .on_stop = [this] { on_interrupt(SIGTERM); },
+            .warn = say()};
   }
 
   RemoteNodes::Options node_options() const {
@@ -177,17 +196,16 @@ class Coordinator {
   }
 
   void on_report(NodeId node, const NodeReport& report) {
-    if (const auto* const inspected = std::get_if<RanksInspected>(&report))
-      control_.note(*inspected);
+    control_.on_report(node, report);
+    if (const auto* const inspected = std::get_if<RanksInspected>(&report)) {
+      if (const auto line = throughput_.on_report(*inspected)) record_.append(*line);
+    }
+    if (const auto* const prompt = std::get_if<NodePrompting>(&report); prompt != nullptr && hosts_)
+      hosts_->on_prompting(node, prompt->is_prompting);
     if (!verdict_ && admission_.on_report(report)) record_.accept();
     supervisor_.on_report(node, report, Clock::now());
     act();
     if (std::holds_alternative<RankStarted>(report)) job_.on_under_way();
-  }
-
-  void survey() {
-    supervisor_.survey();
-    act();
   }
 
   void on_lost(NodeId node, const std::string& reason) {
@@ -228,10 +246,22 @@ class Coordinator {
   }
 
   void perform(Command order) {
-    if (auto* const start = std::get_if<StartRanks>(&order.command))
+    if (auto* const start = std::get_if<StartRanks>(&order.command)) {
       start->outside_address = nodes_.outside_address();
+      if (start->placement.node_rank == 0 && wants_store_in_rank_zero(job_))
+        place_ranks_own_store(order.node);
+      start->ranks_own_store = ranks_own_store_;
+    }
     if (order.node == kThisNode) return agent_->execute(order.command);
     nodes_.send(order.node, order.command);
+  }
+
+  // The port is free here, and so most likely on that node too. It stays, as a standby knows it.
+  void place_ranks_own_store(NodeId node) {
+    const std::string address = node == kThisNode ? "" : nodes_.address_of(node);
+    ranks_own_store_ = {.address = is_loopback(address) ? "" : address,
+                        .port = ranks_own_store_ ? ranks_own_store_->port : find_free_port(),
+                        .is_rank_zeros = true};
   }
 
   void perform(const ResetStore& /*reset*/) {
@@ -296,6 +326,8 @@ class Coordinator {
   Admission admission_{record_.earlier().exist, is_worker()};
   ControlServer control_;
   RemoteNodes nodes_;
+  ThroughputMeter throughput_;
+  std::optional<StoreRoute> ranks_own_store_;
   std::optional<MemoryFile> config_;
   std::optional<Agent> agent_;
   std::optional<HostStarter> hosts_;

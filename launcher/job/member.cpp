@@ -176,9 +176,9 @@ class Member {
     if (const auto* const started = std::get_if<RankStarted>(&report);
         started != nullptr && record_) {
       record_->append(
-          {"worker_started",
-           started->attempt,
-           {{"rank", started->rank}, {"pid", started->pid}, {"host", job_.machine.host}}});
+          Record{"worker_started",
+                 started->attempt,
+                 {{"rank", started->rank}, {"pid", started->pid}, {"host", job_.machine.host}}});
     }
     if (admission_->on_report(report) && record_) record_->accept();
     core_.on_report(report);

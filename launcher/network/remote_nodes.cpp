@@ -62,6 +62,10 @@ bool RemoteNodes::has_member_on_loopback() const {
   return std::ranges::any_of(member_addresses_, is_loopback);
 }
 
+std::string RemoteNodes::address_of(NodeId node) const {
+  return peers_.contains(node) ? peers_.at(node)->link->ends().peer : "";
+}
+
 void RemoteNodes::expect_life(NodeId id) {
   const double timeout = options_.welcome.heartbeat_timeout;
   peers_.at(id)->silence.set_in(from_seconds(timeout), [this, id, timeout] {

@@ -49,6 +49,8 @@ class RemoteNodes {
     return member_addresses_.contains(address);
   }
   bool has_member_on_loopback() const;
+  /// Empty if the node has gone.
+  std::string address_of(NodeId node) const;
 
   /// An address, other than loopback, at which some member has reached this machine; or nothing.
   std::string outside_address() const {

@@ -144,7 +144,7 @@ void HostStarter::start(Session& session) {
     session.sources[stream] =
         console_.open(stream, "", is_alone ? Unfinished::kShown : Unfinished::kPromptsShown);
     session.streams[stream] = std::make_unique<RankStream>(
-        io_, std::nullopt,
+        io_, RankStream::make_ends(std::nullopt),
         [this, &session, stream](std::string_view bytes) { pass_on(session, stream, bytes); },
         [&session, stream](std::function<void()> resume) {
           session.sources[stream]->when_ready(std::move(resume));
@@ -177,32 +177,52 @@ void HostStarter::on_joined(int node_rank, NodeId node) {
   session.alarm.cancel();
   session.node = node;
   session.sources.err->write(session.held.err);
-  forward_stdin(session);
+  session.input.native_non_blocking(false);
+  forward_stdin();
   ++settled_;
   start_more();
 }
 
+void HostStarter::on_prompting(NodeId node, bool is_prompting) {
+  std::erase(prompting_, node);
+  if (is_prompting) prompting_.push_back(node);
+  forward_stdin();
+}
+
 // A process of its own reads our stdin, because we must neither block on it nor be stopped for
 // reading a terminal from the background.
-void HostStarter::forward_stdin(Session& session) {
-  session.input.native_non_blocking(false);
-  std::vector<UniqueFd> descriptors;
-  descriptors.push_back(duplicate(STDIN_FILENO));
-  descriptors.emplace_back(session.input.release());
-  descriptors.push_back(open_file("/dev/null", O_WRONLY));
-  if (host_of_rank(job_, job_.options().stdin_rank.value_or(-1)) != session.node_rank) return;
+void HostStarter::forward_stdin() {
+  const int usual = host_of_rank(job_, job_.options().stdin_rank.value_or(-1));
+  const auto reader = std::ranges::find_if(sessions_, [&](const auto& session) {
+    return session->node && session->input.is_open() &&
+           (prompting_.empty() ? session->node_rank == usual : session->node == prompting_[0]);
+  });
+  if (reader == sessions_.end() || std::exchange(stdin_reader_, reader->get()) == reader->get())
+    return;
+  end_child(std::exchange(stdin_pump_, 0));
   try {
+    std::vector<UniqueFd> descriptors;
+    descriptors.push_back(duplicate(STDIN_FILENO));
+    descriptors.push_back(duplicate((*reader)->input.native_handle()));
+    descriptors.push_back(open_file("/dev/null", O_WRONLY));
     stdin_pump_ = spawn({{"cat"}, job_.machine.environment, descriptors});
   } catch (const std::system_error& error) {
     console_.say("cannot pass standard input on: cat: " + error.code().message());
+    end_input();
   }
+}
+
+// A host that prompts later gets a pump of its own, and so sees the end too.
+void HostStarter::end_input() {
+  stdin_pump_ = 0;
+  if (stdin_reader_ != nullptr) stdin_reader_->input.close();
 }
 
 void HostStarter::await_exits() {
   child_signals_.async_wait([this](const boost::system::error_code& cancelled, int) {
     if (cancelled) return;
     await_exits();
-    if (stdin_pump_ != 0 && ::waitpid(stdin_pump_, nullptr, WNOHANG) > 0) stdin_pump_ = 0;
+    if (stdin_pump_ != 0 && ::waitpid(stdin_pump_, nullptr, WNOHANG) > 0) end_input();
     for (const auto& session : sessions_) {
       int status = 0;
       if (session->pid != 0 && ::waitpid(session->pid, &status, WNOHANG) > 0)
@@ -218,6 +238,7 @@ void HostStarter::on_exit(Session& session, int wait_status) {
     session.streams[stream].reset();
     session.sources[stream].reset();
   }
+  if (session.node) on_prompting(*session.node, /*is_prompting=*/false);
   if (session.node) return callbacks_.on_disconnected(*session.node, "its ssh connection ended");
   fail(session, explain(wait_status, session.held.err, remote_program(job_)));
 }

@@ -33,6 +33,9 @@ class HostStarter {
 
   void on_joined(int node_rank, NodeId node);
 
+  /// Standard input goes to the host that has been prompting the longest, if any is.
+  void on_prompting(NodeId node, bool is_prompting);
+
   /// Ends the ssh of a node that was given up.
   void hang_up(NodeId node);
 
@@ -50,7 +53,8 @@ class HostStarter {
   void start_more();
   void start(Session& session);
   void pass_on(Session& session, Stream stream, std::string_view bytes);
-  void forward_stdin(Session& session);
+  void forward_stdin();
+  void end_input();
   void await_exits();
   void on_exit(Session& session, int wait_status);
   void fail(Session& session, const std::string& problem);
@@ -65,6 +69,8 @@ class HostStarter {
   std::vector<std::unique_ptr<Session>> sessions_;
   std::size_t started_ = 0;
   std::size_t settled_ = 0;  // joined or failed
+  std::vector<NodeId> prompting_;
+  Session* stdin_reader_ = nullptr;
   pid_t stdin_pump_ = 0;
 };
 
