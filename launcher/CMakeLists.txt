@@ -3,6 +3,7 @@ dtrain_library(dtrain_policy
   agent/agent_core.cpp
   cli/arguments.cpp
   job/member_core.cpp
+  job/throughput.cpp
   network/protocol.cpp
   network/authenticator.cpp
   observe/chart.cpp
@@ -11,6 +12,7 @@ dtrain_library(dtrain_policy
   observe/report.cpp
   observe/secrets.cpp
   observe/settings.cpp
+  observe/stack_groups.cpp
   observe/status.cpp
   output/canvas.cpp
   output/line_merger.cpp
@@ -24,16 +26,20 @@ dtrain_library(dtrain_policy
   process/keeper_core.cpp
   supervisor/attempt.cpp
   supervisor/blame.cpp
+  supervisor/collectives.cpp
   supervisor/commits.cpp
   supervisor/diagnosis.cpp
   supervisor/ledger.cpp
   supervisor/roster.cpp
+  supervisor/stacks.cpp
   supervisor/straggler.cpp
   supervisor/supervisor.cpp
-  supervisor/verdict.cpp)
+  supervisor/tracebacks.cpp
+  supervisor/verdict.cpp
+  supervisor/watchdog.cpp)
 target_link_libraries(dtrain_policy PUBLIC dtrain_runtime)
 
-set(python_files __main__.py dtrain_program.py dtrain_stacks.py dtrain_template.py sitecustomize.py)
+file(GLOB_RECURSE python_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/python python/*.py)
 set(python_archive ${CMAKE_CURRENT_BINARY_DIR}/python_archive.inc)
 list(JOIN python_files "," joined)
 list(TRANSFORM python_files PREPEND python/)
@@ -44,11 +50,16 @@ add_custom_command(OUTPUT ${python_archive} DEPENDS ${python_files} VERBATIM
 
 # The drivers around it, which own sockets, timers, signals and processes.
 dtrain_library(dtrain_launcher
+  agent/activity.cpp
   agent/agent.cpp
   agent/channel_server.cpp
+  agent/gpu_monitor.cpp
+  agent/keyboard.cpp
   agent/local_rank.cpp
   agent/oom_watch.cpp
+  agent/probes.cpp
   agent/python_support.cpp
+  agent/standbys.cpp
   job/control_server.cpp
   job/coordinator.cpp
   job/frontend.cpp
@@ -81,7 +92,7 @@ dtrain_library(dtrain_launcher
   remote/host_starter.cpp
   ${python_archive})
 target_include_directories(dtrain_launcher PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(dtrain_launcher PUBLIC dtrain_policy dtrain_store)
+target_link_libraries(dtrain_launcher PUBLIC dtrain_policy dtrain_store ${CMAKE_DL_LIBS})
 set_source_files_properties(process/spawn.cpp PROPERTIES COMPILE_DEFINITIONS "BOOST_PROCESS_USE_STD_FS;BOOST_POSIX_HAS_VFORK=1")
 target_precompile_headers(dtrain_launcher PRIVATE precompiled.h)
 
@@ -89,6 +100,7 @@ dtrain_executable(dtrain
   cli/doctor_command.cpp
   cli/launch_command.cpp
   cli/list_command.cpp
+  cli/live_commands.cpp
   cli/logs_command.cpp
   cli/main.cpp
   cli/parser.cpp

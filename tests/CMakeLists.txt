@@ -9,6 +9,7 @@ dtrain_executable(unit-tests
   unit/blame_test.cpp
   unit/canvas_test.cpp
   unit/checkpoint_test.cpp
+  unit/collectives_test.cpp
   unit/config_test.cpp
   unit/hosts_test.cpp
   unit/keeper_test.cpp
@@ -29,6 +30,7 @@ dtrain_executable(unit-tests
   unit/store_state_test.cpp
   unit/supervisor_test.cpp
   unit/text_test.cpp
+  unit/watchdog_test.cpp
   unit/wire_test.cpp)
 target_link_libraries(unit-tests PRIVATE dtrain_policy dtrain_store GTest::gmock_main)
 target_compile_definitions(unit-tests PRIVATE DTRAIN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
@@ -45,6 +47,11 @@ foreach(kind IN ITEMS slow failing)
   target_link_libraries(${kind}-disk PRIVATE ${CMAKE_DL_LIBS})
   set_target_properties(${kind}-disk PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endforeach()
+
+add_library(fake-nvml MODULE e2e/programs/fake_nvml.cpp)
+dtrain_compile_options(fake-nvml)
+set_target_properties(fake-nvml PROPERTIES OUTPUT_NAME nvidia-ml SUFFIX .so.1
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/fake-nvml)
 
 if(DTRAIN_BUILD_WORKER)
   dtrain_torch_executable(library-tests

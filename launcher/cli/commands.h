@@ -20,6 +20,8 @@ std::vector<Subcommand> subcommands();
 
 Subcommand launch_command();
 Subcommand status_command();
+Subcommand stacks_command();
+Subcommand profile_command();
 Subcommand stop_command();
 Subcommand report_command();
 Subcommand list_command();

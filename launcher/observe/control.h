@@ -7,7 +7,7 @@
 #include "dtrain/run_directory.h"
 #include "launcher/supervisor/messages.h"
 
-// How `dtrain status` and `dtrain stop` reach a job: a Unix socket without a file, named after the
+// How commands such as `dtrain status` reach a job: a Unix socket without a file, named after the
 // run directory. Each end accepts only its own user at the other.
 namespace dtrain::launch {
 
@@ -15,11 +15,27 @@ namespace dtrain::launch {
 struct Survey {
   int attempt = -1;
   std::vector<RankProgress> ranks;
+  std::string stall;  ///< What holds the job up, if it has been found stalled.
+};
+
+struct ProfileRequest {
+  std::int64_t steps = 0;
+  std::vector<int> ranks;  ///< Empty for all.
+  double patience = 0;     ///< In seconds.
+};
+
+struct Profiles {
+  int world_size = 0;
+  std::vector<RankProfiled> ranks;  ///< Those that answered in time, before the attempt ended.
 };
 
 namespace control {
 
+// A request is one of these bytes. That for a profile is followed by a ProfileRequest, which ends
+// where the client stops sending.
 inline constexpr char kAskSurvey = '?';
+inline constexpr char kAskStacks = '#';
+inline constexpr char kAskProfile = '%';
 inline constexpr char kAskStop = '!';
 
 /// With its leading zero byte.
@@ -28,7 +44,8 @@ std::string address_of(const fs::path& run_dir);
 }  // namespace control
 
 /// Nothing if no launcher on this machine has the run. These throw if it is another user's.
-std::optional<Survey> ask_for_survey(const RunDirectory& run);
+std::optional<Survey> ask_for_survey(const RunDirectory& run, Depth depth = Depth::kCollectives);
+std::optional<Profiles> ask_for_profiles(const RunDirectory& run, const ProfileRequest& request);
 
 /// Returns when the launcher has ended, or at once and with false if there is none.
 bool ask_to_stop(const RunDirectory& run);

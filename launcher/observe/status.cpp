@@ -7,6 +7,7 @@
 #include "dtrain/json.h"
 #include "dtrain/terminal.h"
 #include "dtrain/text.h"
+#include "launcher/supervisor/collectives.h"
 #include "runtime/progress.h"
 
 namespace dtrain::launch {
@@ -17,9 +18,7 @@ struct Movement {
   const RankProgress* now = nullptr;
   const RankProgress* before = nullptr;
 
-  bool is_known() const {
-    return before != nullptr && before->phases_entered > 0 && now->taken_at > before->taken_at;
-  }
+  bool is_known() const { return before != nullptr && now->taken_at > before->taken_at; }
   double seconds() const { return now->taken_at - before->taken_at; }
   double share_on_its_own() const {
     return (now->seconds_on_its_own - before->seconds_on_its_own) / seconds();
@@ -40,7 +39,9 @@ Movements compare(const Survey& before, const Survey& now) {
 }
 
 std::vector<std::int64_t> find_stragglers(Movements movements) {
-  std::erase_if(movements, [](const auto& entry) { return !entry.second.is_known(); });
+  std::erase_if(movements, [](const auto& entry) {
+    return !entry.second.is_known() || entry.second.before->phases_entered == 0;
+  });
   if (movements.size() < 2) return {};
   std::vector<double> shares;
   std::int64_t furthest = 0;
@@ -61,12 +62,47 @@ std::vector<std::int64_t> find_stragglers(Movements movements) {
   return stragglers;
 }
 
+/// The collective that a rank has been in at both looks.
+std::optional<CollectiveLog::Call> stands_in(const Movement& movement) {
+  const auto call = awaited_call(movement.now->collectives);
+  const auto earlier =
+      movement.is_known() ? awaited_call(movement.before->collectives) : std::nullopt;
+  return call && earlier && call->entered_at == earlier->entered_at ? call : std::nullopt;
+}
+
+/// Among Python ranks: those that stay away while others stand in a collective, or always come
+/// last.
+std::vector<std::int64_t> find_python_stragglers(const Movements& movements, const Survey& now) {
+  std::vector<std::int64_t> stragglers;
+  if (std::ranges::none_of(movements,
+                           [](const auto& one) { return stands_in(one.second).has_value(); })) {
+    std::ranges::copy(find_latecomers(now.ranks), std::back_inserter(stragglers));
+    return stragglers;
+  }
+  for (const auto& [rank, movement] : movements) {
+    if (movement.now->is_training && !awaited_call(movement.now->collectives))
+      stragglers.push_back(rank);
+  }
+  return stragglers;
+}
+
+std::string describe_activity(const Movement& movement) {
+  if (movement.now->is_attended) return "at a prompt or in a debugger";
+  if (movement.now->phases_entered > 0) return describe(movement.now->phase);
+  const auto call = stands_in(movement);
+  return call ? "waiting in " + describe(*call) : "";
+}
+
 void describe_living(RankStatus& rank, const Movement& movement) {
   rank.memory_bytes = movement.now->memory_bytes;
-  if (movement.now->phases_entered == 0) return;
-  rank.activity = describe(movement.now->phase);
+  rank.gpu = movement.now->gpu;
+  rank.standby_bytes = movement.now->standby_bytes;
+  rank.activity = describe_activity(movement);
+  if (movement.now->phases_entered == 0 && movement.now->step == 0) return;
   rank.step = movement.now->step;
-  if (movement.is_known() && movement.now->step >= movement.before->step)
+  rank.steps_per_second = movement.now->steps_per_second;
+  if (movement.is_known() && movement.before->step > 0 &&
+      movement.now->step >= movement.before->step + (rank.steps_per_second ? 5 : 0))
     rank.steps_per_second =
         static_cast<double>(movement.now->step - movement.before->step) / movement.seconds();
 }
@@ -76,9 +112,21 @@ Json or_null(const std::optional<Value>& value) {
   return value ? Json(*value) : Json();
 }
 
+std::string in_mebibytes(std::optional<std::int64_t> bytes) {
+  return bytes ? strf("{} MiB", *bytes >> 20) : "-";
+}
+
+std::optional<std::int64_t> gpu_memory_of(const RankStatus& rank) {
+  return rank.gpu ? std::optional(rank.gpu->memory_bytes) : std::nullopt;
+}
+
+std::optional<double> gpu_use_of(const RankStatus& rank) {
+  return rank.gpu ? rank.gpu->busy_percent : std::nullopt;
+}
+
 Colour colour_of(const std::string& state) {
   if (state == "running" || state == "succeeded") return Colour::kGood;
-  return state == "stopped" ? Colour::kWarning : Colour::kBad;
+  return state == "stopped" || state == "ended" ? Colour::kWarning : Colour::kBad;
 }
 
 }  // namespace
@@ -92,7 +140,11 @@ RunStatus assess(const RunHistory& history, const Survey& before,
                    .root_cause = history.root_cause};
   const Movements movements =
       now && now->attempt == status.attempt ? compare(before, *now) : Movements{};
-  const std::vector<std::int64_t> stragglers = find_stragglers(movements);
+  std::vector<std::int64_t> stragglers = find_stragglers(movements);
+  if (now && !movements.empty()) {
+    status.stall = now->stall;
+    if (stragglers.empty()) stragglers = find_python_stragglers(movements, *now);
+  }
   for (const auto& [number, known] : history.ranks) {
     RankStatus& rank =
         status.ranks.emplace_back(RankStatus{number, known.host, known.pid, "running"});
@@ -115,20 +167,37 @@ std::string to_table(const RunStatus& status, bool in_colour) {
                           painted(status.state, colour_of(status.state), in_colour), status.attempt,
                           count_of(status.restarts, "restart"));
   if (!status.root_cause.empty()) text += strf("root cause: {}\n", printable(status.root_cause));
+  if (!status.stall.empty()) text += strf("stalled: {}\n", printable(status.stall));
   std::size_t host_width = 4;
   for (const RankStatus& rank : status.ranks)
     host_width = std::max(host_width, printable(rank.host).size());
   const auto row = [&](const auto& rank, const std::string& host, const auto&... cells) {
-    return strf("{:>4}  {:<{}}  {:>7}  {:>7}  {:>7}  {:>9}  {:>8}  {}", rank, host, host_width,
+    return strf("{:>4}  {:<{}}  {:>7}  {:>7}  {:>7}  {:>9}{}  {:>8}  {}", rank, host, host_width,
                 cells...);
   };
+  // These columns are there only if some rank has a figure for them.
+  const bool has_gpus =
+      std::ranges::any_of(status.ranks, [](const auto& one) { return one.gpu.has_value(); });
+  const bool has_standbys = std::ranges::any_of(
+      status.ranks, [](const auto& one) { return one.standby_bytes.has_value(); });
+  const auto more = [&](const std::string& memory, const std::string& use,
+                        const std::string& standby) {
+    return (has_gpus ? strf("  {:>10}  {:>7}", memory, use) : "") +
+           (has_standbys ? strf("  {:>9}", standby) : "");
+  };
   if (!status.ranks.empty())
-    text += row("RANK", "HOST", "PID", "STEP", "STEPS/S", "MEMORY", "RESTARTS", "STATE") + '\n';
+    text += row("RANK", "HOST", "PID", "STEP", "STEPS/S", "MEMORY",
+                more("GPU MEMORY", "GPU USE", "STANDBY"), "RESTARTS", "STATE") +
+            '\n';
   for (const RankStatus& rank : status.ranks) {
     text +=
         row(rank.rank, printable(rank.host), rank.pid, rank.step ? std::to_string(*rank.step) : "-",
             rank.steps_per_second ? strf("{:.1f}", *rank.steps_per_second) : "-",
-            rank.memory_bytes ? strf("{} MiB", *rank.memory_bytes >> 20) : "-", rank.restarts,
+            in_mebibytes(rank.memory_bytes),
+            more(in_mebibytes(gpu_memory_of(rank)),
+                 gpu_use_of(rank) ? strf("{:.0f}%", gpu_use_of(rank).value_or(0)) : "-",
+                 in_mebibytes(rank.standby_bytes)),
+            rank.restarts,
             rank.activity.empty()
                 ? rank.state
                 : strf("{}{}{}", rank.state, rank.state == "exited" ? " " : ", ", rank.activity));
@@ -150,13 +219,17 @@ std::string to_json_line(const RunStatus& status) {
                      {"steps_per_second", or_null(rank.steps_per_second)},
                      {"memory_bytes", or_null(rank.memory_bytes)},
                      {"restarts", rank.restarts},
-                     {"straggler", rank.is_straggler}});
+                     {"straggler", rank.is_straggler},
+                     {"gpu_memory_bytes", or_null(gpu_memory_of(rank))},
+                     {"gpu_utilization", or_null(gpu_use_of(rank))},
+                     {"standby_memory_bytes", or_null(rank.standby_bytes)}});
   }
   return to_text({{"run", status.run},
                   {"state", status.state},
                   {"attempt", status.attempt},
                   {"restarts", status.restarts},
                   {"root_cause", status.root_cause.empty() ? Json() : Json(status.root_cause)},
+                  {"stall", status.stall.empty() ? Json() : Json(status.stall)},
                   {"ranks", ranks}}) +
          '\n';
 }

@@ -21,6 +21,8 @@ struct RankStatus {
   std::optional<std::int64_t> memory_bytes;
   int restarts = 0;
   bool is_straggler = false;
+  std::optional<GpuUse> gpu;
+  std::optional<std::int64_t> standby_bytes;
 };
 
 struct RunStatus {
@@ -30,6 +32,7 @@ struct RunStatus {
   std::int64_t restarts = 0;
   std::string root_cause;
   std::vector<RankStatus> ranks;
+  std::string stall;
 };
 
 /// Joins a run's files with two looks at its ranks. Ranks that step together have one rate, so a
