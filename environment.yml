@@ -28,6 +28,7 @@ dependencies:
   - numpy
   - pillow
   - jsonschema
+  - loguru
   - psutil
   - pyyaml
   - safetensors

@@ -1,6 +1,9 @@
 import contextlib
 import itertools
+import json
 import textwrap
+import uuid
+from pathlib import Path
 
 import pytest
 from harness import DTRAIN, Job
@@ -62,9 +65,33 @@ def python(launch, tmp_path):
 
 
 @pytest.fixture
+def status(start):
+    return lambda run: json.loads(start(DTRAIN, "status", "--json", run).finish().stdout)
+
+
+@pytest.fixture
 def terminal():
     with contextlib.closing(Terminal()) as opened:
         yield opened
+
+
+@pytest.fixture
+def small_cgroup():
+    """Words that start a command in a memory cgroup of 64 MiB below our own."""
+    lines = [line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    v1 = [path for _, controllers, path in lines if controllers == "memory"]
+    group = Path(f"/sys/fs/cgroup/memory{v1[0]}" if v1 else f"/sys/fs/cgroup{lines[-1][2]}")
+    group /= f"dtrain-test-{uuid.uuid4().hex}"
+    try:
+        group.mkdir()
+        (group / ("memory.limit_in_bytes" if v1 else "memory.max")).write_text(str(64 << 20))
+        (group / ("memory.swappiness" if v1 else "memory.swap.max")).write_text("0")
+    except OSError as error:
+        if group.exists():
+            group.rmdir()
+        pytest.skip(f"cannot make a memory cgroup: {error}")
+    yield ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', group]
+    group.rmdir()
 
 
 @pytest.fixture

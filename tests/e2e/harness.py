@@ -65,7 +65,7 @@ class Job:
         unwanted = ("PET_", "OMP_", "MKL_", "PYTHON", "SLURM_", "OMPI_", "GLOO_")
         environment = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
         environment.update(
-            PYTHON_EXEC=sys.executable,
+            PYTHON_EXEC=os.environ.get("DTRAIN_TEST_PYTHON", sys.executable),
             DTRAIN_TEST_JOB=self._mark,
             TMPDIR=str(temporary),
             TERM="xterm",

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import signal
-import uuid
 from pathlib import Path
 
 import pytest
@@ -99,32 +98,14 @@ def test_a_sigkill_alone_is_not_called_out_of_memory(shell):
     assert job.summary["root_cause"]["kind"] == "signal"
 
 
-@pytest.fixture
-def small_cgroup():
-    """A memory cgroup of 64 MiB below our own."""
-    lines = [line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    v1 = [path for _, controllers, path in lines if controllers == "memory"]
-    group = Path(f"/sys/fs/cgroup/memory{v1[0]}" if v1 else f"/sys/fs/cgroup{lines[-1][2]}")
-    group /= f"dtrain-test-{uuid.uuid4().hex}"
-    try:
-        group.mkdir()
-        (group / ("memory.limit_in_bytes" if v1 else "memory.max")).write_text(str(64 << 20))
-        (group / ("memory.swappiness" if v1 else "memory.swap.max")).write_text("0")
-    except OSError as error:
-        if group.exists():
-            group.rmdir()
-        pytest.skip(f"cannot make a memory cgroup: {error}")
-    yield group
-    group.rmdir()
-
-
 def test_the_kernels_oom_kill_is_called_so(small_cgroup, python):
     source = """
         import os, time
         b"x" * (256 << 20) if os.environ["RANK"] == "1" else time.sleep(1000)
     """
-    enter = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', small_cgroup]
-    cause = python(2, source, prefix=enter).finish(128 + signal.SIGKILL).summary["root_cause"]
+    cause = (
+        python(2, source, prefix=small_cgroup).finish(128 + signal.SIGKILL).summary["root_cause"]
+    )
     assert (cause["rank"], cause["kind"]) == (1, "out_of_memory")
 
 
