@@ -109,7 +109,7 @@ def test_the_schema_judges_configs_as_dtrain_does(start, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("typed", "offered"), [("st", "status stop store"), ("launch --max-r", "--max-restarts")]
+    ("typed", "offered"), [("st", "status stacks stop store"), ("launch --max-r", "--max-restarts")]
 )
 def test_bash_completes(start, typed, offered):
     script = f"""source <({DTRAIN} completion bash); COMP_WORDS=(dtrain {typed})

@@ -16,11 +16,6 @@ TENSORBOARD = ROOT / ".cache" / "tensorboard" / "bin" / "python"
 HOSTILE = "<img src=x onerror=alert(1)>\"'&"
 
 
-@pytest.fixture
-def status(start):
-    return lambda run: json.loads(start(DTRAIN, "status", "--json", run).finish().stdout)
-
-
 def test_a_detached_job_is_watched_stopped_and_resumed(start, status, tmp_path):
     job = start(DTRAIN, "launch", "--detach", "--nproc-per-node=2", "--max-restarts=1", *ENDLESS)
     assert job.process.wait() == 0
