@@ -1,5 +1,6 @@
 """One launcher for many hosts, with a stand-in for ssh that runs each agent on this machine."""
 
+import re
 import signal
 import subprocess
 
@@ -58,7 +59,8 @@ def test_file_order_decides_ranks_and_slots_index_the_visible_devices(on_hosts, 
     assert job.stderr == ""
 
 
-def test_arguments_and_variables_travel_as_data(on_hosts):
+@pytest.mark.parametrize(("flags", "probe"), [(["--no-probe"], ""), ([], r"/proc/\d+/fd/\d+:")])
+def test_arguments_and_variables_travel_as_data(on_hosts, flags, probe):
     nasty = "a b'; touch gone; $(id) \"\n*"
     passed = {
         "NCCL_DEBUG": nasty,
@@ -68,8 +70,9 @@ def test_arguments_and_variables_travel_as_data(on_hosts):
         "MINE": "m",
     }
     script = 'printf "%s|" "$0" "$NCCL_DEBUG" $TORCH_HOME $PYTHONPATH $UNRELATED $MINE $GIVEN'
-    job = on_hosts("a", "--env=MINE", "--env=GIVEN=g", *bash(script), nasty, env=passed).finish()
-    assert job.stdout == f"{nasty}|{nasty}|t|p|m|g|"
+    flags = [*flags, "--env=MINE", "--env=GIVEN=g"]
+    job = on_hosts("a", *flags, *bash(script), nasty, env=passed).finish()
+    assert re.fullmatch(re.escape(f"{nasty}|{nasty}|t|") + probe + re.escape("p|m|g|"), job.stdout)
 
 
 def test_all_unfit_hosts_are_reported_together_and_no_rank_starts(on_hosts):
@@ -101,6 +104,21 @@ def test_one_verdict_names_the_host(on_hosts):
         "a:2\nb:2", "--max-restarts=1", *bash("[ $RANK = 3 ] && exit 6; sleep 1000")
     ).finish(6)
     assert job.stderr.count("root cause: rank 3 on b") == job.stderr.count("restart 1 of 1") == 1
+
+
+def test_the_keyboard_and_stacks_reach_any_host(on_hosts, start, terminal, tmp_path):
+    (tmp_path / "ask.py").write_text(
+        "import os, time\n"
+        "print('hello', input('name? ')) if os.environ['RANK'] == '1' else print('up')\n"
+        "time.sleep(1000)"
+    )
+    job = on_hosts("a:1\nb:1", "ask.py", **terminal.popen_options())
+    terminal.wait_for("1]:name?")
+    terminal.type("Ada\n")
+    terminal.wait_for("hello Ada")
+    terminal.wait_for("0]:up")
+    stacks = start(DTRAIN, "stacks", job.run_dir).finish().stdout
+    assert stacks == f'ranks 0-1:\n  File "{tmp_path}/ask.py", line 3 in <module>\n'
 
 
 def test_stdin_and_user_signals_reach_remote_ranks(on_hosts):

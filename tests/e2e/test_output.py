@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import termios
 
 import psutil
@@ -111,6 +112,13 @@ def test_a_log_that_cannot_be_written_does_not_stop_the_job(launch):
     )
     assert job.process.stdout.read().endswith(b"\n100000\n")
     assert "the rest of this log is lost" in job.finish().stderr
+
+
+def test_python_runs_without_the_probe_where_files_must_be_tiny(launch):
+    flags = ["--max-restarts=1", "--no-python", sys.executable, "-c", "print(42)"]
+    job = launch(1, *flags, prefix=["prlimit", "--fsize=4096"]).finish()
+    assert job.stdout == "42\n"
+    assert "without the probe, since `ulimit -f`" in job.stderr
 
 
 @pytest.mark.parametrize(

@@ -136,15 +136,35 @@ def test_the_users_own_sitecustomize_still_runs(python, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
-@pytest.mark.parametrize("framework", ["ignite", "accelerate", "lightning"])
+@pytest.mark.parametrize("framework", ["ignite", "accelerate", "lightning", "transformers"])
 def test_unchanged_framework_programs_train(launch, framework, method):
     if importlib.util.find_spec(framework) is None:
         pytest.skip(f"needs {framework}: scripts/test-frameworks runs this")
-    job = launch(2, "--start-method", method, PROGRAMS / f"with_{framework}.py").finish()
-    assert "spawning the ranks" not in job.stderr
+    preload = ["--preload=pyarrow,transformers.trainer"] * (
+        (framework, method) == ("transformers", "fork")
+    )
+    job = launch(
+        2, "--start-method", method, *preload, "--max-restarts=1", PROGRAMS / f"with_{framework}.py"
+    ).finish()
+    assert "dtrain:" not in job.stderr
+    assert job.summary["goodput"] > 0
     results = sorted(
         line.split()[1:] for line in job.stdout.splitlines() if line.startswith("result")
     )
     assert [(rank, size) for rank, size, _ in results] == [("0", "2"), ("1", "2")]
     assert results[0][2] == results[1][2]
     assert float(results[0][2]) == pytest.approx(3, abs=0.05)
+
+
+def test_unchanged_framework_programs_restart_from_a_standby(launch, tmp_path):
+    if importlib.util.find_spec("transformers") is None:
+        pytest.skip("needs transformers: scripts/test-frameworks runs this")
+    stepping = tmp_path / "pid"
+    job = launch(2, "--max-restarts=1", PROGRAMS / "with_transformers.py", stepping)
+    standby = job.wait_for(
+        lambda: [e["pid"] for e in job.events("standby_ready") if e["rank"] == 1], "a standby"
+    )[0]
+    job.wait_for(stepping.exists, "a step")
+    job.kill_rank(0)
+    job.wait_for(lambda: stepping.read_text() == f"{standby}\n", "a step of the standby")
+    assert job.stderr.count("dtrain:") == 1
