@@ -57,6 +57,13 @@ create_environment() {
     die "${conda##*/} could not install ${*:2}"
 }
 
+# These are too heavy for .deps/, so pip installs them into a virtual environment on top of it.
+frameworks=$root/.cache/frameworks
+install_frameworks() {
+  "$deps/bin/python" -m venv --system-site-packages "$frameworks"
+  "$frameworks/bin/python" -m pip install --quiet accelerate lightning pyarrow transformers >&2
+}
+
 # Builds targets with Clang's sanitizers and without LibTorch, into $sanitized.
 sanitized=$root/build-sanitized
 build_sanitized() {
