@@ -12,12 +12,14 @@ from benchmarks import (
     chart,
     checkpoints,
     launch,
+    probe,
     recovery,
     rendezvous,
     restart,
     scaling,
     step,
     store,
+    verdicts,
 )
 from benchmarks.measure import Row
 
@@ -29,6 +31,8 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Row]]] = {
     "all-reduce": step.run_all_reduce,
     "fashion": step.run_fashion,
     "restart": restart.run,
+    "probe": probe.run,
+    "verdicts": verdicts.run,
     "recovery": recovery.run,
     "checkpoints": checkpoints.run,
     "stalls": checkpoints.run_stalls,

@@ -23,6 +23,7 @@ class Kind(enum.Enum):
     BESIDE_PYTORCH = "how many times better than PyTorch or torchrun"
     BESIDE_OURSELVES = "how many times better than another way of running dtrain"
     COST = "the cost as a multiple of the other figure"
+    SCORE = "a count, of which more is better, as a multiple of the other"
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Row:
     @property
     def ratio(self) -> float:
         ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
-        return ours / theirs if self.kind is Kind.COST else theirs / ours
+        return ours / theirs if self.kind in (Kind.COST, Kind.SCORE) else theirs / ours
 
     @property
     def meets_target(self) -> bool:
@@ -48,6 +49,8 @@ class Row:
         return self.ratio <= self.target if self.kind is Kind.COST else self.ratio >= self.target
 
     def _cell(self, values: list[float]) -> str:
+        if self.kind is Kind.SCORE:
+            return f"{values[0]} {self.unit}"
         digits = 2 if min(values) < 10 else 1 if min(values) < 100 else 0
         low, middle, high = (
             f"{v:.{digits}f}" for v in (min(values), statistics.median(values), max(values))

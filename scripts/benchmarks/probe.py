@@ -1,0 +1,67 @@
+"""What the probe costs an unchanged Python program."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.measure import DTRAIN, ENVIRONMENT, Kind, Row, interleave
+
+STEPS = str(Path(__file__).with_name("probed_steps.py"))
+MOST_MILLISECONDS_TO_START = 20
+# The parts of the probe that load with PyTorch, whose own import varies by more than they take.
+WITH_PYTORCH = """
+import time
+from _dtrain import imports
+watch = imports._waiting["torch"]
+def timed(torch):
+    start = time.perf_counter()
+    watch(torch)
+    print(1000 * (time.perf_counter() - start))
+imports.after("torch", timed)
+import torch
+"""
+
+
+def launch(*arguments: str) -> str:
+    return subprocess.check_output([*DTRAIN, *arguments], env=ENVIRONMENT, text=True)
+
+
+def milliseconds_to_start(*flags: str) -> float:
+    times = []
+    for _ in range(30):
+        start = time.perf_counter()
+        launch("--max-restarts=1", *flags, "--no-python", sys.executable, "-c", "import os")
+        times.append(time.perf_counter() - start)
+    return 1000 * statistics.median(times)
+
+
+def run(rounds: int) -> Iterator[Row]:
+    (pairs,) = interleave(
+        rounds, lambda: launch("--nproc-per-node=2", STEPS).split(), warm_up=False
+    )
+    probed, plain = ([float(pair[side]) for pair in pairs] for side in (0, 1))
+    yield Row(
+        "Python DDP step with the probe, beside what is not the probe's",
+        "ms",
+        1.01,
+        probed,
+        plain,
+        kind=Kind.COST,
+    )
+
+    with_probe, without, with_pytorch = interleave(
+        rounds,
+        milliseconds_to_start,
+        lambda: milliseconds_to_start("--no-probe"),
+        lambda: float(
+            launch("--max-restarts=1", "--no-python", sys.executable, "-c", WITH_PYTORCH)
+        ),
+    )
+    added = [a - b + c for a, b, c in zip(with_probe, without, with_pytorch)]
+    work = "Time that the probe adds to a PyTorch script's start, beside its budget"
+    yield Row(work, "ms", 1, added, [MOST_MILLISECONDS_TO_START], kind=Kind.COST)
