@@ -43,8 +43,9 @@ Watchdog::Finding Watchdog::look(const History& history, const std::vector<int>&
 
   const Duration allowed = policy_.learns && is_busy ? kTimesAsLongIfBusy * patience() : patience();
   if (policy_.ends_attempt && idle >= allowed) return Finding::kHung;
-  return policy_.learns && is_training && idle >= allowed / 2 ? Finding::kStalled
-                                                              : Finding::kMoving;
+  // Telling of a stall does no harm, so a rank in an endless loop is named long before that.
+  const Duration untold = is_busy ? patience() : patience() / 2;
+  return policy_.learns && is_training && idle >= untold ? Finding::kStalled : Finding::kMoving;
 }
 
 std::optional<Duration> Watchdog::until_next_look() const {

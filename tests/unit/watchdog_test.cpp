@@ -37,8 +37,9 @@ TEST(Watchdog, LearnsNothingFromADebugger) {
 
 TEST(Watchdog, ARankThatComputesGetsLongerButNotOneThatSpinsInACollective) {
   Watchdog watchdog({.timeout = 60s, .learns = true});
-  RankProgress busy{.idle_seconds = 299, .is_busy = true};
-  EXPECT_EQ(look(watchdog, busy), Finding::kMoving);
+  EXPECT_EQ(look(watchdog, {.idle_seconds = 59, .is_busy = true}), Finding::kMoving);
+  RankProgress busy{.idle_seconds = 599, .is_busy = true};
+  EXPECT_EQ(look(watchdog, busy), Finding::kStalled);
   EXPECT_EQ(watchdog.depth_of_next_look(), Depth::kCollectives);
   busy.collectives = CollectiveLog{{{.calls = {{.number = 1}}}}};
   EXPECT_EQ(look(watchdog, busy), Finding::kHung);
