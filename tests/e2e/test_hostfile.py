@@ -3,6 +3,7 @@
 import re
 import signal
 import subprocess
+import sys
 
 import pytest
 from harness import DTRAIN, SMOKE, wait_until
@@ -73,6 +74,17 @@ def test_arguments_and_variables_travel_as_data(on_hosts, flags, probe):
     flags = [*flags, "--env=MINE", "--env=GIVEN=g"]
     job = on_hosts("a", *flags, *bash(script), nasty, env=passed).finish()
     assert re.fullmatch(re.escape(f"{nasty}|{nasty}|t|") + probe + re.escape("p|m|g|"), job.stdout)
+
+
+def test_rank_0_hosts_the_store_on_the_first_host_if_the_user_says_so(on_hosts, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import os, torch.distributed as dist\n"
+        "dist.init_process_group('gloo'); dist.barrier()\n"
+        "print(os.environ['TORCHELASTIC_USE_AGENT_STORE'])"
+    )
+    asked = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    job = on_hosts("a\nb", "--no-python", sys.executable, "train.py", env=asked)
+    assert job.finish().stdout == "False\n" * 2
 
 
 def test_all_unfit_hosts_are_reported_together_and_no_rank_starts(on_hosts):

@@ -1,5 +1,6 @@
 """Hangs that are found by steps and collectives, and pauses that are none."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -129,6 +130,21 @@ def test_time_in_a_debugger_is_no_hang(python):
         job.process.wait(4)
     job.process.communicate(b"c\n")
     job.finish(HANG)
+
+
+def test_time_stopped_in_a_native_debugger_is_no_hang(python):
+    attach, detach = 16, 17
+    job = python(1, "import time\nwhile True: print('up'); time.sleep(0.1)", "--hang-timeout=1.5")
+    job.wait_for_output("up")
+    pid = job.pid_of(0)
+    ptrace = ctypes.CDLL(None).ptrace
+    assert ptrace(attach, pid, None, None) == 0
+    os.waitpid(pid, 0)
+    with pytest.raises(subprocess.TimeoutExpired):
+        job.process.wait(4)
+    assert ptrace(detach, pid, None, None) == 0
+    job.wait_for_output("up", job.stdout.count("up") + 5)
+    assert job.stderr == ""
 
 
 def test_stacks_come_from_behind_a_shell_script_and_from_a_rank_that_holds_the_gil(
