@@ -123,9 +123,9 @@ struct RankProgress {
   double taken_at = 0;  ///< Seconds on its node's steady clock.
   double seconds_on_its_own = 0;
   std::int64_t memory_bytes = 0;  ///< From Depth::kCollectives on.
-  bool is_training = false;  ///< It has shown a step, a phase or a collective.
-  bool is_busy = false;      ///< While idle, it has been computing or moving data.
-  bool is_attended = false;  ///< It waits for a person, at a prompt or in a debugger.
+  bool is_training = false;       ///< It has shown a step, a phase or a collective.
+  bool is_busy = false;           ///< While idle, it has been computing or moving data.
+  bool is_attended = false;       ///< It waits for a person, at a prompt or in a debugger.
   std::optional<std::int64_t> standby_bytes;
   /// Over the attempt, for steps that are too slow to be counted between two looks.
   std::optional<double> steps_per_second;
