@@ -109,6 +109,7 @@ int run_profile(const std::vector<std::string>& arguments) {
     if (!problem.empty()) ranks_by_problem[problem].push_back(rank);
   }
   std::vector<std::string> lines;
+  lines.reserve(ranks_by_problem.size());
   for (const auto& [problem, ranks] : ranks_by_problem)
     lines.push_back(strf("no profile of {}: {}", describe_ranks(ranks), problem));
   if (!lines.empty()) throw std::runtime_error(join(lines, "\n"));
