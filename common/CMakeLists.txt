@@ -26,3 +26,4 @@ target_include_directories(dtrain_common PUBLIC $<BUILD_INTERFACE:${CMAKE_CURREN
 target_link_libraries(dtrain_common
   PUBLIC $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> PRIVATE $<BUILD_INTERFACE:Boost::headers> yaml-cpp::yaml-cpp)
 dtrain_optimise_for_size(dtrain_common dtrain/text.cpp)
+dtrain_compile_by_folder(dtrain_common)

@@ -124,3 +124,7 @@ target_link_options(dtrain PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-
 dtrain_optimise_for_size(dtrain_policy output/canvas.cpp output/line_merger.cpp)
 dtrain_optimise_for_size(dtrain_launcher output/console.cpp output/rank_output.cpp output/rank_stream.cpp output/sink.cpp)
 dtrain_optimise_for_size(dtrain)
+
+foreach(target IN ITEMS dtrain_policy dtrain_launcher dtrain)
+  dtrain_compile_by_folder(${target})
+endforeach()

@@ -25,3 +25,4 @@ target_include_directories(dtrain_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOU
 target_link_libraries(dtrain_runtime PUBLIC dtrain_common $<BUILD_INTERFACE:Boost::headers> Threads::Threads PRIVATE ZLIB::ZLIB)
 dtrain_optimise_for_size(dtrain_runtime)
 set_property(SOURCE snapshot/finite.cpp APPEND PROPERTY COMPILE_OPTIONS -O3)  # vectorises its loop
+dtrain_compile_by_folder(dtrain_runtime)

@@ -36,6 +36,7 @@ target_link_libraries(unit-tests PRIVATE dtrain_policy dtrain_store GTest::gmock
 target_compile_definitions(unit-tests PRIVATE DTRAIN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(unit-tests PRIVATE ${unoptimised})
 target_precompile_headers(unit-tests PRIVATE <gmock/gmock.h> <format> <filesystem> <random>)
+set_target_properties(unit-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
 add_test(NAME unit COMMAND unit-tests --gtest_brief=1)
 
 dtrain_executable(store-load ${PROJECT_SOURCE_DIR}/scripts/benchmarks/store_load.cpp)

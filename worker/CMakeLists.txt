@@ -19,13 +19,9 @@ target_link_libraries(dtrain_train PUBLIC dtrain_formats LibTorch::LibTorch PRIV
 target_link_options(dtrain_train INTERFACE LINKER:--undefined=dtrain_fork_mark)
 target_precompile_headers(dtrain_train PRIVATE precompiled.h)
 
-# Even with that header, a file that uses LibTorch takes ten seconds before its first line. So each
-# folder is compiled as one.
-set_target_properties(dtrain_train PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 function(dtrain_add_folder folder)
   list(TRANSFORM ARGN REPLACE .+ dtrain/${folder}/\\0.cpp)
   target_sources(dtrain_train PRIVATE ${ARGN})
-  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${folder})
 endfunction()
 
 dtrain_add_folder(checkpoint checkpointer loss_watch safetensors saved_state share state_dict storage training_state)
@@ -37,6 +33,7 @@ dtrain_add_folder(nn batch_norm momentum_teacher norm_passes self_distillation s
 dtrain_add_folder(optim mixed_precision optimizer schedule state zero)
 dtrain_add_folder(runtime crash_handler fork liveness rank_main stop_signals threads)
 dtrain_add_folder(train data_guard folds learner objective progress reporter settings torchscript_source trainer)
+dtrain_compile_by_folder(dtrain_train)
 
 # Inner loops. Without contraction, every instruction set rounds alike.
 set(kernels dtrain/nn/norm_kernels.cpp dtrain/shared_memory/algorithms.cpp dtrain/shared_memory/reduce.cpp dtrain/shared_memory/segment.cpp)
