@@ -39,13 +39,15 @@ dtrain_library(dtrain_policy
   supervisor/watchdog.cpp)
 target_link_libraries(dtrain_policy PUBLIC dtrain_runtime)
 
+find_package(Python 3.9 COMPONENTS Interpreter QUIET)
 file(GLOB_RECURSE python_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/python python/*.py)
 set(python_archive ${CMAKE_CURRENT_BINARY_DIR}/python_archive.inc)
 list(JOIN python_files "," joined)
 list(TRANSFORM python_files PREPEND python/)
-add_custom_command(OUTPUT ${python_archive} DEPENDS ${python_files} VERBATIM
+add_custom_command(OUTPUT ${python_archive} VERBATIM
+  DEPENDS ${python_files} ${PROJECT_SOURCE_DIR}/cmake/EmbedArchive.cmake
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/python
-  COMMAND ${CMAKE_COMMAND} -DFILES=${joined} -DOUTPUT=${python_archive}
+  COMMAND ${CMAKE_COMMAND} -DFILES=${joined} -DPYTHON=$<$<BOOL:${Python_FOUND}>:${Python_EXECUTABLE}> -DOUTPUT=${python_archive}
           -P ${PROJECT_SOURCE_DIR}/cmake/EmbedArchive.cmake)
 
 # The drivers around it, which own sockets, timers, signals and processes.

@@ -1,7 +1,7 @@
 """What the launcher puts into a Python rank: the probe, the standby and the fork template.
 
-Every start of Python compiles what it loads of this, so parts are loaded only when they are needed,
-and those that always are import little. Nothing here imports PyTorch before the program does.
+A Python of another version than the build's compiles this at every start. So parts are loaded only
+when needed, and import little. Nothing here imports PyTorch before the program does.
 """
 
 from __future__ import annotations
