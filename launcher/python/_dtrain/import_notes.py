@@ -114,6 +114,8 @@ class Observer:
         """`repeated` are the notes that this process followed as a standby."""
         self._thread = _thread.get_ident()
         self._loading: list[tuple[str, Surroundings | None]] = []
+        # The installed packages that are loading, each with its outermost module that is.
+        self.open_packages: dict[str, str] = {}
         self._variables = dict(os.environ)
         self._set_by_program: set[str] = set()
         self._main_file: str | None = None
@@ -138,16 +140,18 @@ class Observer:
     def end(self, name: str) -> None:
         if _thread.get_ident() == self._thread and not self._is_noting:
             self._is_noting = True
+            if self.open_packages.get(name.partition(".")[0]) == name:
+                del self.open_packages[name.partition(".")[0]]
             with harmless:
                 self._note(name, self._loading.pop()[1])
             self._is_noting = False
 
     def _is_inside_a_package(self) -> bool:
-        for name, _ in self._loading:
+        for name, _ in self._loading[-1:]:
             file = file_of(name)
             if file is not None and not is_users_own(name, file):
-                return True
-        return False
+                self.open_packages.setdefault(name.partition(".")[0], name)
+        return bool(self.open_packages)
 
     def _note(self, name: str, before: Surroundings | None) -> None:
         file = file_of(name)

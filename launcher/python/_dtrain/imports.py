@@ -34,7 +34,9 @@ def install() -> None:
     original = machinery._find_and_load_unlocked
 
     def load(name: str, *arguments: object, **options: object) -> object:
-        watching = observer
+        # Most imports are of a package's own parts, which need no note.
+        is_noted = observer is not None and name.partition(".")[0] not in observer.open_packages
+        watching = observer if is_noted else None
         if watching is not None:
             watching.begin(name)
         try:
