@@ -13,18 +13,25 @@ from benchmarks.measure import DTRAIN, ENVIRONMENT, Kind, Row, interleave
 
 STEPS = str(Path(__file__).with_name("probed_steps.py"))
 MOST_MILLISECONDS_TO_START = 20
-# The parts of the probe that load with PyTorch, whose own import varies by more than they take.
+# What the probe does while PyTorch loads, whose own import varies by more than that takes.
 WITH_PYTORCH = """
 import time
 from _dtrain import imports
-watch = imports._waiting["torch"]
-def timed(torch):
-    start = time.perf_counter()
-    watch(torch)
-    print(1000 * (time.perf_counter() - start))
-imports.after("torch", timed)
+seconds = []
+def timed(part):
+    def call(argument):
+        start = time.perf_counter()
+        part(argument)
+        seconds.append(time.perf_counter() - start)
+    return call
+observer = imports.observer
+observer.begin, observer.end = timed(observer.begin), timed(observer.end)
+imports.after("torch", timed(imports._waiting["torch"]))
 import torch
+print(1000 * sum(seconds))
 """
+# Of the standard library, the probe starts with these, which PyTorch would load in any case.
+WITHOUT_PYTORCH = "import _socket, threading, zlib"
 
 
 def launch(*arguments: str) -> str:
@@ -35,7 +42,7 @@ def milliseconds_to_start(*flags: str) -> float:
     times = []
     for _ in range(30):
         start = time.perf_counter()
-        launch("--max-restarts=1", *flags, "--no-python", sys.executable, "-c", "import os")
+        launch("--max-restarts=1", *flags, "--no-python", sys.executable, "-c", WITHOUT_PYTORCH)
         times.append(time.perf_counter() - start)
     return 1000 * statistics.median(times)
 
