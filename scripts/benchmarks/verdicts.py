@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,8 +29,9 @@ START_METHODS: list[tuple[list[str], dict[str, str]]] = [
     (["--no-python", "sh", "-c", f'"$PYTHON_EXEC" "{SCRIPT}" "$0"; exit $?'], {}),
 ]
 FAULTS_PER_METHOD = 50
-# torchrun never ends a job whose rank lingers. Its other failures take well under half of this.
-SECONDS_FOR_TORCHRUN = 40
+# torchrun never ends a job whose rank lingers, so it gets this long from the line before the fault.
+SECONDS_FOR_TORCHRUN = 20
+BEFORE_THE_FAULT = "going on with a smaller batch"
 
 
 def score_ours(faults: list[Any], method: tuple[list[str], dict[str, str]]) -> int:
@@ -52,18 +54,20 @@ def score_ours(faults: list[Any], method: tuple[list[str], dict[str, str]]) -> i
 
 def judge_torchrun(fault: Any) -> tuple[bool, bool]:
     """Whether it has the rank right, and the error too. The script uses `@record` for it."""
-    command = [
-        *NO_CORE_FILES,
-        "timeout",
-        str(SECONDS_FOR_TORCHRUN),
-        *TORCHRUN,
-        "--standalone",
-        RANKS,
-        SCRIPT,
-        str(fault),
-    ]
-    job = subprocess.run(command, env={**THEIR_BEST, "RECORD": "1"}, capture_output=True, text=True)
-    verdict = job.stderr.partition("Root Cause (first observed failure)")[2]
+    with subprocess.Popen(
+        [*NO_CORE_FILES, *TORCHRUN, "--standalone", RANKS, SCRIPT, str(fault)],
+        env={**THEIR_BEST, "RECORD": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as job:
+        assert job.stdout is not None
+        if not any(BEFORE_THE_FAULT in line for line in job.stdout):
+            raise RuntimeError(f"under torchrun, the script did not get as far as {fault}")
+        deadline = threading.Timer(SECONDS_FOR_TORCHRUN, job.terminate)
+        deadline.start()
+        verdict = job.stdout.read().partition("Root Cause (first observed failure)")[2]
+        deadline.cancel()
     rank = re.search(r"rank +: (\d+)", verdict)
     if rank is None:
         return False, False
@@ -74,26 +78,13 @@ def run(_rounds: int) -> Iterator[Row]:
     """One round: the faults are many, and it counts rather than times."""
     plans = [fault_matrix.draw(FAULTS_PER_METHOD, seed) for seed in range(len(START_METHODS))]
     faults = [fault for plan in plans for fault in plan]
+
+    def row(work: str, target: float | None, theirs: int) -> Row:
+        return Row(work, f"of {len(faults)}", target, [ours], [theirs], kind=Kind.SCORE)
+
     with ThreadPoolExecutor(len(START_METHODS)) as pool:
         ours = sum(pool.map(score_ours, plans, START_METHODS))
+        yield row("Verdicts with the right rank and error, beside all", 1, len(faults))
         ranks, both = map(sum, zip(*pool.map(judge_torchrun, faults)))
-    of_all = f"of {len(faults)}"
-    yield Row(
-        "Verdicts with the right rank and error, beside all",
-        of_all,
-        1,
-        [ours],
-        [len(faults)],
-        kind=Kind.SCORE,
-    )
-    yield Row(
-        "The same, beside torchrun with `@record`", of_all, None, [ours], [both], kind=Kind.SCORE
-    )
-    yield Row(
-        "The same, beside torchrun's right ranks alone",
-        of_all,
-        None,
-        [ours],
-        [ranks],
-        kind=Kind.SCORE,
-    )
+    yield row("The same, beside torchrun with `@record`", None, both)
+    yield row("The same, beside torchrun's right ranks alone", None, ranks)
