@@ -76,7 +76,11 @@ RankEnd LocalRank::with_evidence(RankEnd end) {
   end.error_file = try_read_file(plan_.error_file(), kMaxEvidenceBytes)
                        .value_or(ending.error ? ending.error->to_json() : error_);
   if (!probes_.was_present()) return end;
-  end.probed = {ending.exit_message, output_.tail(Stream::kOut), {}, ending.collectives};
+  end.probed = {ending.exit_message,
+                output_.tail(Stream::kOut),
+                {},
+                ending.collectives,
+                probes_.ending().has_value()};
   const Time last_step(std::chrono::nanoseconds(progress_.last_step_ended.load()));
   for (const Stream stream : kStreams)
     end.probed->stepped_after_output[stream] = output_.last_write(stream) < last_step;

@@ -1,6 +1,7 @@
 #include "launcher/supervisor/diagnosis.h"
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <map>
 
@@ -75,21 +76,37 @@ std::optional<CollectiveLog> read_nccl_timeout(const std::string& text) {
   return CollectiveLog{{{word_after("PG GUID ", group), "nccl", {}, {call}}}};
 }
 
+/// The signal that ended the program. Behind a shell, a status of 128 plus the signal tells of it.
+int deadly_signal(const RankEnd& end) {
+  constexpr std::array kUnhandled{SIGKILL, SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT};
+  const bool is_relayed = std::ranges::find(kUnhandled, end.exit_code - 128) != kUnhandled.end();
+  return is_relayed ? end.exit_code - 128 : end.signal;
+}
+
+std::string how_it_ended(const RankEnd& end) {
+  if (end.signal != 0) return "was killed by " + signal_name(end.signal);
+  const int signal = deadly_signal(end);
+  return strf("exited with status {}{}", end.exit_code,
+              signal != 0 ? strf(" (128 + {})", signal_name(signal)) : "");
+}
+
 /// The traceback that a rank printed, if that is what it ended of.
 std::optional<Finding> find_printed_exception(const RankEnd& end, const Lines& lines) {
   constexpr std::size_t kMostLinesAfter = 6;
-  if (end.signal != 0 && end.signal != SIGABRT) return std::nullopt;
+  const int signal = deadly_signal(end);
+  if (signal != 0 && signal != SIGABRT) return std::nullopt;
   std::optional<Finding> finding = find_exception(lines);
   if (!end.probed) {
     // Python ends with 1 after an exception, or aborts on the way out. After any other end, a
     // traceback further up is one that the program had dealt with.
-    const bool may_have_raised = end.exit_code == 1 || end.signal == SIGABRT;
+    const bool may_have_raised = end.exit_code == 1 || signal == SIGABRT;
     return finding && (may_have_raised || finding->lines_after == 0) ? finding : std::nullopt;
   }
-  if (!end.probed->exit_message.empty()) return std::nullopt;
+  if (!end.probed->exit_message.empty() || (signal != 0 && !end.probed->has_failed))
+    return std::nullopt;
   for (const Stream stream : {Stream::kErr, Stream::kOut}) {
     if (stream == Stream::kOut) finding = find_exception(readable_lines(end.probed->stdout_tail));
-    const bool may_trail = end.status() == 1 || end.signal == SIGABRT;
+    const bool may_trail = end.status() == 1 || signal == SIGABRT;
     if (finding && finding->lines_after <= (may_trail ? kMostLinesAfter : 0) &&
         !end.probed->stepped_after_output[stream])
       return finding;
@@ -103,7 +120,7 @@ Finding find_last_words(const RankEnd& end, const Lines& lines) {
   if (!end.probed->exit_message.empty())
     return from_last_words(readable_lines(end.probed->exit_message));
   if (!lines.empty() && !end.probed->stepped_after_output.err) return from_last_words(lines);
-  const bool spoke_last = end.signal == 0 && !end.probed->stepped_after_output.out;
+  const bool spoke_last = deadly_signal(end) == 0 && !end.probed->stepped_after_output.out;
   Finding finding =
       from_last_words(spoke_last ? last_of(readable_lines(end.probed->stdout_tail), 3) : Lines{});
   if (finding.quote.empty()) finding.quote = last_of(lines, 3);
@@ -119,12 +136,12 @@ Diagnosis diagnose(const RankEnd& end) {
             .permanent = true};
   }
   Diagnosis result{.kind = end.signal != 0 ? FailureKind::kSignal : FailureKind::kExit,
-                   .how = end.signal != 0 ? "was killed by " + signal_name(end.signal)
-                                          : strf("exited with status {}", end.exit_code)};
-  const Lines lines = readable_lines(end.stderr_tail);
+                   .how = how_it_ended(end)};
+  const int signal = deadly_signal(end);
+  Lines lines = readable_lines(end.stderr_tail);
   const auto record = RecordedError::parse(end.error_file);
   std::optional<Finding> finding;
-  if (!record && end.status() == 128 + SIGABRT) finding = find_uncaught_in_cpp(lines);
+  if (!record && signal == SIGABRT) finding = find_uncaught_in_cpp(lines);
   if (finding) {
     add_crash(*finding, lines);
     result.collectives = read_nccl_timeout(end.stderr_tail);
@@ -134,9 +151,12 @@ Diagnosis diagnose(const RankEnd& end) {
     if (contains(finding->message, kWorkerDied)) add_crash(*finding, lines);
     if (end.probed) result.collectives = end.probed->collectives;
   } else if (end.status() > 128) {
+    // The probe would have reported an exception that was not handled.
+    if (const auto handled = find_exception(lines); handled && end.probed)
+      lines = last_of(lines, handled->lines_after);
     finding = find_crash(lines);
   }
-  const bool was_cut_down = !finding && end.signal != 0 && end.signal != SIGABRT;
+  const bool was_cut_down = !finding && signal != 0 && signal != SIGABRT;
   const Finding found = finding ? *finding : find_last_words(end, lines);
   result.quote = found.quote;
   if (!was_cut_down) result.message = found.message;
@@ -152,7 +172,7 @@ Diagnosis diagnose(const RankEnd& end) {
   }
 
   // What a rank last wrote says nothing about a signal that came from outside.
-  const Lines origin = record || end.signal == 0 || end.signal == SIGABRT ? found.origin : Lines{};
+  const Lines origin = record || signal == 0 || signal == SIGABRT ? found.origin : Lines{};
   if (end.killed_for_memory || any_line(origin, says_memory_ran_out)) {
     result.kind = FailureKind::kOutOfMemory;
     result.how = "ran out of memory and " + result.how;

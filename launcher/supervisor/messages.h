@@ -178,6 +178,7 @@ struct RankEnd {
     std::string stdout_tail;
     PerStream<bool> stepped_after_output;
     std::optional<CollectiveLog> collectives;
+    bool has_failed = false;  ///< The program had ended with an error before its process did.
   };
   std::optional<Probed> probed;
 

@@ -46,6 +46,16 @@ def test_a_handled_traceback_is_not_taken_for_the_end(python, ending, status, ki
     assert (cause["kind"], detail in cause["detail"]) == (kind, True), cause
 
 
+@pytest.mark.parametrize("wrapper", ["exec %s", "%s; exit $?"])
+@pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT])
+def test_a_handled_traceback_does_not_explain_a_signal(shell, tmp_path, wrapper, death):
+    (tmp_path / "dies.py").write_text(f"{HANDLED}os.kill(os.getpid(), {death.value})")
+    job = shell(1, "ulimit -c 0; " + wrapper % f"$PYTHON_EXEC {tmp_path}/dies.py")
+    detail = job.finish(128 + death).summary["root_cause"]["detail"]
+    assert death.name in detail
+    assert "memory" not in detail.lower()
+
+
 @pytest.mark.any_pytorch
 @pytest.mark.parametrize("ending", ["{}[7]", "raise SystemExit('KeyError: 7')"])
 def test_a_rank_that_lingers_is_restarted_even_if_it_ignores_sigterm(python, ending):
