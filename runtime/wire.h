@@ -117,7 +117,8 @@ class Reader {
 
   template <class Value>
   void read(std::optional<Value>& maybe) {
-    if (read_word() != 0) read(maybe.emplace());
+    // Clang refuses a bare emplace() for a nested struct whose members have defaults.
+    if (read_word() != 0) read(maybe.emplace(Value{}));
   }
 
   template <class... Kinds>
