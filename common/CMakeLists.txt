@@ -16,7 +16,10 @@ dtrain_library(dtrain_common
   dtrain/files.cpp
   dtrain/formats/array.cpp
   dtrain/formats/safetensors_header.cpp
+  dtrain/formats/tensorboard.cpp
   dtrain/json.cpp
+  dtrain/log/logger.cpp
+  dtrain/log/metrics_log.cpp
   dtrain/random_id.cpp
   dtrain/run_directory.cpp
   dtrain/signals.cpp

@@ -13,14 +13,18 @@ dtrain_library(dtrain_runtime
   descriptor_passing.cpp
   error_file.cpp
   fork_server.cpp
+  liveness.cpp
   progress.cpp
   rank_environment.cpp
   snapshot/client.cpp
   snapshot/finite.cpp
   snapshot/in_process.cpp
   snapshot/pacing.cpp
+  snapshot/share.cpp
   snapshot/slot_table.cpp
-  snapshot/store.cpp)
+  snapshot/storage.cpp
+  snapshot/store.cpp
+  stop_signals.cpp)
 target_include_directories(dtrain_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(dtrain_runtime PUBLIC dtrain_common $<BUILD_INTERFACE:Boost::headers> Threads::Threads PRIVATE ZLIB::ZLIB)
 dtrain_optimise_for_size(dtrain_runtime)

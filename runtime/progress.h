@@ -73,6 +73,9 @@ const char* describe(Phase phase);
 /// The slot that kProgressVariable names, mapped for good. Null if there is none.
 ProgressSlot* map_own_progress_slot();
 
+/// The memory that this rank shares with its agent, or a stand-in where there is none.
+ProgressSlot& own_slot();
+
 /// The agent's side: a slot for each rank of a node.
 class ProgressBoard {
  public:

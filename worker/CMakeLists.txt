@@ -1,10 +1,7 @@
-# The parts of the library that need no LibTorch: file formats and logs.
+# The parts of the library that need no LibTorch: file formats.
 dtrain_library(dtrain_formats
   dtrain/formats/array_files.cpp
-  dtrain/formats/image.cpp
-  dtrain/formats/tensorboard.cpp
-  dtrain/log/logger.cpp
-  dtrain/log/metrics_log.cpp)
+  dtrain/formats/image.cpp)
 target_include_directories(dtrain_formats PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_link_libraries(dtrain_formats
   PUBLIC dtrain_common PRIVATE $<BUILD_INTERFACE:Boost::headers> ZLIB::ZLIB PNG::PNG libjpeg-turbo::turbojpeg)
@@ -24,14 +21,14 @@ function(dtrain_add_folder folder)
   target_sources(dtrain_train PRIVATE ${ARGN})
 endfunction()
 
-dtrain_add_folder(checkpoint checkpointer loss_watch safetensors saved_state share state_dict storage training_state)
+dtrain_add_folder(checkpoint checkpointer loss_watch safetensors saved_state share state_dict training_state)
 dtrain_add_folder(data arrays cifar10 dataset fingerprint generated idx image_folder loader npy sampler transform)
 dtrain_add_folder(distributed backend collectives ddp gradient_reducer group shards shared_memory_backend shared_memory_setup)
 dtrain_add_folder(metrics evaluate metric)
 dtrain_add_folder(models layer_stack models resnet torchscript vit)
 dtrain_add_folder(nn batch_norm momentum_teacher norm_passes self_distillation sync_batch_norm)
 dtrain_add_folder(optim mixed_precision optimizer schedule state zero)
-dtrain_add_folder(runtime crash_handler fork liveness rank_main stop_signals threads)
+dtrain_add_folder(runtime crash_handler fork rank_main threads)
 dtrain_add_folder(train data_guard folds learner objective progress reporter settings torchscript_source trainer)
 dtrain_compile_by_folder(dtrain_train)
 

@@ -6,7 +6,9 @@
 
 #include <algorithm>
 
+#include "dtrain/error.h"
 #include "dtrain/text.h"
+#include "runtime/connection.h"
 
 namespace dtrain::runtime {
 namespace {
@@ -109,6 +111,22 @@ void CheckpointReader::read_blocks(const std::string& file, std::uint64_t first,
   for (std::size_t at = 0; at < content.size(); at += sums.block_bytes) {
     if (crc32_of(content.substr(at, sums.block_bytes)) != sums.blocks.at(first++))
       throw DamagedCheckpoint(printable(file) + " has been altered");
+  }
+}
+
+std::string name_of_checkpoint(const fs::path& path) {
+  return "the checkpoint " + in_quotes(shown_path(path));
+}
+
+void reading(const std::string& name, const std::function<void()>& read) {
+  try {
+    read();
+  } catch (const DamagedCheckpoint&) {
+    throw;
+  } catch (const ConnectionError& error) {
+    throw PeerError(strf("cannot read {} from the first node: {}", name, error.what()));
+  } catch (const std::runtime_error& error) {
+    throw InputError(strf("{} cannot be read: {}", name, error.what()));
   }
 }
 

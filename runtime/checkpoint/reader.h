@@ -63,4 +63,11 @@ class CheckpointReader {
   std::string cached_block_;
 };
 
+/// "the checkpoint 'run/checkpoints/step-00000100'".
+std::string name_of_checkpoint(const fs::path& path);
+
+/// Calls `read`, and turns any failure but DamagedCheckpoint into an InputError or a PeerError that
+/// calls the checkpoint `name`.
+void reading(const std::string& name, const std::function<void()>& read);
+
 }  // namespace dtrain::runtime

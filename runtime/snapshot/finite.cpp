@@ -1,5 +1,6 @@
 #include "runtime/snapshot/finite.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace dtrain::runtime {
@@ -34,6 +35,22 @@ bool is_finite(formats::Element element, std::string_view bytes) {
     default:
       return true;
   }
+}
+
+bool copy_if_finite(std::string_view from, std::span<char> to,
+                    std::optional<formats::Element> checked) {
+  if (!checked) {
+    std::ranges::copy(from, to.begin());
+    return true;
+  }
+  // Each part is checked while it is still in the cache.
+  constexpr std::size_t kPart = 128 << 10;
+  for (std::size_t at = 0; at < from.size(); at += kPart) {
+    const std::string_view part = from.substr(at, kPart);
+    std::memcpy(to.data() + at, part.data(), part.size());
+    if (!is_finite(*checked, part)) return false;
+  }
+  return true;
 }
 
 }  // namespace dtrain::runtime

@@ -8,7 +8,7 @@ from harness import ROOT
 PARTS = ["common", "runtime", "rendezvous", "launcher", "worker"]
 LAUNCHER = "plan supervisor process output network observe doctor remote agent job cli"
 WORKER = (
-    "formats log runtime shared_memory distributed optim checkpoint nn data metrics models train"
+    "formats runtime shared_memory distributed optim checkpoint nn data metrics models train"
 )
 FORWARDING = {ROOT / "worker/dtrain/distributed/auto.h"}
 

@@ -3,21 +3,42 @@
 #include <ATen/Context.h>
 
 #include "dtrain/checkpoint/loss_watch.h"
-#include "dtrain/checkpoint/step_timer.h"
-#include "dtrain/checkpoint/storage.h"
+#include "dtrain/checkpoint/saved_state.h"
+#include "dtrain/checkpoint/share.h"
 #include "dtrain/config/resume.h"
 #include "dtrain/run_directory.h"
 #include "dtrain/text.h"
 #include "runtime/rank_environment.h"
 #include "runtime/snapshot/pacing.h"
+#include "runtime/snapshot/storage.h"
+#include "runtime/step_timer.h"
 
 namespace dtrain {
+namespace detail {
+
+class GroupRanks final : public runtime::Ranks {
+ public:
+  explicit GroupRanks(Group group) : group_(std::move(group)) {}
+
+  int rank() const override { return group_.rank(); }
+  int size() const override { return group_.size(); }
+  std::vector<std::string> all_gather(const std::string& bytes) override {
+    return group_.all_gather(bytes);
+  }
+  std::string broadcast(const std::string& bytes) override { return group_.broadcast(bytes); }
+
+ private:
+  Group group_;
+};
+
+}  // namespace detail
 
 struct Checkpointer::Parts {
   runtime::Pacing pacing;
   detail::LossWatch losses;
-  detail::StepTimer timer;
-  std::optional<detail::CheckpointStorage> storage;
+  detail::GroupRanks ranks;
+  runtime::StepTimer timer;
+  std::optional<runtime::CheckpointStorage> storage;
   /// What the ranks agreed on at the end of this step, if they checked in.
   std::optional<runtime::Pacing::Decision> decision;
 };
@@ -32,7 +53,8 @@ Checkpointer::Checkpointer(CheckpointOptions options, Group group)
       group_(std::move(group)),
       parts_(new Parts{
           {{group_.rank() == 0, options_.every_steps, options_.every_seconds}, Clock::now()},
-          detail::LossWatch(group_)}) {
+          detail::LossWatch(group_),
+          detail::GroupRanks(group_)}) {
   if (options_.keep < 1) throw InputError("a Checkpointer must keep at least 1 checkpoint");
   if (!options_.folder.empty()) options_.folder = fs::absolute(options_.folder);
   if (!options_.tracks_default_generators) return;
@@ -43,9 +65,9 @@ Checkpointer::Checkpointer(CheckpointOptions options, Group group)
 Checkpointer::~Checkpointer() = default;
 
 // Opening it is a collective, which the constructor is not.
-detail::CheckpointStorage& Checkpointer::storage() {
+runtime::CheckpointStorage& Checkpointer::storage() {
   if (!parts_->storage)
-    parts_->storage.emplace(group_, options_.folder, options_.keep, options_.config);
+    parts_->storage.emplace(parts_->ranks, options_.folder, options_.keep, options_.config);
   return *parts_->storage;
 }
 
@@ -55,10 +77,11 @@ std::int64_t Checkpointer::restore() {
   report_phase(Phase::kStarting);
   // What the storage knows of the latest snapshot is from when it was opened.
   if (step_ > 0) parts_->storage.reset();
-  const auto restored = storage().restore([this](const auto& info, detail::SavedState& state) {
+  const auto restored = storage().restore([this](auto reader, const std::string& name) {
+    const runtime::CheckpointInfo info = reader.manifest().info;
     config::check_resumable(info.config, options_.config,
                             strf("the checkpoint of step {}", info.step));
-    load(group_, state, info.world_size);
+    load(group_, *detail::saved_state_in(std::move(reader), name), info.world_size);
   });
   if (restored) {
     step_ = restored->info.step;
@@ -119,10 +142,9 @@ std::vector<double> Checkpointer::check_in() {
 void Checkpointer::take_snapshot(bool is_for_disk, const std::optional<Score>& score) {
   report_phase(Phase::kSaving);
   const Clock::time_point began = Clock::now();
-  const runtime::CheckpointInfo info{step_, group_.size(), parts_->timer.total_seconds(), score};
   std::optional<std::string> non_finite;
   if (storage().is_enabled()) {
-    non_finite = storage().take_snapshot(held_tensors(group_.rank()), info, is_for_disk);
+    non_finite = copy_state(is_for_disk, score);
     detail::report_saving(Clock::now() - began);
   } else if (std::string name = find_non_finite_parameter();
              group_.all_reduce(name.size(), Reduction::kMax) > 0) {
@@ -132,6 +154,22 @@ void Checkpointer::take_snapshot(bool is_for_disk, const std::optional<Score>& s
   if (!is_for_disk) return;
   if (non_finite) refuse_parameter(*non_finite);
   last_saved_ = step_;
+}
+
+/// If a parameter is not finite on any rank, nothing is kept, and all ranks return something: its
+/// key where it is not, and else an empty string.
+std::optional<std::string> Checkpointer::copy_state(bool is_for_disk,
+                                                    const std::optional<Score>& score) {
+  enum Result { kCopied, kNoMemory, kNotFinite };
+  const detail::Share share(held_tensors(group_.rank()), storage().peers());
+  std::optional<std::string> non_finite = is_for_disk ? share.check_the_rest() : std::nullopt;
+  const auto places = storage().begin(share.pieces(), step_, is_for_disk);
+  if (places && !non_finite) non_finite = share.copy_to(*places);
+  const int own = places ? kCopied : kNoMemory;
+  const int worst = group_.all_reduce(non_finite ? kNotFinite : own, Reduction::kMax);
+  if (worst == kCopied)
+    storage().submit({step_, group_.size(), parts_->timer.total_seconds(), score}, is_for_disk);
+  return worst == kNotFinite ? std::optional(non_finite.value_or("")) : std::nullopt;
 }
 
 // The loss was still finite, but its gradient need not have been.

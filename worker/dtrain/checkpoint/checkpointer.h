@@ -12,7 +12,7 @@
 #include "dtrain/score.h"
 
 namespace dtrain {
-namespace detail {
+namespace runtime {
 class CheckpointStorage;
 }
 
@@ -96,9 +96,10 @@ class Checkpointer : public TrainingState {
   using Clock = std::chrono::steady_clock;
   struct Parts;
 
-  detail::CheckpointStorage& storage();
+  runtime::CheckpointStorage& storage();
   std::vector<double> check_in();
   void take_snapshot(bool is_for_disk, const std::optional<Score>& score);
+  std::optional<std::string> copy_state(bool is_for_disk, const std::optional<Score>& score);
   [[noreturn]] void refuse_parameter(const std::string& own_non_finite);
   void wait_for_disk();
 

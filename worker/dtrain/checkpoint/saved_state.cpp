@@ -11,7 +11,6 @@
 #include "dtrain/text.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/reader.h"
-#include "runtime/connection.h"
 
 namespace dtrain::detail {
 namespace {
@@ -61,11 +60,11 @@ class StateInFiles final : public SavedState {
     const at::ScalarType scalar = scalar_type_of(type.element);
     std::shared_ptr<char> mapped;
     if (runtime::count_bytes(type, all) >= kFewestMappedBytes)
-      reading([&] { mapped = reader_.map(key); });
+      runtime::reading(name_, [&] { mapped = reader_.map(key); });
     const at::Tensor flat = mapped ? at::from_blob(
                                          mapped.get(), all.shape, [mapped](void*) {}, scalar)
                                    : at::empty(all.shape, scalar);
-    if (!mapped) reading([&] { reader_.read(key, all, memory_of(flat)); });
+    if (!mapped) runtime::reading(name_, [&] { reader_.read(key, all, memory_of(flat)); });
     if (type.order.empty()) return flat.view(type.shape);
 
     runtime::Shape strides(type.shape.size());
@@ -82,26 +81,13 @@ class StateInFiles final : public SavedState {
       return SavedState::read(key, into);
     const at::Tensor flat =
         values.is_cpu() ? flat_view(values) : at::empty({values.numel()}, values.scalar_type());
-    reading([&] {
+    runtime::reading(name_, [&] {
       reader_.read(key, runtime::Region::range(into.first, flat.numel()), memory_of(flat));
     });
     if (!values.is_cpu()) flat_view(values).copy_(flat);
   }
 
  private:
-  template <class Read>
-  void reading(const Read& read) const {
-    try {
-      read();
-    } catch (const runtime::DamagedCheckpoint&) {
-      throw;
-    } catch (const runtime::ConnectionError& error) {
-      throw PeerError(strf("cannot read {} from the first node: {}", name_, error.what()));
-    } catch (const std::runtime_error& error) {
-      throw InputError(strf("{} cannot be read: {}", name_, error.what()));
-    }
-  }
-
   runtime::CheckpointReader reader_;
   std::string name_;
 };
@@ -133,7 +119,7 @@ std::unique_ptr<SavedState> saved_state_in(runtime::CheckpointReader reader, std
 }
 
 TensorMap load_from_checkpoint(const fs::path& checkpoint, const std::string& tracked) {
-  const std::string name = "the checkpoint " + in_quotes(shown_path(checkpoint));
+  const std::string name = runtime::name_of_checkpoint(checkpoint);
   try {
     StateInFiles state(
         {runtime::open_checkpoint(checkpoint), std::make_unique<runtime::LocalFiles>(checkpoint)},

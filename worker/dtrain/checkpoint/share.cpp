@@ -1,63 +1,33 @@
 #include "dtrain/checkpoint/share.h"
 
-#include <algorithm>
-#include <cstring>
-
 #include <ATen/ATen.h>
 
 #include "dtrain/checkpoint/safetensors.h"
 #include "dtrain/checkpoint/saved_state.h"
-#include "runtime/checkpoint/checksum.h"
 #include "runtime/snapshot/finite.h"
 
 namespace dtrain::detail {
-namespace {
 
-// A tensor is cut only if each peer gets this much. A smaller one goes whole to one of them.
-constexpr std::size_t kSmallestCut = 64 << 10;
-
-/// Returns whether what it copied is finite, or need not be.
-bool copy_bytes(std::string_view from, std::span<char> to,
-                std::optional<formats::Element> checked) {
-  if (!checked) {
-    std::ranges::copy(from, to.begin());
-    return true;
-  }
-  // Each part is checked while it is still in the cache.
-  constexpr std::size_t kPart = 128 << 10;
-  for (std::size_t at = 0; at < from.size(); at += kPart) {
-    const std::string_view part = from.substr(at, kPart);
-    std::memcpy(to.data() + at, part.data(), part.size());
-    if (!runtime::is_finite(*checked, part)) return false;
-  }
-  return true;
-}
-
-}  // namespace
-
-Share::Share(const std::vector<HeldTensor>& state, const Peers& peers) {
+Share::Share(const std::vector<HeldTensor>& state, const runtime::Peers& peers) {
   for (const auto& [key, part, holders, must_be_finite] : state) {
+    if (holders == HeldTensor::Holders::kFirstCounts && peers.index != 0) continue;
     const bool is_dense = part.values.is_non_overlapping_and_dense();
     const at::Tensor values = is_dense ? part.values : part.values.contiguous();
     Source source{key, flat_view(values.detach()), must_be_finite};
-    std::int64_t first = part.first;
+    runtime::Piece piece{key, stored_type_of(key, part.whole.defined() ? part.whole : values),
+                         runtime::Region::range(part.first, values.numel()),
+                         holders != HeldTensor::Holders::kThisRank && !peers.write_to_disk};
 
-    if (holders == HeldTensor::Holders::kAllAlike &&
-        values.nbytes() >= kSmallestCut * peers.count) {
-      first = values.numel() * peers.index / peers.count;
-      source.values =
-          source.values.slice(0, first, values.numel() * (peers.index + 1) / peers.count);
-    } else if (holders == HeldTensor::Holders::kAllAlike) {
-      if (std::cmp_not_equal(runtime::crc32_of(key) % peers.count, peers.index)) {
+    if (holders == HeldTensor::Holders::kAllAlike) {
+      std::optional<runtime::Piece> share = runtime::share_of(key, piece.type, peers);
+      if (!share) {
         if (must_be_finite) left_to_peers_.push_back(std::move(source));
         continue;
       }
-    } else if (holders == HeldTensor::Holders::kFirstCounts && peers.index != 0) {
-      continue;
+      piece = std::move(*share);
+      source.values = source.values.narrow(0, piece.region.offset[0], piece.region.shape[0]);
     }
-    pieces_.push_back({key, stored_type_of(key, part.whole.defined() ? part.whole : values),
-                       runtime::Region::range(first, source.values.numel()),
-                       holders != HeldTensor::Holders::kThisRank && !peers.write_to_disk});
+    pieces_.push_back(std::move(piece));
     sources_.push_back(std::move(source));
   }
 }
@@ -68,7 +38,7 @@ std::optional<std::string> Share::copy_to(const std::vector<std::span<char>>& pl
     const std::span<char> place = places[i];
     const auto checked = must_be_finite ? std::optional(pieces_[i].type.element) : std::nullopt;
     if (values.is_cpu()) {
-      if (!copy_bytes(view_of(values), place, checked)) return key;
+      if (!runtime::copy_if_finite(view_of(values), place, checked)) return key;
       continue;
     }
     at::from_blob(place.data(), values.sizes(), values.scalar_type()).copy_(values);

@@ -3,22 +3,14 @@
 #include <span>
 
 #include "dtrain/checkpoint/training_state.h"
-#include "runtime/checkpoint/rank_file.h"
+#include "runtime/snapshot/share.h"
 
 namespace dtrain::detail {
-
-/// The ranks among which replicated state is divided: those of one node, so that every node has all
-/// of it.
-struct Peers {
-  int index = 0;
-  int count = 1;
-  bool write_to_disk = true;  ///< One node's copy is enough there.
-};
 
 /// What one rank copies in a snapshot.
 class Share {
  public:
-  Share(const std::vector<HeldTensor>& state, const Peers& peers);
+  Share(const std::vector<HeldTensor>& state, const runtime::Peers& peers);
 
   const std::vector<runtime::Piece>& pieces() const { return pieces_; }
 

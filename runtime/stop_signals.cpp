@@ -6,7 +6,7 @@
 #include <mutex>
 #include <utility>
 
-#include "dtrain/runtime/own_slot.h"
+#include "runtime/progress.h"
 
 namespace dtrain::detail {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "dtrain/runtime/liveness.h"
 
-namespace dtrain::detail {
+namespace dtrain::runtime {
 
 /// The time that steps take, without what happens between them. The launcher's goodput comes from
 /// it.
@@ -18,7 +18,7 @@ class StepTimer {
 
   void restore(double total_seconds) {
     total_ = std::chrono::duration<double>(total_seconds);
-    report_restored_steps(total_);
+    detail::report_restored_steps(total_);
   }
 
   void begin_step() { began_ = Clock::now(); }
@@ -26,7 +26,7 @@ class StepTimer {
   /// Returns the step's time. The next one is taken to begin at once.
   Clock::duration end_step() {
     const Clock::time_point now = Clock::now();
-    report_step_done(began_, now);
+    detail::report_step_done(began_, now);
     total_ += now - began_;
     return now - std::exchange(began_, now);
   }
@@ -36,4 +36,4 @@ class StepTimer {
   std::chrono::duration<double> total_{};
 };
 
-}  // namespace dtrain::detail
+}  // namespace dtrain::runtime

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstdlib>
 
-#include "dtrain/runtime/own_slot.h"
+#include "runtime/progress.h"
 
 namespace dtrain {
 namespace {
@@ -18,7 +18,7 @@ std::atomic<std::int64_t> phase_began = 0;
 
 }  // namespace
 
-ProgressSlot& detail::own_slot() {
+ProgressSlot& own_slot() {
   static ProgressSlot unwatched;
   // A template has no slot, so the ranks that are forked from it must look again.
   if (mapped_slot == nullptr && std::getenv(kProgressVariable) != nullptr) {
@@ -30,7 +30,7 @@ ProgressSlot& detail::own_slot() {
 
 void report_phase(Phase phase) {
   report_alive();
-  ProgressSlot& slot = detail::own_slot();
+  ProgressSlot& slot = own_slot();
   const Phase left = slot.phase.exchange(phase);
   const std::int64_t spent = slot.last_sign_of_life - phase_began.exchange(slot.last_sign_of_life);
   if (left == Phase::kLoadingBatch || left == Phase::kForward || left == Phase::kEvaluating)
@@ -38,10 +38,10 @@ void report_phase(Phase phase) {
   ++slot.phases_entered;
 }
 
-void report_step(std::int64_t step) { detail::own_slot().step = step; }
+void report_step(std::int64_t step) { own_slot().step = step; }
 
 void report_alive() {
-  detail::own_slot().last_sign_of_life =
+  own_slot().last_sign_of_life =
       nanoseconds_in(std::chrono::steady_clock::now().time_since_epoch());
 }
 

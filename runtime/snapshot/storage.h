@@ -3,33 +3,36 @@
 #include <functional>
 #include <optional>
 
-#include "dtrain/checkpoint/saved_state.h"
-#include "dtrain/checkpoint/share.h"
+#include "runtime/ranks.h"
 #include "runtime/snapshot/client.h"
+#include "runtime/snapshot/share.h"
 
-namespace dtrain::detail {
+namespace dtrain::runtime {
 
 /// A group's snapshots and checkpoints. Each rank copies its own share into memory that its agent
 /// holds, and reads back only its own bytes. Without an agent, the same work is done in the rank.
 ///
-/// The constructor, `holds_state`, `restore` and `take_snapshot` are collectives.
+/// The constructor, `holds_state` and `restore` are collectives.
 class CheckpointStorage {
  public:
   /// Rank 0's `folder` and `keep` count. If that folder is empty, nothing is stored or found.
-  CheckpointStorage(Group group, const fs::path& folder, std::int64_t keep,
+  /// `ranks` must outlive it.
+  CheckpointStorage(Ranks& ranks, const fs::path& folder, std::int64_t keep,
                     const std::string& config);
   ~CheckpointStorage();
   CheckpointStorage(const CheckpointStorage&) = delete;
   CheckpointStorage& operator=(const CheckpointStorage&) = delete;
 
   bool is_enabled() const { return client_.has_value(); }
+  const Peers& peers() const { return peers_; }
 
   /// Whether `restore` would find something, or refuse because it cannot.
   bool holds_state();
 
-  using Load = std::function<void(const runtime::CheckpointInfo&, SavedState&)>;
+  /// `name` is what a message calls the state.
+  using Load = std::function<void(CheckpointReader reader, const std::string& name)>;
   struct Restored {
-    runtime::CheckpointInfo info;
+    CheckpointInfo info;
     bool is_saved = true;  ///< It is on the disk, or on its way there.
   };
 
@@ -41,10 +44,14 @@ class CheckpointStorage {
   /// Whether a snapshot could be taken without waiting, into memory that outlives this rank.
   bool can_snapshot();
 
-  /// If a parameter is not finite on any rank, nothing is kept, and all ranks return something: its
-  /// key where it is not, and else an empty string.
-  std::optional<std::string> take_snapshot(const std::vector<HeldTensor>& state,
-                                           const runtime::CheckpointInfo& info, bool is_for_disk);
+  /// Waits for a free slot, and returns the memory for each piece. If there is not enough, it warns
+  /// and returns nothing.
+  using Places = std::vector<std::span<char>>;
+  std::optional<Places> begin(const std::vector<Piece>& pieces, std::int64_t step,
+                              bool is_for_disk);
+
+  /// Hands over what has been copied since `begin`. Call it only if all ranks do.
+  void submit(const CheckpointInfo& info, bool is_for_disk);
 
   /// Waits for the saves that are under way. Returns the step of the latest checkpoint that is
   /// known to be on the disk, or 0.
@@ -53,23 +60,24 @@ class CheckpointStorage {
  private:
   struct Offer;
 
-  void open(const fs::path& folder, std::int64_t keep, const runtime::SnapshotClient::Place& place,
+  void open(const fs::path& folder, std::int64_t keep, const SnapshotClient::Place& place,
             const std::string& address);
+  bool holds_on_rank_0(bool condition) const;
   bool can_restore_from_memory() const;
   Restored restore_from_memory(const Load& load);
   std::optional<Restored> restore_from_disk(const Load& load);
-  std::unique_ptr<runtime::CheckpointFiles> files_of(const Offer& offer) const;
+  std::unique_ptr<CheckpointFiles> files_of(const Offer& offer) const;
   void refuse_if_any_are_missing(const std::vector<std::string>& complaints) const;
   std::optional<std::string> load_together(const std::function<void()>& load) const;
 
-  Group group_;
-  std::unique_ptr<runtime::Channel> channel_;
+  Ranks& ranks_;
+  std::unique_ptr<Channel> channel_;
   bool has_agent_ = false;
   Peers peers_;
-  std::optional<runtime::SnapshotClient> client_;
-  runtime::SnapshotClient::Home home_;
+  std::optional<SnapshotClient> client_;
+  SnapshotClient::Home home_;
   std::int64_t restored_from_disk_ = 0;
   bool has_warned_of_memory_ = false;
 };
 
-}  // namespace dtrain::detail
+}  // namespace dtrain::runtime
