@@ -19,6 +19,7 @@ dtrain_library(dtrain_common
   dtrain/formats/tensorboard.cpp
   dtrain/json.cpp
   dtrain/log/logger.cpp
+  dtrain/log/metrics_file.cpp
   dtrain/log/metrics_log.cpp
   dtrain/random_id.cpp
   dtrain/run_directory.cpp

@@ -54,6 +54,9 @@ struct alignas(64) ProgressSlot {
   std::atomic<std::int64_t> last_collective;
   std::atomic<std::int64_t> first_step;        ///< By the optimizer's own count; 0 if it has none.
   std::atomic<std::int64_t> steps_to_profile;  ///< The agent sets this, and the probe clears it.
+
+  /// Not 0 once a Python Checkpointer numbers and times the steps, which the probe then leaves be.
+  std::atomic<std::int64_t> has_checkpointer;
 };
 
 static_assert(sizeof(ProgressSlot) == 128 && offsetof(ProgressSlot, last_collective) == 88);

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -13,6 +14,7 @@ namespace {
 
 std::atomic<int> received_stop_signal = 0;
 std::atomic<unsigned> requests_to_save = 0;
+std::atomic<bool> has_launcher = false;
 
 std::mutex handlers_mutex;
 int handler_users = 0;
@@ -24,6 +26,10 @@ void note_signal(int signal) {
   } else if (own_slot().stop_order == StopOrder::kAtOnce) {
     std::signal(signal, SIG_DFL);
     std::raise(signal);
+  } else if (signal == SIGINT && received_stop_signal == SIGINT && !has_launcher) {
+    // A second Ctrl-C gives up the save. A launcher sees to that itself.
+    ::sigaction(signal, &replaced_handlers.at(signal), nullptr);
+    std::raise(signal);
   } else {
     received_stop_signal = signal;
   }
@@ -33,6 +39,7 @@ void note_signal(int signal) {
 
 StopSignals::StopSignals() : requests_seen_(requests_to_save) {
   own_slot();  // mapped now, which a handler may not do
+  has_launcher = std::getenv(kProgressVariable) != nullptr;
   const std::scoped_lock lock(handlers_mutex);
   if (handler_users++ > 0) return;
   struct sigaction noting{};

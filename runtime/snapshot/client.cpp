@@ -36,6 +36,7 @@ struct SnapshotClient::Slot {
         ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file.get(), 0);
     if (mapped == MAP_FAILED) throw_errno(kFailure);
     ::madvise(mapped, bytes, MADV_DONTDUMP);
+    ::madvise(mapped, bytes, MADV_DONTFORK);  // a data loader forks, and has no use for it
     memory = {static_cast<char*>(mapped), bytes};
   }
 
@@ -124,7 +125,8 @@ std::vector<std::span<char>> SnapshotClient::begin(const std::vector<Piece>& pie
     layout_ = lay_out(pieces);
     pieces_ = pieces;
   }
-  Slot& slot = *slots_.at(free_slots_.back());
+  filled_slot_ = free_slots_.back();
+  Slot& slot = *slots_.at(filled_slot_);
   slot.make_room_for(layout_.bytes);
   std::ranges::copy(layout_.header, slot.memory.begin());
   std::vector<std::span<char>> places;
@@ -136,16 +138,21 @@ std::vector<std::span<char>> SnapshotClient::begin(const std::vector<Piece>& pie
   return places;
 }
 
+std::span<char> SnapshotClient::slot_memory() const { return slots_.at(filled_slot_)->memory; }
+
 void SnapshotClient::submit(const CheckpointInfo& info, bool is_for_disk) {
-  Json message{
-      {"type", "snapshot"}, {"slot", free_slots_.back()},        {"number", ++last_number_},
-      {"step", info.step},  {"step_seconds", info.step_seconds}, {"save", is_for_disk}};
+  Json message{{"type", "snapshot"},
+               {"slot", filled_slot_},
+               {"number", ++last_number_},
+               {"step", info.step},
+               {"step_seconds", info.step_seconds},
+               {"save", is_for_disk}};
   if (const auto& score = info.score) {
     message["score"] = {{"name", score->name},
                         {"value", score->value},
                         {"lower_is_better", score->lower_is_better}};
   }
-  free_slots_.pop_back();
+  std::erase(free_slots_, filled_slot_);
   if (is_for_disk) saves_[last_number_] = info.step;
   channel_.send(message);
 }

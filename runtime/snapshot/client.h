@@ -61,6 +61,9 @@ class SnapshotClient {
   /// if there is not enough.
   std::vector<std::span<char>> begin(const std::vector<Piece>& pieces);
 
+  /// All the memory of the slot that `begin` has returned parts of.
+  std::span<char> slot_memory() const;
+
   /// Hands over what has been copied since `begin`. Call it only if all ranks do.
   void submit(const CheckpointInfo& info, bool is_for_disk);
 
@@ -86,6 +89,7 @@ class SnapshotClient {
   std::int64_t last_number_ = 0;
   std::map<int, std::unique_ptr<Slot>> slots_;
   std::vector<int> free_slots_;
+  int filled_slot_ = 0;
   std::map<std::int64_t, std::int64_t> saves_;  // from a snapshot's number to its step
   std::int64_t saved_step_ = 0;
   // The pieces are nearly always those of the last time.

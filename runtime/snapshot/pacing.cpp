@@ -9,8 +9,11 @@ namespace {
 
 constexpr std::chrono::milliseconds kBetweenCheckIns(50);
 constexpr std::int64_t kMostStepsBetweenCheckIns = 100;
-// Snapshots may take at most 1/150 of the training time.
-constexpr int kSnapshotBudget = 150;
+// Check-ins may take at most 1/200 of the time, but are never rarer than this.
+constexpr int kCheckInBudget = 200;
+constexpr std::chrono::seconds kMostBetweenCheckIns(2);
+// Time without snapshots pays for a slow one later on, up to this much.
+constexpr std::chrono::seconds kMostSavedUp(5);
 
 enum VoteField { kStop, kAskedToSave, kSaveIsOld, kSnapshotIsDue, kCannotSnapshot, kStepsToNext };
 
@@ -28,8 +31,9 @@ bool Pacing::is_save_due(std::int64_t step) const {
 // It is at most twice as many as last time, in case the first steps were unusually quick.
 std::int64_t Pacing::steps_until_next_check_in() const {
   const std::int64_t steps = std::max<std::int64_t>(steps_since_check_in_, 1);
-  const std::int64_t fitting =
-      kBetweenCheckIns * steps / std::max(time_since_check_in_, Duration(1));
+  const Duration between =
+      std::clamp<Duration>(kCheckInBudget * check_in_cost_, kBetweenCheckIns, kMostBetweenCheckIns);
+  const std::int64_t fitting = between * steps / std::max(time_since_check_in_, Duration(1));
   return std::clamp<std::int64_t>(fitting, 1, std::min(2 * steps, kMostStepsBetweenCheckIns));
 }
 
@@ -61,10 +65,20 @@ Pacing::Decision Pacing::decide(std::int64_t step, const Vote& sum, Time now) {
 }
 
 void Pacing::note_snapshot(Time began, Time ended, bool is_for_disk) {
+  next_snapshot_ = std::clamp(next_snapshot_, began - kMostSavedUp, began);
   // One slow snapshot, such as the first, says little about the next.
-  const Duration pause = (ended - began) * kSnapshotBudget;
-  next_snapshot_ = began + std::min(pause, std::exchange(last_pause_, pause));
+  note_delay(std::min(ended - began, 2 * std::exchange(last_cost_, ended - began)));
   if (is_for_disk) saved_at_ = ended;
+}
+
+void Pacing::note_delay(Duration time) {
+  next_snapshot_ += std::chrono::duration_cast<Duration>(time / options_.snapshot_share);
+}
+
+void Pacing::note_check_in(Duration time) {
+  // It is a moving average, since a single exchange is at the scheduler's mercy.
+  check_in_cost_ += (time - check_in_cost_) / 4;
+  note_delay(time);
 }
 
 }  // namespace dtrain::runtime

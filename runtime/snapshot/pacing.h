@@ -20,6 +20,7 @@ class Pacing {
     bool is_leader = false;
     std::int64_t every_steps = 0;  ///< For both, 0 is never.
     double every_seconds = 0;
+    double snapshot_share = 1.0 / 150;  ///< Of the time, at most.
   };
 
   struct Situation {
@@ -49,6 +50,10 @@ class Pacing {
 
   /// The ranks stood still from `began` to `ended` to copy their state.
   void note_snapshot(Time began, Time ended, bool is_for_disk);
+  /// Snapshots have cost this much more, as when a copy from a GPU holds up the next update.
+  void note_delay(Duration time);
+  /// Where a check-in is costly, it is counted with the snapshots, and the next comes later.
+  void note_check_in(Duration time);
 
  private:
   std::int64_t steps_until_next_check_in() const;
@@ -59,7 +64,8 @@ class Pacing {
   Duration time_since_check_in_{};
   Time saved_at_;
   Time next_snapshot_;
-  Duration last_pause_{};
+  Duration last_cost_{};
+  Duration check_in_cost_{};
   bool has_asked_to_save_ = false;
   Time ignores_requests_until_;
 };

@@ -120,7 +120,7 @@ void CheckpointStorage::open(const fs::path& folder, std::int64_t keep,
 
 CheckpointStorage::~CheckpointStorage() {
   // An agent finishes a save by itself, so a failing rank need not wait, and leaves it the memory.
-  if (!client_ || (has_agent_ && std::uncaught_exceptions() > 0)) return;
+  if (!client_ || (has_agent_ && (is_left_ || std::uncaught_exceptions() > 0))) return;
   try {
     client_->wait_for_saves();
     client_->close();

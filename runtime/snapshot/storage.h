@@ -50,12 +50,17 @@ class CheckpointStorage {
   std::optional<Places> begin(const std::vector<Piece>& pieces, std::int64_t step,
                               bool is_for_disk);
 
+  std::span<char> slot_memory() const { return client_->slot_memory(); }
+
   /// Hands over what has been copied since `begin`. Call it only if all ranks do.
   void submit(const CheckpointInfo& info, bool is_for_disk);
 
   /// Waits for the saves that are under way. Returns the step of the latest checkpoint that is
   /// known to be on the disk, or 0.
   std::int64_t wait_for_disk();
+
+  /// The rank may be failing, so the destructor is to leave the memory and any save to the agent.
+  void leave_to_agent() { is_left_ = true; }
 
  private:
   struct Offer;
@@ -77,6 +82,7 @@ class CheckpointStorage {
   std::optional<SnapshotClient> client_;
   SnapshotClient::Home home_;
   std::int64_t restored_from_disk_ = 0;
+  bool is_left_ = false;
   bool has_warned_of_memory_ = false;
 };
 

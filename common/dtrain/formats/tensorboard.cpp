@@ -45,7 +45,7 @@ double epoch_seconds() {
 
 }  // namespace
 
-EventFile::EventFile(const fs::path& folder, std::int64_t first_step)
+EventFile::EventFile(const fs::path& folder, std::optional<std::int64_t> first_step)
     : path_(folder / strf("events.out.tfevents.{:.6f}.{}", epoch_seconds(), ::getpid())) {
   constexpr int kFileVersion = 3;
   constexpr int kSessionLog = 7;
@@ -53,7 +53,7 @@ EventFile::EventFile(const fs::path& folder, std::int64_t first_step)
   file_ = open_file(path_, O_WRONLY | O_CREAT | O_APPEND);
   write_event(0, field(kFileVersion, Wire::kDelimited, "brain.Event:2"));
   const std::string status_start = field(1, Wire::kVarint, varint(1));
-  write_event(first_step, field(kSessionLog, Wire::kDelimited, status_start));
+  if (first_step) write_event(*first_step, field(kSessionLog, Wire::kDelimited, status_start));
 }
 
 void EventFile::write(std::int64_t step, const std::map<std::string, double>& scalars) {

@@ -10,6 +10,9 @@
 #include "dtrain/log/logger.h"
 
 namespace dtrain {
+namespace detail {
+class MetricsFile;
+}
 
 struct Figures {
   std::string split;  ///< Such as "train" or "test".
@@ -34,12 +37,7 @@ class MetricsLog {
   void write(const Figures& figures);
 
  private:
-  struct Files;
-
-  void complain(const std::exception& error);
-
-  std::unique_ptr<Files> files_;
-  bool has_complained_ = false;
+  std::unique_ptr<detail::MetricsFile> file_;
 };
 
 }  // namespace dtrain

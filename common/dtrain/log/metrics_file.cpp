@@ -1,0 +1,149 @@
+#include "dtrain/log/metrics_file.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include <nlohmann/json.hpp>
+
+#include "dtrain/log/logger.h"
+#include "dtrain/text.h"
+
+namespace dtrain::detail {
+namespace {
+
+/// Removes the last line from `text`, and returns it with its line end.
+std::string_view pop_line(std::string_view& text) {
+  const std::size_t start = text.substr(0, text.size() - 1).rfind('\n') + 1;
+  return std::exchange(text, text.substr(0, start)).substr(start);
+}
+
+// From the end, so that a restart does not take longer as the run grows. Cutting needs no room on
+// the disk.
+void drop_lines_from(const fs::path& file, std::int64_t first_step) {
+  if (!fs::is_regular_file(file)) return;
+  const MappedFile content(file);
+  std::string_view kept = content.bytes();
+  for (std::string_view rest = kept; !rest.empty(); kept = rest) {
+    const Json line = parse_shallow(pop_line(rest));
+    if (line.contains("step") && line.value("logged_at", line["step"]) < first_step) break;
+  }
+  if (kept.size() < content.bytes().size()) fs::resize_file(file, kept.size());
+}
+
+bool have_a_figure_in_common(const Json& line, const Json& other) {
+  return std::ranges::any_of(line.items(), [&](const auto& field) {
+    return field.key() != "split" && field.key() != "step" && other.contains(field.key());
+  });
+}
+
+void replace_end(const fs::path& file, std::size_t position, std::string_view end) {
+  const UniqueFd opened = open_file(file, O_WRONLY);
+  ::lseek(opened.get(), static_cast<off_t>(position), SEEK_SET);
+  if (const auto error = write_all(opened.get(), end))
+    throw std::system_error(error, "cannot write " + printable(file.native()));
+  fs::resize_file(file, position + end.size());
+}
+
+}  // namespace
+
+MetricsFile::MetricsFile(const fs::path& folder, std::optional<std::int64_t> resumed_step)
+    : run_(folder),
+      opened_at_(std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch())
+                     .count()) {
+  try {
+    fs::create_directories(folder);
+    std::optional<std::int64_t> first_step;
+    if (resumed_step || !is_present(run_.metrics())) {
+      first_step = resumed_step.value_or(0) == 0 ? 0 : *resumed_step + 1;
+      drop_lines_from(run_.metrics(), *first_step);
+    }
+    events_.emplace(run_.tensorboard(), first_step);
+    lines_.emplace(run_.metrics());
+  } catch (const std::system_error& error) {
+    complain(error);
+  }
+}
+
+void MetricsFile::append(const Json& line, const Scalars& scalars) {
+  try {
+    if (lines_) lines_->append(line);
+    write_events(line, scalars);
+  } catch (const std::system_error& error) {
+    complain(error);
+  }
+}
+
+void MetricsFile::merge(const Json& line, const Scalars& scalars) {
+  const auto last = last_steps_.find(line.at("split"));
+  try {
+    const bool may_be_there = last == last_steps_.end() || line.at("step") <= last->second;
+    if (lines_ && may_be_there && merge_into_earlier(line)) return write_events(line, scalars);
+  } catch (const std::system_error& error) {
+    complain(error);
+  }
+  std::int64_t& highest = last_steps_.try_emplace(line["split"], line["step"]).first->second;
+  highest = std::max(highest, line["step"].get<std::int64_t>());
+  append(line, scalars);
+}
+
+// The search goes back to the first line of the split that is not later. A program that has been
+// started again will repeat the later ones too, so what an earlier process wrote of them goes.
+bool MetricsFile::merge_into_earlier(const Json& line) {
+  const std::int64_t step = line.at("step");
+  const std::string split = to_text(line.at("split"));
+  const MappedFile content(run_.metrics());
+  std::string_view rest = content.bytes();
+  std::vector<std::string_view> kept;  // the last line first
+  std::optional<std::size_t> changed_from;
+  std::size_t kept_when_changed = 0;
+  std::int64_t highest = step;
+  std::string merged;
+  bool has_dropped = false;
+  while (!rest.empty()) {
+    const std::string_view text = kept.emplace_back(pop_line(rest));
+    Json found = contains(text, split) ? parse_shallow(text) : Json();
+    if (!found.is_object() || found.value("split", Json()) != line["split"] ||
+        !found.value("step", Json()).is_number_integer())
+      continue;
+    if (found["step"] < step) break;
+    const bool is_repeated =
+        found.value("time", Json()) < opened_at_ && have_a_figure_in_common(line, found);
+    if (found["step"] == step) {
+      found.update(line);
+      kept.back() = merged = to_text(found) + '\n';
+    } else if (is_repeated) {
+      kept.pop_back();
+      has_dropped = true;
+    } else {
+      highest = std::max(highest, found["step"].get<std::int64_t>());
+      continue;
+    }
+    std::tie(changed_from, kept_when_changed) = std::pair(rest.size(), kept.size());
+    if (!merged.empty()) break;
+  }
+  last_steps_[line["split"]] = highest;
+  if (!changed_from) return false;
+
+  std::string end;
+  while (kept_when_changed > 0) end += kept[--kept_when_changed];
+  replace_end(run_.metrics(), *changed_from, end);
+  if (has_dropped) events_.emplace(run_.tensorboard(), step);
+  return !merged.empty();
+}
+
+void MetricsFile::write_events(const Json& line, const Scalars& scalars) {
+  Scalars tagged;
+  for (const auto& [name, value] : scalars)
+    tagged[strf("{}/{}", line.at("split").get<std::string>(), name)] = value;
+  if (events_) events_->write(line.at("step"), tagged);
+}
+
+void MetricsFile::complain(const std::exception& error) {
+  if (!std::exchange(has_complained_, true))
+    log_warning(error.what(), "; training goes on, but metrics are lost");
+}
+
+}  // namespace dtrain::detail
