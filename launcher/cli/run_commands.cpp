@@ -31,7 +31,8 @@ int run_status(const std::vector<std::string>& arguments) {
   for (std::optional<Survey> before = ask_for_survey(run);;) {
     if (before || watches) std::this_thread::sleep_for(watches ? 800ms : 400ms);
     const std::optional<Survey> now = ask_for_survey(run);
-    const RunStatus status = assess(read_history(run), before.value_or(Survey{}), now);
+    const RunStatus status =
+        assess(read_history(run, Detail::kWithSettings), before.value_or(Survey{}), now);
     const std::string_view clear = watches && can_redraw(STDOUT_FILENO) ? "\x1b[H\x1b[J" : "";
     const int failed = print(
         given->value("json") ? to_json_line(status)

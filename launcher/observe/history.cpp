@@ -1,6 +1,7 @@
 #include "launcher/observe/history.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include <nlohmann/json.hpp>
 
@@ -119,6 +120,19 @@ std::vector<fs::path> metrics_files(const RunDirectory& run) {
   return files;
 }
 
+bool is_figure(const std::string& name, const Json& value) {
+  return (value.is_number() || value.is_null()) && name != "time" && name != "step" &&
+         name != "logged_at" && name != "epoch";
+}
+
+void note_latest(const Json& line, RunHistory& history) {
+  RunHistory::Latest& latest = history.latest[text_in(line, "split")];
+  latest.step = integer_in(line, "step");
+  for (const auto& [name, value] : line.items()) {
+    if (is_figure(name, value)) latest.values[name] = value.is_null() ? NAN : value.get<double>();
+  }
+}
+
 /// Only the end of the file is read. A line there also shows that the last attempt was still alive.
 void read_last_step(const fs::path& file, RunHistory& history) {
   constexpr std::uintmax_t kEndBytes = 16 << 10;
@@ -128,7 +142,8 @@ void read_last_step(const fs::path& file, RunHistory& history) {
   const auto note = [&](const Json& line) {
     if (!number_in(line, "step")) return;
     is_found = true;
-    history.last_step = integer_in(line, "step");
+    history.last_step = integer_in(line, line.contains("logged_at") ? "logged_at" : "step");
+    if (line.contains("split")) note_latest(line, history);
     if (history.attempts.empty() || !history.attempts.back().outcome.empty()) return;
     double& ended = history.attempts.back().ended;
     ended = std::max(ended, number_in(line, "time").value_or(0));
@@ -153,17 +168,12 @@ void read_settings(const RunDirectory& run, RunHistory& history) {
 }
 
 void read_curves(const fs::path& metrics, int fold, RunHistory& history) {
-  std::array<Curve*, kFigures.size()> curves{};
   for_each_json_line(metrics, [&](const Json& line) {
     const std::string prefix = text_in(line, "split") + "/";
     const auto step = static_cast<double>(integer_in(line, "step"));
-    for (std::size_t index = 0; index < kFigures.size(); ++index) {
-      const std::string_view figure = kFigures[index].first;
-      if (!figure.starts_with(prefix)) continue;
-      const auto value = line.find(figure.substr(prefix.size()));
-      if (value == line.end() || !value->is_number()) continue;
-      if (curves[index] == nullptr) curves[index] = &history.curves[std::string(figure)][fold];
-      curves[index]->add({step, value->get<double>()});
+    for (const auto& [name, value] : line.items()) {
+      if (value.is_number() && is_figure(name, value))
+        history.curves[prefix + name][fold].add({step, value.get<double>()});
     }
   });
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <map>
 #include <optional>
 #include <string>
@@ -11,18 +10,6 @@
 #include "launcher/observe/settings.h"
 
 namespace dtrain::launch {
-
-/// The figures of metrics.jsonl that are read, each with its title.
-inline constexpr std::array<std::pair<std::string_view, const char*>, 9> kFigures{
-    {{"train/loss", "Training loss"},
-     {"test/accuracy", "Test accuracy"},
-     {"test/loss", "Test loss"},
-     {"train/samples_per_second", "Samples per second"},
-     {"train/lr", "Learning rate"},
-     {"test/top_k", "Top-k accuracy"},
-     {"test/precision", "Precision"},
-     {"test/recall", "Recall"},
-     {"test/f1", "F1"}}};
 
 /// What a run directory says, whether or not its job has ended. Damaged parts are left out.
 struct RunHistory {
@@ -72,9 +59,17 @@ struct RunHistory {
   // These need Detail::kWithSettings.
   RunSettings settings;
   std::optional<std::int64_t> last_step;
+  /// What the end of metrics.jsonl has of each figure, by split and name. A value that was not
+  /// finite is NaN.
+  struct Latest {
+    std::int64_t step = 0;
+    std::map<std::string, double> values;
+  };
+  std::map<std::string, Latest> latest;
 
   // These need Detail::kWithMetrics.
-  /// Over steps, by figure and then by fold; a run without folds has only fold 0.
+  /// Over steps, by figure, such as "train/loss", and then by fold; a run without folds has only
+  /// fold 0.
   std::map<std::string, std::map<int, Curve>> curves;
   /// Steps per second over the seconds since the run began, by attempt.
   std::map<std::int64_t, Curve> throughput;

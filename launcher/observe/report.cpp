@@ -1,6 +1,8 @@
 #include "launcher/observe/report.h"
 
 #include <algorithm>
+#include <array>
+#include <set>
 
 #include "dtrain/text.h"
 #include "launcher/observe/chart.h"
@@ -30,6 +32,18 @@ pre { background: #8881; padding: .8em; white-space: pre-wrap; }
 </style>
 <h1>dtrain report</h1>
 )";
+
+// These figures come first, and have titles. Any other goes by its name.
+constexpr std::array<std::pair<const char*, const char*>, 9> kTitles{
+    {{"train/loss", "Training loss"},
+     {"test/accuracy", "Test accuracy"},
+     {"test/loss", "Test loss"},
+     {"train/samples_per_second", "Samples per second"},
+     {"train/lr", "Learning rate"},
+     {"test/top_k", "Top-k accuracy"},
+     {"test/precision", "Precision"},
+     {"test/recall", "Recall"},
+     {"test/f1", "F1"}}};
 
 std::string row_of(std::string_view tag, const std::vector<std::string>& html_cells) {
   std::string row = "<tr>";
@@ -92,12 +106,29 @@ std::string differences(const std::vector<RunHistory>& runs) {
   return html + "</table></div>\n";
 }
 
+/// The figures to draw, each with its title.
+std::vector<std::pair<std::string, std::string>> figures_of(const std::vector<RunHistory>& runs) {
+  std::set<std::string> others;
+  for (const RunHistory& run : runs) {
+    for (const auto& [figure, folds] : run.curves) {
+      // From the built-in worker these two say nothing that the others do not.
+      const bool is_dull = !run.settings.config.empty() &&
+                           (figure == "train/running_loss" || figure == "test/samples");
+      if (!is_dull) others.insert(figure);
+    }
+  }
+  std::vector<std::pair<std::string, std::string>> figures(kTitles.begin(), kTitles.end());
+  for (const auto& titled : kTitles) others.erase(titled.first);
+  for (const std::string& figure : others) figures.emplace_back(figure, figure);
+  return figures;
+}
+
 std::string charts(const std::vector<RunHistory>& runs) {
   std::string html = R"(<div class="charts">)";
-  for (const auto& [figure, title] : kFigures) {
+  for (const auto& [figure, title] : figures_of(runs)) {
     std::vector<Series> lines;
     for (std::size_t index = 0; index < runs.size(); ++index) {
-      const auto found = runs[index].curves.find(std::string(figure));
+      const auto found = runs[index].curves.find(figure);
       if (found == runs[index].curves.end()) continue;
       for (const auto& [fold, curve] : found->second)
         lines.push_back({fold == 0 ? runs[index].name : strf("{}, fold {}", runs[index].name, fold),

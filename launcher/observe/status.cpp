@@ -124,6 +124,17 @@ std::optional<double> gpu_use_of(const RankStatus& rank) {
   return rank.gpu ? rank.gpu->busy_percent : std::nullopt;
 }
 
+std::string describe_metrics(const RunStatus& status) {
+  std::string text;
+  for (const auto& [split, latest] : status.metrics) {
+    text += strf("{} at step {}:", printable(split), latest.step);
+    for (const auto& [name, value] : latest.values)
+      text += strf("  {} {:.5g}", printable(name), value);
+    text += '\n';
+  }
+  return text;
+}
+
 Colour colour_of(const std::string& state) {
   if (state == "running" || state == "succeeded") return Colour::kGood;
   return state == "stopped" || state == "ended" ? Colour::kWarning : Colour::kBad;
@@ -137,7 +148,8 @@ RunStatus assess(const RunHistory& history, const Survey& before,
                    .state = history.state,
                    .attempt = history.attempts.empty() ? 0 : history.attempts.back().number,
                    .restarts = history.restarts,
-                   .root_cause = history.root_cause};
+                   .root_cause = history.root_cause,
+                   .metrics = history.latest};
   const Movements movements =
       now && now->attempt == status.attempt ? compare(before, *now) : Movements{};
   std::vector<std::int64_t> stragglers = find_stragglers(movements);
@@ -204,7 +216,7 @@ std::string to_table(const RunStatus& status, bool in_colour) {
     text += rank.is_straggler ? "  " + painted("<- straggler", Colour::kWarning, in_colour) + '\n'
                               : "\n";
   }
-  return text;
+  return text + describe_metrics(status);
 }
 
 std::string to_json_line(const RunStatus& status) {
@@ -224,13 +236,19 @@ std::string to_json_line(const RunStatus& status) {
                      {"gpu_utilization", or_null(gpu_use_of(rank))},
                      {"standby_memory_bytes", or_null(rank.standby_bytes)}});
   }
+  Json metrics = Json::object();
+  for (const auto& [split, latest] : status.metrics) {
+    metrics[split] = {{"step", latest.step}};
+    metrics[split].update(latest.values);
+  }
   return to_text({{"run", status.run},
                   {"state", status.state},
                   {"attempt", status.attempt},
                   {"restarts", status.restarts},
                   {"root_cause", status.root_cause.empty() ? Json() : Json(status.root_cause)},
                   {"stall", status.stall.empty() ? Json() : Json(status.stall)},
-                  {"ranks", ranks}}) +
+                  {"ranks", ranks},
+                  {"metrics", metrics}}) +
          '\n';
 }
 

@@ -33,6 +33,7 @@ struct RunStatus {
   std::string root_cause;
   std::vector<RankStatus> ranks;
   std::string stall;
+  std::map<std::string, RunHistory::Latest> metrics;  ///< By split.
 };
 
 /// Joins a run's files with two looks at its ranks. Ranks that step together have one rate, so a
