@@ -17,6 +17,10 @@ RankPlan with_folder(RankPlan plan) {
 
 double seconds_of(std::int64_t nanoseconds) { return static_cast<double>(nanoseconds) * 1e-9; }
 
+WorkDone::Steps steps_in(const ProgressSlot& slot) {
+  return {slot.first_step, slot.step + 1 - std::max<std::int64_t>(slot.first_step, 1)};
+}
+
 std::optional<WorkDone> work_in(const ProgressSlot& slot) {
   if (slot.last_step_ended == 0) return std::nullopt;
   const double now = to_seconds(Clock::now().time_since_epoch());
@@ -25,8 +29,7 @@ std::optional<WorkDone> work_in(const ProgressSlot& slot) {
                 .since_first_step = now - seconds_of(slot.first_step_began),
                 .since_last_step = now - seconds_of(slot.last_step_ended),
                 .saving = seconds_of(slot.saving_time)};
-  if (slot.phases_entered == 0)
-    work.steps = {slot.first_step, slot.step + 1 - std::max<std::int64_t>(slot.first_step, 1)};
+  if (slot.phases_entered == 0 && slot.has_checkpointer == 0) work.steps = steps_in(slot);
   return work;
 }
 
@@ -98,13 +101,15 @@ RankProgress LocalRank::inspect(Depth depth, bool cpu_counts) {
                     .is_training = activity_.is_training()};
   if (depth != Depth::kProgress)
     seen.memory_bytes = resident_bytes(probes_.pid() != 0 ? probes_.pid() : pid_);
-  if (const auto work = work_in(progress_); work && work->steps && work->steps->count > 1) {
+  const std::int64_t steps = seen.phases_entered == 0 ? steps_in(progress_).count : 0;
+  if (const auto work = work_in(progress_); work && steps > 1) {
     // A rank that has gone without a step for long is not making any.
-    const double each = work->added / static_cast<double>(work->steps->count - 1);
+    const double each = work->added / static_cast<double>(steps - 1);
     seen.steps_per_second = work->since_last_step > 3 * each ? 0 : 1 / each;
   }
-  const bool may_take_long = (will_report_ || seen.phases_entered > 0) &&
-                             (seen.phase == Phase::kStarting || seen.phase == Phase::kSaving);
+  const bool may_take_long =
+      (will_report_ || seen.phases_entered > 0 || progress_.has_checkpointer != 0) &&
+      (seen.phase == Phase::kStarting || seen.phase == Phase::kSaving);
   if (may_take_long && !is_paused_) return seen;
   // Looking into /proc is not free, so it is left out where no finding could come of it.
   const bool may_stall = has_hang_timeout_ || seen.is_training || probes_.was_present();

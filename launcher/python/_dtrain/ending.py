@@ -53,6 +53,7 @@ def describe(code: object, error: BaseException | None) -> dict[str, Any]:
     }
     if latest is not None and not isinstance(latest, KeyboardInterrupt):
         fields["stack"] = format_chain(error)
+        fields["permanent"] = getattr(type(latest), "dtrain_is_permanent", None) is True
         fields["message"] = traceback.format_exception_only(type(latest), latest)[-1].strip()[
             :MOST_CHARACTERS
         ]

@@ -28,22 +28,27 @@ class Counter:
     def count(self, optimizer: Any) -> None:
         now = monotonic_ns()
         words = self._words
+        is_first = words is None
         if words is None:
             words = self._words = slot.own()
-            words[slot.FIRST_STEP] = _own_count(self._torch, optimizer)
-            words[slot.STEP] = words[slot.FIRST_STEP] or 1
-            words[slot.FIRST_STEP_BEGAN] = now
             # What is imported from here on may depend on the state of the training.
             imports.observer = None
-        elif id(optimizer) in self._stepped:
-            # With several optimizers, as in a GAN, a step ends when one of them comes round again.
+        # With several optimizers, as in a GAN, a step ends when one of them comes round again.
+        is_next = id(optimizer) in self._stepped
+        if is_next:
             self._stepped.clear()
-            words[slot.STEP] += 1
-            if words[slot.STEPS_TO_PROFILE]:
-                self._go_on_profiling(words)
         self._stepped.add(id(optimizer))
-        words[slot.STEP_TIME] = now - words[slot.FIRST_STEP_BEGAN]
-        words[slot.LAST_STEP_ENDED] = words[slot.LAST_SIGN_OF_LIFE] = now
+        words[slot.LAST_SIGN_OF_LIFE] = now
+        if not words[slot.HAS_CHECKPOINTER]:
+            if is_first:
+                words[slot.FIRST_STEP] = _own_count(self._torch, optimizer)
+                words[slot.STEP] = words[slot.FIRST_STEP] or 1
+                words[slot.FIRST_STEP_BEGAN] = now
+            words[slot.STEP] += is_next
+            words[slot.STEP_TIME] = now - words[slot.FIRST_STEP_BEGAN]
+            words[slot.LAST_STEP_ENDED] = now
+        if is_next and words[slot.STEPS_TO_PROFILE]:
+            self._go_on_profiling(words)
 
     def _go_on_profiling(self, words: memoryview) -> None:
         from _dtrain import profiling
