@@ -1,0 +1,100 @@
+#include <nlohmann/json.hpp>
+
+#include "dtrain/error.h"
+#include "dtrain/formats/safetensors_header.h"
+#include "dtrain/run_directory.h"
+#include "dtrain/text.h"
+#include "python/native/object.h"
+#include "runtime/channel.h"
+#include "runtime/checkpoint/folder.h"
+
+namespace dtrain::python {
+namespace {
+
+/// Turns the failures of a checkpoint that the user has named into messages that name it too.
+template <class Action>
+auto naming_damage(const std::string& name, const Action& action) {
+  try {
+    return action();
+  } catch (const runtime::DamagedCheckpoint& damage) {
+    throw InputError(strf("{} is damaged: {}", name, damage.what()));
+  }
+}
+
+class Checkpoint final : public Object {
+ public:
+  /// A restore tries an earlier checkpoint after damage, and so must tell that from other errors.
+  Checkpoint(runtime::CheckpointReader reader, std::string name, bool is_being_restored)
+      : reader_(std::move(reader)), name_(std::move(name)), is_being_restored_(is_being_restored) {}
+
+  Json call(const std::string& name, const Json& arguments, const Callback& /*callback*/) override {
+    if (name == "list") return list(arguments.at("prefix"));
+    if (name == "read") {
+      is_being_restored_ ? read(arguments) : naming_damage(name_, [&] { read(arguments); });
+      return {};
+    }
+    const runtime::CheckpointInfo& info = reader_.manifest().info;
+    return {{"name", name_}, {"step", info.step}, {"world_size", info.world_size}};
+  }
+
+ private:
+  // A list of pairs, because adding to a JSON object that keeps its order takes linear time.
+  Json list(const std::string& prefix) const {
+    const auto& tensors = reader_.manifest().tensors;
+    Json found = Json::array();
+    for (auto entry = tensors.lower_bound(prefix);
+         entry != tensors.end() && entry->first.starts_with(prefix); ++entry) {
+      if (prefix.empty() && entry->first.starts_with("ranks/")) continue;
+      const auto& [element, shape, order] = entry->second.type;
+      found.push_back(Json::array(
+          {entry->first, Json::array({formats::safetensors_name(element), shape, order})}));
+    }
+    return found;
+  }
+
+  void read(const Json& arguments) {
+    const Json& region = arguments.at("region");
+    const std::span bytes(memory_at<char>(arguments.at("address")),
+                          arguments.at("bytes").get<std::size_t>());
+    runtime::reading(
+        name_, [&] { reader_.read(arguments.at("name"), {region.at(0), region.at(1)}, bytes); });
+  }
+
+  runtime::CheckpointReader reader_;
+  std::string name_;
+  bool is_being_restored_;
+};
+
+fs::path find_checkpoint(const fs::path& path) {
+  if (is_checkpoint(path)) return path;
+  for (const fs::path& folder : {path, RunDirectory(path).checkpoints()}) {
+    if (!fs::is_directory(folder)) continue;
+    if (const auto all = runtime::CheckpointFolder(folder).list(); !all.empty()) return all[0].path;
+  }
+  throw InputError(
+      strf("there is no checkpoint in {}; name a folder such as step-00000100, the folder that "
+           "holds those, or a run directory",
+           in_quotes(shown_path(path))));
+}
+
+}  // namespace
+
+std::unique_ptr<Object> open_checkpoint(const Json& arguments) {
+  try {
+    const fs::path path = find_checkpoint(runtime::decode_path(arguments.at("path")));
+    const std::string name = runtime::name_of_checkpoint(path);
+    runtime::CheckpointReader reader(
+        naming_damage(name, [&] { return runtime::open_checkpoint(path); }),
+        std::make_unique<runtime::LocalFiles>(path));
+    return std::make_unique<Checkpoint>(std::move(reader), name, /*is_being_restored=*/false);
+  } catch (const std::system_error& error) {
+    throw InputError(error.what());
+  }
+}
+
+std::unique_ptr<Object> wrap_reader(runtime::CheckpointReader reader, std::string name) {
+  return std::make_unique<Checkpoint>(std::move(reader), std::move(name),
+                                      /*is_being_restored=*/true);
+}
+
+}  // namespace dtrain::python
