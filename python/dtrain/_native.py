@@ -1,0 +1,84 @@
+"""Calls into libdtrain.so, whose interface is python/native/interface.cpp."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+from dtrain._errors import CheckpointError, DamagedCheckpointError
+
+_Callback = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
+_ERRORS = {"input": CheckpointError, "damaged": DamagedCheckpointError}
+
+library = ctypes.CDLL(os.path.join(os.path.dirname(__file__), "libdtrain.so"))
+library.dtrain_call.argtypes = [ctypes.c_void_p, ctypes.c_char_p, _Callback]
+library.dtrain_call.restype = ctypes.c_char_p
+library.dtrain_free.argtypes = [ctypes.c_void_p]
+library.dtrain_end_step.argtypes = [ctypes.c_void_p, ctypes.c_int64]
+library.dtrain_end_step.restype = ctypes.c_bool
+library.dtrain_counted_step.restype = ctypes.c_int64
+
+
+def encode_path(path: str | os.PathLike[str]) -> str:
+    return os.fsencode(os.path.abspath(path)).hex()
+
+
+class Callbacks:
+    """Answers what the library asks during a call, with the method of the request's name."""
+
+    def __init__(self, **methods: Callable[..., object]) -> None:
+        self._methods = methods
+        self._reply = ctypes.create_string_buffer(0)
+        self.error: BaseException | None = None
+
+    def __call__(self, request: bytes) -> int:
+        name, arguments = json.loads(request)
+        try:
+            reply = {"result": self._methods[name](**arguments)}
+        except CheckpointError as error:
+            kind = "damaged" if isinstance(error, DamagedCheckpointError) else "input"
+            reply = {"error": kind, "message": str(error).encode(errors="replace").decode()}
+        except BaseException as error:
+            # An exception cannot pass through C, so it waits here until the call returns.
+            self.error = error
+            reply = {"error": "other", "message": ""}
+        self._reply = ctypes.create_string_buffer(json.dumps(reply).encode())
+        return ctypes.addressof(self._reply)
+
+
+_NO_CALLBACK = _Callback()
+
+
+def _call(handle: int, name: str, arguments: object, callbacks: Callbacks | None) -> Any:
+    callback = _Callback(callbacks) if callbacks else _NO_CALLBACK
+    reply = json.loads(
+        library.dtrain_call(handle, json.dumps([name, arguments]).encode(), callback)
+    )
+    if callbacks and callbacks.error:
+        raise callbacks.error
+    if "error" in reply:
+        raise _ERRORS.get(reply["error"], RuntimeError)(reply["message"])
+    return reply["result"]
+
+
+class Object:
+    """One of the library's objects: a session, a checkpoint that is being read, or a log."""
+
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+    @classmethod
+    def make(cls, kind: str, /, **arguments: object) -> Object:
+        return cls(_call(0, kind, arguments, None))
+
+    def call(self, name: str, callbacks: Callbacks | None = None, /, **arguments: object) -> Any:
+        if not self.handle:
+            raise ValueError("this dtrain object has been closed")
+        return _call(self.handle, name, arguments, callbacks)
+
+    def close(self) -> None:
+        handle, self.handle = self.handle, 0
+        library.dtrain_free(handle)

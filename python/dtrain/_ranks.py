@@ -1,0 +1,96 @@
+"""Exchanges bytes among the ranks, over a Gloo group of our own.
+
+So agreeing never waits for a GPU, and never mixes with the program's own collectives.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dtrain._errors import CheckpointError
+
+_SIZE_BYTES = 8
+_SMALLEST_ROOM = 256
+
+
+def place_in_job() -> tuple[int, int]:
+    """The rank and the rank count, also before the program has made its process group."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def _patience() -> datetime.timedelta:
+    """One rank may keep the others waiting here for as long as in the program's own group."""
+    timeouts = [dist.default_pg_timeout]
+    for device in dist.group.WORLD._device_types:
+        with contextlib.suppress(AttributeError):
+            timeouts.append(dist.group.WORLD._get_backend(device).options._timeout)
+    longest: datetime.timedelta = max(timeouts)
+    return longest
+
+
+def _tensor_over(memory: bytearray) -> torch.Tensor:
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+class Ranks:
+    """The constructor and both exchanges are collectives."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = place_in_job()
+        self._group: Any = None
+        if self.size == 1:
+            return
+        if not dist.is_initialized():
+            raise CheckpointError(
+                f"this is one of {self.size} ranks, and they must save together; call "
+                "torch.distributed.init_process_group before the Checkpointer restores"
+            )
+        self._group = dist.new_group(backend="gloo", timeout=_patience())
+        self._make_room(0)
+
+    def _make_room(self, length: int) -> None:
+        self._room = max(_SMALLEST_ROOM, 2 * length)
+        self._own, self._all = bytearray(self._room), bytearray(self._room * self.size)
+        self._tensors = [list(_tensor_over(self._all).chunk(self.size))], [_tensor_over(self._own)]
+
+    def all_gather(self, message: bytes) -> list[bytes]:
+        """It takes one round, unless a message is much longer than the last ones were."""
+        if self.size == 1:
+            return [message]
+        framed = len(message).to_bytes(_SIZE_BYTES, "little") + message
+        while True:
+            self._own[: len(framed)] = framed[: self._room]
+            self._group.allgather(*self._tensors).wait()
+            starts = range(_SIZE_BYTES, len(self._all), self._room)
+            sizes = [int.from_bytes(self._all[at - _SIZE_BYTES : at], "little") for at in starts]
+            longest = _SIZE_BYTES + max(sizes)
+            if longest <= self._room:
+                return [bytes(self._all[at : at + size]) for at, size in zip(starts, sizes)]
+            self._make_room(longest)
+
+    def broadcast(self, message: bytes) -> bytes:
+        """Returns rank 0's."""
+        is_short = len(message) < _SMALLEST_ROOM // 2
+        head = b"=" + message if is_short else b"%d" % len(message)
+        head = self.all_gather(head)[0]
+        if head.startswith(b"="):
+            return head[1:]
+        memory = bytearray(message if self.rank == 0 else int(head))
+        if self.size > 1:
+            dist.broadcast(_tensor_over(memory), 0, self._group)
+        return bytes(memory)
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        # The program may already have destroyed every group.
+        if group is not None:
+            with contextlib.suppress(ValueError, AssertionError, RuntimeError):
+                dist.destroy_process_group(group)

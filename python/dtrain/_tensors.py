@@ -1,0 +1,80 @@
+"""How a tensor lies in a checkpoint: its stored type, and a DTensor's place in the whole."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from dtrain._errors import CheckpointError
+
+ELEMENTS = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+DTYPES = {element: dtype for dtype, element in ELEMENTS.items()}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    """A view in a type that the format has: complex numbers as pairs, and the rest as integers."""
+    if tensor.dtype in ELEMENTS:
+        return tensor
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def is_distributed(tensor: object) -> bool:
+    """Importing DTensor takes a second, which a program without one need not spend."""
+    return type(tensor).__name__ == "DTensor"
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if is_distributed(tensor) else tensor
+
+
+class Shard(NamedTuple):
+    offset: tuple[int, ...]
+    first_rank: int  # Of its mesh. Another mesh may have other values under the same name.
+    is_everywhere: bool  # Every rank of the job holds all of the tensor.
+    is_spare: bool  # An earlier rank of the mesh holds the same part.
+    cuts: list[int | None]  # The dimension that each one of the mesh cuts.
+
+
+def shard_of(name: str, tensor: torch.Tensor) -> Shard:
+    shard = _shard_for(tensor._spec)
+    if shard is None:
+        raise CheckpointError(
+            f"cannot save or restore '{name}', a DTensor that is placed as {tensor.placements}; "
+            "redistribute it to Shard or Replicate on a mesh that has this rank"
+        )
+    return shard
+
+
+@functools.lru_cache(maxsize=4096)
+def _shard_for(spec: Any) -> Shard | None:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    mesh, placements = spec.mesh, spec.placements
+    coordinate = mesh.get_coordinate()
+    if coordinate is None or any(placement.is_partial() for placement in placements):
+        return None
+    cuts = [None if placement.is_replicate() else placement.dim for placement in placements]
+    _, offset = compute_local_shape_and_global_offset(spec.shape, mesh, placements)
+    return Shard(
+        tuple(offset),
+        int(mesh.mesh.min()),
+        mesh.size() == torch.distributed.get_world_size() and set(cuts) == {None},
+        any(cut is None and index > 0 for cut, index in zip(cuts, coordinate)),
+        cuts,
+    )
