@@ -3,7 +3,6 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 deps=$root/.deps
-# shellcheck disable=SC2034  # read by the scripts that source this file
 build=$root/build
 
 say() { printf '%s: %s\n' "scripts/${0##*/}" "$*" >&2; }
@@ -40,6 +39,13 @@ install_deps() {
   printf '%s\n' "$wanted" >"$stamp"
 }
 
+# Lets an environment's Python import the package from this checkout: link_package PREFIX
+link_package() {
+  ln --symbolic --force --relative "$build/lib/libdtrain.so" "$root/python/dtrain/libdtrain.so"
+  ln --symbolic --force --no-target-directory "$root/python/dtrain" \
+    "$("$1/bin/python" -S -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/dtrain"
+}
+
 # A compiler that has LibTorch's headers open takes about 2 GiB.
 build_jobs() {
   local cores by_memory
@@ -61,7 +67,7 @@ create_environment() {
 frameworks=$root/.cache/frameworks
 install_frameworks() {
   "$deps/bin/python" -m venv --system-site-packages "$frameworks"
-  "$frameworks/bin/python" -m pip install --quiet accelerate lightning pyarrow transformers >&2
+  "$frameworks/bin/python" -m pip install --quiet accelerate lightning pyarrow torchdata transformers >&2
 }
 
 # Builds targets with Clang's sanitizers and without LibTorch, into $sanitized.

@@ -1,0 +1,70 @@
+"""Reads a checkpoint whole, in one process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from dtrain import _native, _tree
+from dtrain._capture import prefix_of
+from dtrain._errors import CheckpointError
+from dtrain._optimizers import state_of_all_ranks
+from dtrain._saved import Saved
+
+
+def open_checkpoint(path: str | os.PathLike[str]) -> Saved:
+    return Saved(_native.Object.make("checkpoint", path=_native.encode_path(path)))
+
+
+def trees_in(saved: Saved, rank: int) -> dict[str, Any]:
+    """The tree of each thing that the rank tracked."""
+    if not 0 <= rank < saved.world_size:
+        raise CheckpointError(f"{saved.name} has ranks 0 to {saved.world_size - 1}, not {rank}")
+    entries = saved.entries(rank)
+    if entries is None:
+        return _trees_of_cpp(saved, rank)
+    trees = {name: one["state"] for name, one in entries.items() if one["kind"] != "random"}
+    for name, entry in entries.items():
+        if entry.get("is_shared_out"):
+            trees[name] = {**trees[name], "state": state_of_all_ranks(name, saved)}
+        elif entry["kind"] == "loader" and entry["state"]:
+            place = entry["state"]["place"]
+            trees[name] = place.get("loader", place)
+    return trees
+
+
+def _trees_of_cpp(saved: Saved, rank: int) -> dict[str, Any]:
+    trees: dict[str, Any] = {}
+    for prefix in dict.fromkeys(["", prefix_of(rank)]):
+        for name in saved.index(prefix):
+            tracked, _, key = name.removeprefix(prefix).partition("/")
+            trees.setdefault(tracked, {})[key] = _tree.TAG + name
+    return trees
+
+
+def load(
+    path: str | os.PathLike[str], *, only: Iterable[str] | str | None = None, rank: int = 0
+) -> dict[str, Any]:
+    """Returns the state dict of each tracked thing, by name, with whole tensors on the CPU.
+
+    `path` is a checkpoint, or a checkpoint folder or run directory, whose latest is then meant.
+    `only` names what to read, such as "model". What differs between ranks is that of `rank`. This
+    needs no process group, and runs no code from the checkpoint.
+    """
+    with contextlib.closing(open_checkpoint(path)) as saved:
+        trees = trees_in(saved, rank)
+        names = list(trees) if only is None else [only] if isinstance(only, str) else list(only)
+        if missing := [name for name in names if name not in trees]:
+            raise CheckpointError(f"{saved.name} has no {missing[0]!r}, only {', '.join(trees)}")
+        tensors: dict[str, Any] = {}
+
+        def fetch(node: Any, _live: Any) -> Any:
+            # Tied weights stay tied.
+            name = saved.stored(node).name
+            if name not in tensors:
+                tensors[name] = saved.whole(node)
+            return tensors[name]
+
+        return {name: _tree.decode(trees[name], fetch) for name in names}
