@@ -1,0 +1,206 @@
+"""Exact recovery for Transformers' Trainer."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from transformers import TrainerCallback
+from transformers.trainer_callback import ExportableState
+
+from dtrain import _loaders
+from dtrain._errors import CheckpointError
+from dtrain.integrations import _loop
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# The other fields of a TrainerState follow from the arguments, which may have changed.
+_PROGRESS = (
+    "epoch",
+    "global_step",
+    "num_input_tokens_seen",
+    "total_flos",
+    "best_metric",
+    "best_global_step",
+    "best_model_checkpoint",
+)
+
+
+def attach(
+    trainer: Any, state: Mapping[str, Any] | None = None, **options: Unpack[_loop.Options]
+) -> None:
+    """Makes `trainer.train()` go on from the last snapshot, and sends its metrics to `dtrain.log`.
+
+    `state` is more to track. It and the options are as for `dtrain.Checkpointer`.
+    """
+    _loop.check(options)
+    if not hasattr(trainer, "_run_epoch"):
+        raise CheckpointError("dtrain needs a later Trainer; upgrade to Transformers 5.27 or newer")
+    if trainer.is_deepspeed_enabled:
+        raise CheckpointError("dtrain cannot save the state of DeepSpeed; use DDP or FSDP2")
+    # The other callbacks are to find the restored step when the training begins.
+    trainer.callback_handler.callbacks.insert(0, _Callback(trainer, dict(state or {}), options))
+
+
+class _Progress:
+    """Where the Trainer is, and what it and its callbacks have added up so far."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.stopped_with: int | None = None  # The `max_steps` of a training that has ended.
+        self._first_step = trainer.state.global_step
+        self._history: tuple[int, bytes] = (0, b"")
+
+    def _callbacks(self) -> list[Any]:
+        callbacks = self._trainer.callback_handler.callbacks
+        return [one for one in callbacks if isinstance(one, ExportableState)]
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer = self._trainer
+        # The history only grows, so only its new lines are encoded.
+        count, text = self._history
+        fresh = trainer.state.log_history[count:]
+        lines = "".join(json.dumps(line, default=float) + "\n" for line in fresh)
+        self._history = count + len(fresh), text + lines.encode()
+        return {
+            "state": {name: getattr(trainer.state, name) for name in _PROGRESS},
+            "log_history": self._history[1],
+            "callbacks": {
+                type(one).__name__: one.state()["attributes"] for one in self._callbacks()
+            },
+            "first_step": self._first_step,
+            "loss_until_log": trainer._total_loss_scalar,
+            "loss_since_log": trainer._tr_loss,
+            "last_logged_step": trainer._globalstep_last_logged,
+            "flos_since_log": trainer.current_flos,
+            "stopped_with": self.stopped_with,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        trainer = self._trainer
+        vars(trainer.state).update(state["state"])
+        trainer.state.log_history = [json.loads(line) for line in state["log_history"].splitlines()]
+        self._history = len(trainer.state.log_history), state["log_history"]
+        for callback in self._callbacks():
+            vars(callback).update(state["callbacks"].get(type(callback).__name__, {}))
+        self._first_step, trainer._total_loss_scalar = state["first_step"], state["loss_until_log"]
+        trainer._tr_loss.copy_(state["loss_since_log"])
+        trainer._globalstep_last_logged = state["last_logged_step"]
+        trainer.current_flos = state["flos_since_log"]
+        trainer._initial_global_step = trainer.state.global_step
+        trainer._initial_num_input_tokens_seen = trainer.state.num_input_tokens_seen
+        self.stopped_with = state["stopped_with"]
+
+    def rescale_loss(self) -> None:
+        """The Trainer divides the sum by this attempt's steps, but ours is of all attempts."""
+        trainer = self._trainer
+        if trainer._initial_global_step != self._first_step:
+            step, unlogged = trainer.state.global_step, trainer._tr_loss.item()
+            mean = (trainer._total_loss_scalar + unlogged) / (step - self._first_step)
+            divisor = max(step - trainer._initial_global_step, 0.001)
+            trainer._total_loss_scalar = mean * divisor - unlogged
+
+
+class _Callback(TrainerCallback):
+    def __init__(self, trainer: Any, state: dict[str, Any], options: _loop.Options) -> None:
+        self._trainer, self._state, self._options = trainer, state, options
+        self._loop: _loop.Loop | None = None
+        self._data: _loaders.LoaderPart | None = None
+        self._batches_in_hand = 0
+        self._first_epoch: tuple[int, int] | None = None
+        # No callback can say at which epoch and batch the loop is to begin, so these do.
+        self._own = {
+            name: getattr(trainer, name)
+            for name in ("_run_epoch", "get_resumed_dataloader", "_load_rng_state")
+        }
+        trainer._run_epoch = self._run_epoch
+        trainer.get_resumed_dataloader = self._get_resumed_dataloader
+        trainer._load_rng_state = self._load_rng_state
+        make_loader = trainer.get_eval_dataloader
+        trainer.get_eval_dataloader = lambda *given, **more: _loop.steady(
+            make_loader(*given, **more)
+        )
+
+    def on_train_begin(self, args: Any, state: Any, _control: Any, **parts: Any) -> None:
+        trainer, loader = self._trainer, parts["train_dataloader"]
+        self._progress, self._data, self._first_epoch = _Progress(trainer), None, None
+        if _loaders.can_follow(loader):
+            self._data = _loaders.LoaderPart(
+                "data", loader, args.gradient_accumulation_steps, lambda: self._batches_in_hand
+            )
+        own_step = state.global_step
+        tracked = {
+            "model": trainer.model_wrapped,
+            "optimizer": trainer.optimizer,
+            "scheduler": trainer.lr_scheduler,
+            "scaler": trainer.accelerator.scaler,
+            "data": self._data,
+            "trainer": self._progress,
+        }
+        self._loop = _loop.Loop({**tracked, **self._state}, self._options)
+        _loop.warn_if_overruled(self._loop, own_step, "resume_from_checkpoint")
+
+    def _run_epoch(self, **arguments: Any) -> None:
+        trainer, loop = self._trainer, self._loop
+        state = trainer.state
+        assert loop is not None
+        if self._progress.stopped_with == state.max_steps or state.global_step >= state.max_steps:
+            trainer.control.should_training_stop = True
+        else:
+            self._progress.stopped_with = None
+            if loop.restored_step:
+                arguments.update(self._place(arguments))
+            try:
+                self._own["_run_epoch"](**arguments)
+            except BaseException:
+                loop.abandon()
+                raise
+        if trainer.control.should_training_stop or arguments["epoch"] + 1 >= state.num_train_epochs:
+            # This is before the best model may be loaded over the last.
+            trainer.control.should_training_stop = True
+            self._progress.stopped_with = state.max_steps
+            loop.finish(state.global_step)
+            self._progress.rescale_loss()
+
+    def _place(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The Trainer counts its epochs from where it thinks that it began."""
+        if self._first_epoch is None:
+            steps = arguments["num_update_steps_per_epoch"]
+            self._first_epoch = divmod(self._trainer.state.global_step, steps)
+        epoch, steps_done = self._first_epoch
+        return {
+            "epoch": epoch + arguments["epoch"] - arguments["epochs_trained"],
+            "epochs_trained": epoch,
+            "steps_trained_in_current_epoch": steps_done
+            * self._trainer.args.gradient_accumulation_steps,
+            "resume_from_checkpoint": "",
+        }
+
+    def _get_resumed_dataloader(self, loader: Any, batches: int) -> Any:
+        if self._data is not None and self._data.resumes_exactly:
+            return loader
+        if self._data is not None:
+            self._data.forget_place()
+        return self._own["get_resumed_dataloader"](loader, batches)
+
+    def _load_rng_state(self, checkpoint: str) -> None:
+        if checkpoint:
+            self._own["_load_rng_state"](checkpoint)
+
+    def on_step_begin(self, _args: Any, state: Any, _control: Any, **_: Any) -> None:
+        assert self._loop is not None
+        self._batches_in_hand = self._trainer.current_gradient_accumulation_steps
+        self._loop.before_step(state.global_step)
+        self._batches_in_hand = 0
+
+    def on_log(self, _args: Any, state: Any, _control: Any, logs: dict[str, Any], **_: Any) -> None:
+        splits: dict[str, dict[str, Any]] = {}
+        for name, value in logs.items():
+            prefix, rest = name.partition("_")[::2]
+            split, name_there = (prefix, rest) if prefix in ("eval", "test") else ("train", name)
+            splits.setdefault(split, {})[name_there] = value
+        for split, values in splits.items():
+            if values.keys() != {"epoch"}:
+                _loop.log(values, split, state.global_step)
