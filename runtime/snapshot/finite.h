@@ -12,7 +12,7 @@ namespace dtrain::runtime {
 bool is_finite(formats::Element element, std::string_view bytes);
 
 /// Copies `from`, and checks it as elements of the type `checked`, if that is given. Returns false
-/// for an infinity or a NaN, and the copy is then incomplete.
+/// for an infinity or a NaN. `to` must be aligned as that type is.
 bool copy_if_finite(std::string_view from, std::span<char> to,
                     std::optional<formats::Element> checked);
 

@@ -124,6 +124,40 @@ TEST(Pacing, ChecksInTwentyTimesASecondAndKeepsSnapshotsUnderOnePercent) {
   EXPECT_LT(stalled, 1s);
 }
 
+TEST(Pacing, TakesEverySnapshotThatFitsItsShareDespiteOneSlowCopy) {
+  Pacing pacing({.is_leader = true, .snapshot_share = 0.02}, {});
+  Pacing::Time now;
+  for (int step = 1; step <= 100; ++step) {
+    now += 1s;
+    ASSERT_TRUE(pacing.decide(step, pacing.vote(kReady, now), now).snapshot) << step;
+    const Pacing::Duration cost = step == 1 || step == 50 ? 300ms : 15ms;
+    pacing.note_snapshot(now, now + cost, false);
+    now += cost;
+  }
+}
+
+TEST(Pacing, CostlyCheckInsBecomeRareAndCountAsSnapshotsDo) {
+  Pacing pacing({.is_leader = true, .snapshot_share = 0.02}, {});
+  Pacing::Time now;
+  Pacing::Duration checking{};
+  Pacing::Duration copying{};
+  for (int step = 1; now < Pacing::Time(1000s); ++step) {
+    now += 10ms;
+    pacing.note_step(10ms);
+    if (!pacing.is_check_in_due(step)) continue;
+    pacing.note_check_in(2ms);
+    now += 2ms;
+    checking += 2ms;
+    if (!pacing.decide(step, pacing.vote(kReady, now), now).snapshot) continue;
+    pacing.note_snapshot(now, now + 30ms, false);
+    now += 30ms;
+    copying += 30ms;
+  }
+  EXPECT_LT(checking, 5200ms);
+  EXPECT_GT(checking + copying, 19s);
+  EXPECT_LT(checking + copying, 20100ms);
+}
+
 TEST(Pacing, AllSkipASnapshotForWhichOneHasNoSlotButNeverASave) {
   TwoRanks ranks(60);
   EXPECT_FALSE(ranks.check_in(kReady, {}).snapshot);
@@ -145,6 +179,25 @@ TEST(Pacing, OneSignalThatReachesTheRanksAMomentApartSavesOnce) {
   EXPECT_FALSE(ranks.check_in({}, kAsked).save);
   ranks.now += 50ms;
   EXPECT_TRUE(ranks.check_in({}, kAsked).save);
+}
+
+TEST(Finite, ACopyIsExactAndFindsANumberAtAnyPlaceAndAlignment) {
+  test::Dice dice(2);
+  for (int round = 0; round < 300; ++round) {
+    std::vector<float> numbers(1 + dice.below(round % 2 == 0 ? 40 : 40'000));
+    for (float& number : numbers) number = static_cast<float>(dice.below(1000)) - 500;
+    const std::size_t from_edge = dice.below(std::min<std::size_t>(numbers.size(), 20));
+    const std::array places{from_edge, numbers.size() - 1 - from_edge, numbers.size() / 2};
+    const bool is_spoiled = dice.below(2) == 0;
+    if (is_spoiled) numbers[places.at(dice.below(3))] = std::numeric_limits<float>::infinity();
+    const std::string_view bytes(reinterpret_cast<char*>(numbers.data()), 4 * numbers.size());
+    std::string memory(bytes.size() + 128, '#');
+    const std::size_t offset = 4 * dice.below(16);
+    const std::span to = std::span(memory).subspan(offset, bytes.size());
+    EXPECT_EQ(copy_if_finite(bytes, to, formats::Element::kF32), !is_spoiled);
+    EXPECT_TRUE(copy_if_finite(bytes, to, std::nullopt));
+    EXPECT_EQ(memory, std::string(offset, '#').append(bytes).append(128 - offset, '#'));
+  }
 }
 
 TEST(Finite, AgreesWithTheStandardLibraryWhereverTheNumberLies) {
