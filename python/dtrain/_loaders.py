@@ -13,6 +13,7 @@ from dtrain._errors import CheckpointError, warn
 from dtrain._optimizers import is_of_class
 from dtrain._part import Part
 from dtrain._plain_loader import PlainLoader, length_of
+from dtrain._ranks import place_in_job
 from dtrain._saved import Saved
 
 if TYPE_CHECKING:
@@ -98,6 +99,9 @@ class LoaderPart(Part):
 
     def read(self, entry: dict[str, Any], saved: Saved) -> None:
         self._waiting = _tree.decode(entry["state"], saved.fetch)
+        if self._waiting is not None and saved.world_size != place_in_job()[1]:
+            # Each rank now has other samples of a batch, which is no sign of another order.
+            self._waiting["place"].pop("first_indices", None)
         if self._waiting is not None and self.follower is not None:
             self._load(self._waiting)
 

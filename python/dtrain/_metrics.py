@@ -63,13 +63,6 @@ def _mean(values: list[float]) -> float | str:
     return mean if math.isfinite(mean) else repr(mean)
 
 
-def _own_rank() -> int:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    return int(os.environ.get("RANK", "0"))
-
-
 class Log:
     def __init__(self) -> None:
         # While a Checkpointer is at work it sets the step, and brings all ranks' lines together.
@@ -78,23 +71,36 @@ class Log:
         self._lines: list[Line] = []
         self._earlier = 0  # How many of those were there at the last check-in.
         self._file: _native.Object | None = None
-        self._folder = os.environ.get("DTRAIN_RUN_DIR") or os.getcwd()
+        self._folder = ""
+        self._has_written = False
         self._guessed: dict[str, tuple[int, set[str]]] = {}
         self._renamed: set[str] = set()
-        self._pid = os.getpid()
-        self._rank = _own_rank()
+        self._rank: int | None = None
         atexit.register(self.flush)
+        os.register_at_fork(after_in_child=self.take_all)
 
-    def resume(self, folder: str, step: int) -> None:
-        """Drops the lines of the steps that will be repeated."""
-        self.flush()
+    def _is_rank_0(self) -> bool:
+        """The group's rank is remembered, since a program may log after destroying the group."""
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            self._rank = distributed.get_rank()
+        return (int(os.environ.get("RANK", "0")) if self._rank is None else self._rank) == 0
+
+    def _open(self, folder: str, resumed: int | None) -> _native.Object:
         if self._file:
             self._file.close()
-        self._folder, self._file, self._rank = folder, None, _own_rank()
-        if self._rank == 0:
-            self._file = _native.Object.make(
-                "log", folder=_native.encode_path(folder), resumed=step
-            )
+        self._folder, self._has_written = folder, False
+        self._file = _native.Object.make("log", folder=_native.encode_path(folder), resumed=resumed)
+        return self._file
+
+    def resume(self, folder: str, step: int) -> None:
+        """Drops the lines of the steps that will be repeated.
+
+        That would cost what this process has already logged, so then each is replaced in its turn.
+        """
+        self.flush()
+        if self._is_rank_0() and not (self._has_written and folder == self._folder):
+            self._open(folder, step)
 
     def _guess_step(self, split: str, names: set[str]) -> int:
         """The probe's count of optimizer steps, but never a step that already has these names."""
@@ -139,9 +145,8 @@ class Log:
                     by_name.setdefault(name, {})[rank] = value
         if not merged:
             return
-        if self._file is None:
-            folder = _native.encode_path(self._folder)
-            self._file = _native.Object.make("log", folder=folder, resumed=None)
+        file = self._file or self._open(os.environ.get("DTRAIN_RUN_DIR") or os.getcwd(), None)
+        self._has_written = True
         whole = [
             (
                 split,
@@ -151,16 +156,15 @@ class Log:
             )
             for (split, step), (logged_at, by_name) in merged.items()
         ]
-        self._file.call("write", lines=sorted(whole, key=lambda line: line[2]))
+        file.call("write", lines=sorted(whole, key=lambda line: line[2]))
 
     def _write_own(self, lines: list[Line]) -> None:
-        if self._rank == 0:
+        if lines and self._is_rank_0():
             self.write([read(lines)])
 
     def flush(self) -> None:
         """Writes what rank 0 has, without waiting for the other ranks."""
-        if os.getpid() == self._pid:
-            self._write_own(self.take_all())
+        self._write_own(self.take_all())
 
 
 current = Log()

@@ -63,6 +63,8 @@ class Snapshots:
             self._unfinished = self._thread.submit(self._conclude, *ending)
         elif not self._conclude(*ending):
             return self.take(step, is_for_disk)
+        elif self._copier:
+            self._copier.finish()
         seconds = time.perf_counter() - began
         self._session.call(
             "note_snapshot", seconds=seconds, setting_up=setting_up, is_for_disk=is_for_disk

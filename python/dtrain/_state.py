@@ -76,7 +76,13 @@ class TrackedState:
                 'a Checkpointer takes a dict such as {"model": model, "optimizer": optimizer}, '
                 f"not a {type(tracked).__name__}"
             )
-        parts = [_part_for(name, value) for name, value in tracked.items() if value is not None]
+        # A loader's place includes that of its sampler, which runs ahead of the training.
+        implied = [one.batch_sampler for one in tracked.values() if _loaders.can_follow(one)]
+        parts = [
+            _part_for(name, value)
+            for name, value in tracked.items()
+            if value is not None and not any(value is sampler for sampler in implied)
+        ]
         self._modules = [part for part in parts if isinstance(part, ModulePart)]
         self.optimizers = [part for part in parts if isinstance(part, OptimizerPart)]
         first: list[Part] = [*self._modules, *self.optimizers]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import weakref
 from typing import Any
 
 from torchdata.stateful_dataloader import stateful_dataloader
@@ -14,7 +15,8 @@ from dtrain._sampler_chain import SamplerChain
 
 class StatefulLoader:
     def __init__(self, loader: Any, reads_ahead: int) -> None:
-        self._loader = loader
+        # The loader refers to this object, and a cycle would keep its workers alive.
+        self._loader = weakref.proxy(loader)
         self._samplers = SamplerChain(loader)
         self.passes = 0
         self._epochs = self._samplers.epochs()  # As they were when this pass began.

@@ -9,7 +9,8 @@
 namespace dtrain::python {
 namespace {
 
-constexpr double kSnapshotShare = 0.02;
+// Snapshots may take 2% of the time. A tenth of that is left for what is too small to be timed.
+constexpr double kSnapshotShare = 0.018;
 
 runtime::Pacing::Duration duration_in(const Json& seconds) {
   return std::chrono::duration_cast<runtime::Pacing::Duration>(

@@ -89,8 +89,9 @@ void MetricsFile::merge(const Json& line, const Scalars& scalars) {
   append(line, scalars);
 }
 
-// The search goes back to the first line of the split that is not later. A program that has been
-// started again will repeat the later ones too, so what an earlier process wrote of them goes.
+// The search goes back to the first line of the split that is not later. A program that repeats a
+// second step of an earlier process has been started again, and will repeat the later ones too, so
+// those go. A single step shows nothing: it may be an evaluation that comes with every start.
 bool MetricsFile::merge_into_earlier(const Json& line) {
   const std::int64_t step = line.at("step");
   const std::string split = to_text(line.at("split"));
@@ -102,6 +103,9 @@ bool MetricsFile::merge_into_earlier(const Json& line) {
   std::int64_t highest = step;
   std::string merged;
   bool has_dropped = false;
+  const auto first_repeated = first_repeated_.find(line["split"]);
+  const bool is_going_over =
+      first_repeated != first_repeated_.end() && first_repeated->second < step;
   while (!rest.empty()) {
     const std::string_view text = kept.emplace_back(pop_line(rest));
     Json found = contains(text, split) ? parse_shallow(text) : Json();
@@ -112,9 +116,10 @@ bool MetricsFile::merge_into_earlier(const Json& line) {
     const bool is_repeated =
         found.value("time", Json()) < opened_at_ && have_a_figure_in_common(line, found);
     if (found["step"] == step) {
+      if (is_repeated) first_repeated_.try_emplace(line["split"], step);
       found.update(line);
       kept.back() = merged = to_text(found) + '\n';
-    } else if (is_repeated) {
+    } else if (is_repeated && is_going_over) {
       kept.pop_back();
       has_dropped = true;
     } else {

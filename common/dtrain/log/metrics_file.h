@@ -34,6 +34,7 @@ class MetricsFile {
   std::optional<formats::EventFile> events_;
   double opened_at_;
   std::map<std::string, std::int64_t> last_steps_;  // by split, as far as they are known
+  std::map<std::string, std::int64_t> first_repeated_;
   bool has_complained_ = false;
 };
 

@@ -125,6 +125,8 @@ class _Callback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, _control: Any, **parts: Any) -> None:
         trainer, loader = self._trainer, parts["train_dataloader"]
+        if state.is_hyper_param_search:
+            raise CheckpointError("each trial of a search would resume the last; leave dtrain out")
         self._progress, self._data, self._first_epoch = _Progress(trainer), None, None
         if _loaders.can_follow(loader):
             self._data = _loaders.LoaderPart(
