@@ -115,3 +115,19 @@ def config(tmp_path, data):
         """
     )
     return path
+
+
+@pytest.fixture
+def in_own_folder(tmp_path):
+    """For a test that uses the Python package in this process."""
+    with contextlib.chdir(tmp_path):
+        yield
+
+
+@pytest.fixture
+def runs(start, tmp_path):
+    """A folder that a node can have to itself."""
+    if start("unshare", "-rm", "true").process.wait() != 0:
+        pytest.skip("needs mount namespaces")
+    (tmp_path / "runs").mkdir()
+    return tmp_path / "runs"

@@ -18,9 +18,11 @@ BIN = Path(os.environ.get("DTRAIN_TEST_BIN", ROOT / "build" / "bin"))
 DTRAIN = BIN / "dtrain"
 WORKER = BIN / "dtrain-worker"
 SLOW_DISK = {"LD_PRELOAD": str(BIN / "slow-disk.so")}
-TORCHRUN = Path(sys.executable).with_name("torchrun")
+PRIVATE_DISK = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none runs && exec "$@"', "-"]
+TORCHRUN = Path(sys.base_prefix, "bin", "torchrun")
 PROGRAMS = Path(__file__).with_name("programs")
 SMOKE = ROOT / "configs" / "smoke.yaml"
+TENSORBOARD = ROOT / ".cache" / "tensorboard" / "bin" / "python"
 FASHION = ROOT / "data" / "fashion-mnist"
 
 # Only ever reached when something is broken.

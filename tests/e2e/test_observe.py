@@ -9,10 +9,9 @@ import subprocess
 from html.parser import HTMLParser
 
 import pytest
-from harness import DTRAIN, ROOT, SMOKE, wait_until
+from harness import DTRAIN, ROOT, SMOKE, TENSORBOARD, wait_until
 
 ENDLESS = [SMOKE, "train.epochs=100000", "eval.every_epochs=100000"]
-TENSORBOARD = ROOT / ".cache" / "tensorboard" / "bin" / "python"
 HOSTILE = "<img src=x onerror=alert(1)>\"'&"
 
 

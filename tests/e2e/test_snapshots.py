@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from checkpoints import checkpoint_of, read_checkpoint, saved_steps
-from harness import BIN, DTRAIN, SLOW_DISK, SMOKE, WORKER, free_port, wait_until
+from harness import BIN, DTRAIN, PRIVATE_DISK, SLOW_DISK, SMOKE, WORKER, free_port, wait_until
 from reference import largest_difference, weights
 from safetensors.torch import load_file
 
@@ -19,7 +19,6 @@ STATE = [
     "optimizer={name: adam, momentum: 0, zero: true}",
 ]
 ENDLESS = [*STATE, "train={epochs: 100000, log_every: 1}", "eval.every_epochs=100000"]
-PRIVATE_DISK = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none runs && exec "$@"', "-"]
 
 
 def last_step(job):
@@ -92,15 +91,6 @@ def test_no_rank_holds_or_reads_the_state_of_another(launch):
     assert max(rank["restore_mb"] for rank in restoring) < 120 / 20
     # Each needs all 40 MB of weights, and a third of the 80 MB of Adam's state.
     assert [rank["read_mb"] for rank in restoring] == pytest.approx([40 + 80 / 3] * 3, rel=0.2)
-
-
-@pytest.fixture
-def runs(start, tmp_path):
-    """A folder that a node can have to itself."""
-    if start("unshare", "-rm", "true").process.wait() != 0:
-        pytest.skip("needs mount namespaces")
-    (tmp_path / "runs").mkdir()
-    return tmp_path / "runs"
 
 
 @pytest.mark.parametrize("second_disk", [[], PRIVATE_DISK], ids=["shared", "private"])

@@ -1,0 +1,134 @@
+"""The order in which a snapshot leaves a GPU, with tensors on the CPU and a stand-in for CUDA."""
+
+import contextlib
+import threading
+
+import dtrain
+import pytest
+import torch
+from dtrain import _cuda
+
+pytestmark = pytest.mark.usefixtures("in_own_folder")
+
+
+class FakeCuda:
+    """Its side stream runs nothing until the main stream waits for it, or the test lets it."""
+
+    def __init__(self, monkeypatch):
+        self.has_run = threading.Event()
+        self.is_held = False
+        self.queued, self.registered, self.waits = [], {}, 0
+        self._is_on_side = False
+        enqueue = _cuda._DeviceCopy._enqueue
+
+        def enqueue_later(*arguments):
+            self.queued.append(lambda: enqueue(*arguments))
+            if not self._is_on_side:
+                self.queued.pop()()
+
+        monkeypatch.setattr(_cuda, "cuda", self)
+        monkeypatch.setattr(_cuda, "is_on_gpu", lambda tensor: tensor.is_floating_point())
+        monkeypatch.setattr(_cuda._DeviceCopy, "_enqueue", enqueue_later)
+
+    def run_side_stream(self):
+        while self.queued:
+            self.queued.pop(0)()
+        self.has_run.set()
+
+    def Stream(self, _device):
+        return type("Side", (), {"wait_event": lambda *_: self.has_run.clear()})()
+
+    def Event(self, **_):
+        return self
+
+    def current_stream(self, _device):
+        return self
+
+    def cudart(self):
+        return self
+
+    @contextlib.contextmanager
+    def stream(self, _side):
+        self._is_on_side = True
+        yield
+        self._is_on_side = False
+
+    def wait_event(self, _event):
+        self.waits += 1
+        self.run_side_stream()
+
+    def synchronize(self):
+        if not self.is_held:
+            self.run_side_stream()
+        assert self.has_run.wait(60)
+
+    def record(self, _stream):
+        pass
+
+    def query(self):
+        return True
+
+    def elapsed_time(self, _later):
+        return 0
+
+    def cudaHostRegister(self, address, size, _flags):
+        self.registered[address] = size
+        return 0
+
+    def cudaHostUnregister(self, address):
+        del self.registered[address]
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    return FakeCuda(monkeypatch)
+
+
+@pytest.fixture
+def state():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.1)}
+
+
+def backward(state):
+    state["optimizer"].zero_grad()
+    state["model"](torch.rand(5, 3)).pow(3).sum().backward()
+
+
+def test_the_copy_overlaps_the_next_step_and_only_the_update_waits(cuda, state):
+    expected = {}
+    for step in dtrain.Checkpointer(state, every_steps=1, keep=9).steps(5):
+        backward(state)
+        assert len(cuda.queued) == (step > 2)
+        state["optimizer"].step()
+        assert cuda.waits == max(step - 2, 0)
+        assert 0 < len(cuda.registered) <= 2 or step == 1
+        expected[step] = {name: one.clone() for name, one in state["model"].state_dict().items()}
+        cuda.is_held = 1 < step < 5
+    for step, weights in expected.items():
+        found = dtrain.load(f"checkpoints/step-{step:08}")["model"]
+        torch.testing.assert_close(found, weights, rtol=0, atol=0)
+    assert cuda.registered == {}
+
+
+def test_a_weight_that_changes_during_its_copy_costs_that_snapshot(cuda, state, capfd):
+    checkpoints = dtrain.Checkpointer(state, every_steps=1, keep=9)
+    for step in checkpoints.steps(4):
+        with torch.no_grad():
+            state["model"][0].weight.clamp_(-0.1, 0.1)
+        backward(state)
+        state["optimizer"].step()
+        cuda.is_held = step == 2
+    assert "a parameter changed outside its optimizer's step" in capfd.readouterr().err
+    with pytest.raises(dtrain.CheckpointError, match="there is no checkpoint"):
+        dtrain.load("checkpoints/step-00000002")
+    assert dtrain.load(".")["model"]["0.weight"].equal(state["model"][0].weight)
+
+
+def test_a_weight_that_is_not_finite_is_found_on_the_device(cuda, state):
+    with pytest.raises(dtrain.NonFiniteError, match=r"'model/0\.bias' is not finite after step 3"):
+        for step in dtrain.Checkpointer(state, every_steps=1).steps(9):
+            backward(state)
+            state["optimizer"].step()
+            state["model"][0].bias.data[1] += float("nan") if step == 3 else 0
+    assert dtrain.load(".")["optimizer"]["state"]["0.bias"]["step"] == 2
