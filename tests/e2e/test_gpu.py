@@ -37,6 +37,17 @@ def test_a_checkpoint_of_the_gpus_resumes_on_them(launch, config):
     assert largest_difference(weights(resumed), weights(launch("gpu", *arguments).finish())) < 1e-6
 
 
+@pytest.mark.parametrize("flags", [[], ["--fsdp"]], ids=["ddp", "fsdp"])
+def test_python_ranks_resume_from_a_snapshot_of_gpu_memory(launch, flags):
+    example = [ROOT / "examples" / "language_model.py", "--steps=100", *flags]
+    killed = launch("gpu", "--max-restarts=1", *example, "--kill-at=80").finish()
+    unbroken = launch("gpu", *example).finish()
+    assert "resuming after step" in killed.stdout
+    assert "warning:" not in killed.stderr
+    losses = ([line["loss"] for line in job.metrics("train")] for job in (killed, unbroken))
+    assert next(losses) == pytest.approx(next(losses), abs=1e-3)
+
+
 def test_more_ranks_than_gpus_get_a_plain_message(launch, config):
     job = launch(2, config, "ddp.backend=nccl", env={"CUDA_VISIBLE_DEVICES": "0"}).finish(2)
     assert "but finds 1 GPU" in job.stderr

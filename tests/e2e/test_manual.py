@@ -26,6 +26,7 @@ def printed(*arguments):
 def workspace(tmp_path):
     """What the manual assumes that a reader has. Its hosts are this machine."""
     (tmp_path / "configs").symlink_to(ROOT / "configs")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "train.py").write_text("print('training')")
     (tmp_path / "hosts").write_text("localhost slots=2\n")
     return {"PATH": f"{BIN}:{os.environ['PATH']}"}

@@ -135,6 +135,7 @@ def test_the_users_own_sitecustomize_still_runs(python, tmp_path):
     )
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 @pytest.mark.parametrize("framework", ["ignite", "accelerate", "lightning", "transformers"])
 def test_unchanged_framework_programs_train(launch, framework, method):
@@ -156,6 +157,7 @@ def test_unchanged_framework_programs_train(launch, framework, method):
     assert float(results[0][2]) == pytest.approx(3, abs=0.05)
 
 
+@pytest.mark.frameworks
 def test_unchanged_framework_programs_restart_from_a_standby(launch, tmp_path):
     if importlib.util.find_spec("transformers") is None:
         pytest.skip("needs transformers: scripts/test-frameworks runs this")
