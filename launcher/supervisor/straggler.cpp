@@ -23,11 +23,14 @@ std::optional<Diagnosis> exception_of(const RankHistory& rank) {
   return diagnose({.exit_code = 1, .stderr_tail = rank.progress->exception});
 }
 
+bool is_at_a_check_in(const std::string& frame) { return contains(frame, "/dtrain/_ranks.py"); }
+
 // DDP waits for gradients inside backward(), and for buffers inside its own forward().
 bool is_in_a_collective(const Place& place) {
   return !place.empty() &&
          (contains(place[0], "/torch/distributed/") || contains(place[0], "/torch/autograd/") ||
-          contains(place[0], "/torch/nn/parallel/distributed.py"));
+          contains(place[0], "/torch/nn/parallel/distributed.py") ||
+          std::ranges::any_of(place, is_at_a_check_in));
 }
 
 class Suspects {

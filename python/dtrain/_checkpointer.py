@@ -285,9 +285,11 @@ def _close_at_exit() -> None:
 
 
 def _forget_in_child() -> None:
-    """A forked child must not ignore SIGTERM for our sake, nor close its parent's session."""
+    """A forked child must not ignore SIGTERM, hide its parent's death, or close its session."""
     while _open_ones:
-        _open_ones.pop()._open().call("release_signals")
+        checkpointer = _open_ones.pop()
+        checkpointer._open().call("release_signals")
+        checkpointer._ranks.close_sockets()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

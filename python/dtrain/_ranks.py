@@ -1,4 +1,4 @@
-"""Exchanges bytes among the ranks, over a Gloo group of our own.
+"""Exchanges bytes among the ranks, over a Gloo group of our own or over local sockets.
 
 So agreeing never waits for a GPU, and never mixes with the program's own collectives.
 """
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dtrain import _star
 from dtrain._errors import CheckpointError
 
 _SIZE_BYTES = 8
@@ -46,6 +47,7 @@ class Ranks:
     def __init__(self) -> None:
         self.rank, self.size = place_in_job()
         self._group: Any = None
+        self._star: _star.Star | None = None
         if self.size == 1:
             return
         if not dist.is_initialized():
@@ -55,6 +57,9 @@ class Ranks:
             )
         self._group = dist.new_group(backend="gloo", timeout=_patience())
         self._make_room(0)
+        self._star = _star.connect(
+            self.rank, self.size, self.all_gather, _patience().total_seconds()
+        )
 
     def _make_room(self, length: int) -> None:
         self._room = max(_SMALLEST_ROOM, 2 * length)
@@ -65,6 +70,8 @@ class Ranks:
         """It takes one round, unless a message is much longer than the last ones were."""
         if self.size == 1:
             return [message]
+        if self._star:
+            return self._star.all_gather(message)
         framed = len(message).to_bytes(_SIZE_BYTES, "little") + message
         while True:
             self._own[: len(framed)] = framed[: self._room]
@@ -88,7 +95,12 @@ class Ranks:
             dist.broadcast(_tensor_over(memory), 0, self._group)
         return bytes(memory)
 
+    def close_sockets(self) -> None:
+        if self._star:
+            self._star.close()
+
     def close(self) -> None:
+        self.close_sockets()
         group, self._group = self._group, None
         # The program may already have destroyed every group.
         if group is not None:

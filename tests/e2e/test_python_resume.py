@@ -189,20 +189,20 @@ SMALL = """
     bare = torch.nn.Linear(4, int(os.environ.get("OUTPUTS", 2)))
     model = torch.nn.parallel.DistributedDataParallel(bare)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    {before}
     checkpoints = dtrain.Checkpointer({{"model": model, "optimizer": optimizer}}, every_steps=1)
     for step in checkpoints.steps(int(os.environ.get("STEPS", 6))):
         model(torch.ones(4) * (rank + 1)).sum().backward()
         {within}
         optimizer.step()
         optimizer.zero_grad()
+        {after}
         dtrain.log(rank=rank, **{{"only/here": torch.tensor(5)}} if rank == 1 else {{}})
     torch.distributed.destroy_process_group()
 """
 
 
-def small(before="", within=""):
-    return SMALL.format(before=before, within=within)
+def small(within="", after=""):
+    return SMALL.format(within=within, after=after)
 
 
 @pytest.mark.any_pytorch
@@ -250,10 +250,28 @@ def test_state_that_only_seems_replicated_is_kept_by_rank(python):
 
 
 def test_a_rank_that_never_comes_to_a_check_in_is_blamed(python):
-    source = small(within="if step == 3 and rank == 1: time.sleep(1000)")
-    job = python(3, source, "--hang-timeout=3", "--start-method=fork").finish(124)
+    source = small(after="if step == 3 and rank == 1: time.sleep(1000)")
+    job = python(2, source, "--hang-timeout=3", "--start-method=fork").finish(124)
     assert (job.summary["root_cause"]["rank"], job.summary["root_cause"]["kind"]) == (1, "hang")
     assert saved_steps(job)[-1] == 2
+
+
+def test_a_rank_that_raises_before_a_check_in_is_blamed_and_not_the_one_that_waits(python):
+    source = small(after="if step == 3 and rank == 1: raise KeyError('mine')")
+    cause = python(2, source, "--start-method=fork").finish(1).summary["root_cause"]
+    assert (cause["rank"], cause["also_failed"]) == (1, [])
+
+
+def test_ranks_that_cannot_share_a_socket_agree_over_gloo(python):
+    apart = "import socket; socket.socket.connect_ex = lambda *_: 111\n    import os,"
+    source = small(after="dtrain.log({f'{n:0300}': n for n in range(step)})").replace(
+        "import os,", apart
+    )
+    job = python(3, source, "--start-method=fork").finish()
+    job = python(3, source, "--resume", run_dir=job.run_dir, env={"STEPS": "8"}).finish()
+    assert [(line["rank"], len(line)) for line in job.metrics("train")] == [
+        (1, 5 + n) for n in range(1, 9)
+    ]
 
 
 def test_pytorchs_own_loader_reads_shards_from_our_checkpoint(launch, python):
