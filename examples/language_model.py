@@ -12,7 +12,6 @@ import hashlib
 import itertools
 import os
 import signal
-import time
 from pathlib import Path
 
 import dtrain
@@ -105,7 +104,7 @@ def main() -> None:
             test_loss = evaluate(model, held_out, device)
             dtrain.log(loss=test_loss, split="test")
             if rank == 0:
-                print(f"{time.strftime('%X')}  step {step}  test loss {test_loss:.4f}", flush=True)
+                print(f"step {step}  test loss {test_loss:.4f}", flush=True)
 
     if rank == 0:
         weights = dtrain.load(checkpoints.folder, only="model")["model"].values()

@@ -199,17 +199,20 @@ class Checkpointer:
         stops, saves, takes_snapshot = session.call(
             "decide", step=self._step, sums=[*map(sum, zip(*votes))], seconds=min(seconds)
         )
-        self._check_in_seconds = time.perf_counter() - began
-
+        is_copying = stops or saves or must_save or takes_snapshot
+        copying_began = time.perf_counter()
         if stops:
             self._save()
             self._note_stop(signals)
-        elif saves or must_save or takes_snapshot:
+        elif is_copying:
             self._snapshots.take(self._step, saves or must_save)
         elif not self._has_checked_in:
             self._snapshots.try_out()
         self._has_checked_in = True
+        # A snapshot counts its own time.
+        began += time.perf_counter() - copying_began
         session.call("begin_steps", step=self._step)
+        self._check_in_seconds = time.perf_counter() - began
 
     def _note_stop(self, signals: tuple[int, ...]) -> None:
         # The launcher's order to stop can be seen a moment before its signal.

@@ -14,6 +14,7 @@ constexpr int kCheckInBudget = 200;
 constexpr std::chrono::seconds kMostBetweenCheckIns(2);
 // Time without snapshots pays for a slow one later on, up to this much.
 constexpr std::chrono::seconds kMostSavedUp(5);
+constexpr int kMostOverLast = 4;
 
 enum VoteField { kStop, kAskedToSave, kSaveIsOld, kSnapshotIsDue, kCannotSnapshot, kStepsToNext };
 
@@ -67,7 +68,7 @@ Pacing::Decision Pacing::decide(std::int64_t step, const Vote& sum, Time now) {
 void Pacing::note_snapshot(Time began, Time ended, bool is_for_disk) {
   next_snapshot_ = std::clamp(next_snapshot_, began - kMostSavedUp, began);
   // One slow snapshot, such as the first, says little about the next.
-  note_delay(std::min(ended - began, 2 * std::exchange(last_cost_, ended - began)));
+  note_delay(std::min(ended - began, kMostOverLast * std::exchange(last_cost_, ended - began)));
   if (is_for_disk) saved_at_ = ended;
 }
 

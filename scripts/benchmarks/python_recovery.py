@@ -84,7 +84,7 @@ def kill_and_wait(folder: Path, span: float, is_one_process: bool = False) -> Lo
     new = await_report(
         folder,
         lambda r: r.get("ended", 0) > ends[-1]["ended"] and r.get("replicas", 1) == 1,
-        patience=5 if is_one_process else 60,
+        patience=2 if is_one_process else 60,
     )
     expected = ends[-1]["time"] + (new["ended"] - ends[-1]["ended"]) * step_time
     again = await_report(
@@ -119,8 +119,8 @@ def lose_with_torchft(timeout_ms: int) -> Loss:
         done
         trap 'kill -KILL $(jobs -p)' TERM; wait"""
     command = ["unshare", "-rnu", "bash", "-c", script, str(FRAMEWORKS), SCRIPT]
-    # Now and then its survivor does not go on, and that try is not held against it.
-    for _ in range(5):
+    # Its survivor often fails an assertion in its DDP hook, and such a try is not held against it.
+    for _ in range(20):
         with running(command, ENVIRONMENT) as folder, contextlib.suppress(TimeoutError):
             await_report(folder, lambda report: report.get("replicas") == 2, patience=40)
             return kill_and_wait(folder, span=1, is_one_process=True)
@@ -169,7 +169,7 @@ def run(rounds: int) -> Iterator[Row]:
 
 
 def run_torchft(rounds: int) -> Iterator[Row]:
-    shares = [measure("share", "tiny", "saving", "--steps=15000") for _ in range(rounds)]
+    shares = [measure("share", "tiny", "saving", "--steps=10000") for _ in range(rounds)]
     yield share_row("tiny Python model", shares)
     ours, tuned, hasty = interleave(
         2 * rounds,
