@@ -43,7 +43,8 @@ class PlainLoader:
     def __init__(self, name: str, loader: Any, reads_ahead: int, ends_passes: bool) -> None:
         """With `ends_passes`, a restart after a pass's last batch begins the next pass."""
         # The loader refers to this object, and a cycle would keep its workers alive.
-        self._name, self._loader = name, weakref.proxy(loader)
+        self._loader: Any = weakref.proxy(loader)
+        self._name = name
         self._ends_passes = ends_passes
         self._is_iterable = isinstance(loader.dataset, IterableDataset)
         self.seeds_batches = bool(loader.num_workers or reads_ahead or self._is_iterable)

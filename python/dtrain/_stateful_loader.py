@@ -16,7 +16,7 @@ from dtrain._sampler_chain import SamplerChain
 class StatefulLoader:
     def __init__(self, loader: Any, reads_ahead: int) -> None:
         # The loader refers to this object, and a cycle would keep its workers alive.
-        self._loader = weakref.proxy(loader)
+        self._loader: Any = weakref.proxy(loader)
         self._samplers = SamplerChain(loader)
         self.passes = 0
         self._epochs = self._samplers.epochs()  # As they were when this pass began.
