@@ -20,6 +20,9 @@ PRELOADED = {
     "fsdp": "torch.distributed.fsdp",
     "zero": "torch.distributed.optim",
 }
+# A kill comes within so many seconds of this output: in start-up, the restore or the first step,
+# or among later steps and saves. The last also makes a job get on however busy the machine is.
+MOMENTS = [("", 0.2), ("restoring", 0.04), ("stepping", 0.1), ("advancing", 0.2)]
 
 
 def needing(*packages):
@@ -92,10 +95,7 @@ def survive(launch, ranks, words, seed, kills):
     for attempt in range(kills):
         rank = dice.randrange(ranks)
         job.pid_of(rank, attempt)
-        # The moment is the test's input: in start-up, in the restore, or among steps and saves.
-        after, span = dice.choices([("", 0.2), ("restoring", 0.04), ("stepping", 0.4)], [1, 3, 6])[
-            0
-        ]
+        after, span = dice.choices(MOMENTS, weights=[1, 3, 1, 5])[0]
         await_output(after, attempt)
         time.sleep(dice.uniform(0, span))
         with contextlib.suppress(ProcessLookupError):

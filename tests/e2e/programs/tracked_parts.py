@@ -100,8 +100,12 @@ def announcing_restore(*arguments, make_group=torch.distributed.new_group, **mor
 torch.distributed.new_group = announcing_restore
 
 
+STEPS_SEEN = set()
+
+
 def maybe_die(step):
-    say_once("stepping")
+    STEPS_SEEN.add(step)
+    say_once("stepping" if len(STEPS_SEEN) < 4 else "advancing")
     attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
     if options.die_at[attempt : attempt + 1] == [step] and attempt % RANKS == RANK:
         os.kill(os.getpid(), 9)
