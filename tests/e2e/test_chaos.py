@@ -28,6 +28,8 @@ def test_random_kills_change_no_bit(launch):
 
 def test_a_restart_needs_neither_the_disk_nor_the_data(launch, config, data):
     arguments = [config, "train={epochs: 1000000, log_every: 1}", "eval.every_epochs=1000000"]
+    # Process ids come round again, so a file of another program may have one of ours in its name.
+    earlier = set(Path("/dev/shm").iterdir())
     job = launch(2, "--max-restarts=1", *arguments)
     job.wait_for(lambda: len(job.metrics("train")) > 5, "some steps")
     data.rename(data.with_name("gone"))
@@ -39,7 +41,7 @@ def test_a_restart_needs_neither_the_disk_nor_the_data(launch, config, data):
     job.signal(signal.SIGKILL)
     job.wait_until_nothing_is_left()
     assert [path for path in shared if Path(path).exists()] == []
-    assert [file for pid in pids for file in Path("/dev/shm").glob(f"*_{pid}_*")] == []
+    assert {file for pid in pids for file in Path("/dev/shm").glob(f"*_{pid}_*")} <= earlier
 
 
 def test_folds_go_on_where_they_were(launch):

@@ -49,7 +49,7 @@ def test_the_other_commands_name_real_scripts_and_flags():
     flags = [
         flag
         for line in re.findall(r"dtrain launch(.*)", text)
-        for flag in re.findall(r" (--[\w-]+)", line)
+        for flag in re.findall(r" (--[\w-]+)", line.partition(".py ")[0])
     ]
     assert flags
     assert [flag for flag in flags if flag not in printed("launch", "--help")] == []

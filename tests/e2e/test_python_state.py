@@ -316,7 +316,7 @@ def test_a_loop_of_ones_own_stops_on_a_signal_and_gives_the_signals_back():
         child.start()
         while child.is_alive():
             child.terminate()
-        os.kill(os.getpid(), signal.SIGHUP)
+        os.kill(os.getpid(), signal.SIGTERM)
         while checkpoints.after_step(step := step + 1):
             pass
         print(step, checkpoints.exit_status, os.listdir("checkpoints"), flush=True)
@@ -324,7 +324,7 @@ def test_a_loop_of_ones_own_stops_on_a_signal_and_gives_the_signals_back():
         os.kill(os.getpid(), signal.SIGTERM)
     """
     ended = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
-    assert ended.stdout == "stopping after step 1 on SIGHUP\n1 129 ['step-00000001']\n"
+    assert ended.stdout == "stopping after step 1 on SIGTERM\n1 143 ['step-00000001']\n"
     assert ended.returncode == -signal.SIGTERM
 
 
