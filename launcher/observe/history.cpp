@@ -122,7 +122,7 @@ std::vector<fs::path> metrics_files(const RunDirectory& run) {
 
 bool is_figure(const std::string& name, const Json& value) {
   return (value.is_number() || value.is_null()) && name != "time" && name != "step" &&
-         name != "logged_at" && name != "epoch";
+         name != "split" && name != "logged_at" && name != "epoch";
 }
 
 void note_latest(const Json& line, RunHistory& history) {
@@ -143,7 +143,7 @@ void read_last_step(const fs::path& file, RunHistory& history) {
     if (!number_in(line, "step")) return;
     is_found = true;
     history.last_step = integer_in(line, line.contains("logged_at") ? "logged_at" : "step");
-    if (line.contains("split")) note_latest(line, history);
+    if (!text_in(line, "split").empty()) note_latest(line, history);
     if (history.attempts.empty() || !history.attempts.back().outcome.empty()) return;
     double& ended = history.attempts.back().ended;
     ended = std::max(ended, number_in(line, "time").value_or(0));
