@@ -199,12 +199,11 @@ class Checkpointer:
         stops, saves, takes_snapshot = session.call(
             "decide", step=self._step, sums=[*map(sum, zip(*votes))], seconds=min(seconds)
         )
-        is_copying = stops or saves or must_save or takes_snapshot
         copying_began = time.perf_counter()
         if stops:
             self._save()
             self._note_stop(signals)
-        elif is_copying:
+        elif saves or must_save or takes_snapshot:
             self._snapshots.take(self._step, saves or must_save)
         elif not self._has_checked_in:
             self._snapshots.try_out()

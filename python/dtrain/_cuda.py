@@ -116,7 +116,8 @@ class Copier:
         for copy in self._copies:
             copy.hold_update()
 
-    def _slot(self, address: int, size: int) -> torch.Tensor:
+    def register(self, address: int, size: int) -> torch.Tensor:
+        """Returns the slot as a tensor. It is pinned the first time."""
         if address not in self._slots:
             error = int(cuda.cudart().cudaHostRegister(address, size, _PORTABLE))
             if error:
@@ -126,9 +127,6 @@ class Copier:
             self._slots[address] = torch.frombuffer(memory, dtype=torch.uint8), not error
         return self._slots[address][0]
 
-    def register(self, address: int, size: int) -> None:
-        self._slot(address, size)
-
     def start(self, sources: list[Source], address: int, size: int) -> None:
         by_device: dict[torch.device, list[Source]] = {}
         for one in sources:
@@ -136,7 +134,7 @@ class Copier:
             by_device.setdefault(one.tensor.device, []).append(one._replace(rules=rules))
         for device in by_device.keys() - self._streams.keys():
             self._streams[device] = cuda.Stream(device)
-        slot = self._slot(address, size)
+        slot = self.register(address, size)
         self._copies = [
             _DeviceCopy(own, slot, self._streams[device]) for device, own in by_device.items()
         ]
