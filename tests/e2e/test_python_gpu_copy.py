@@ -19,6 +19,7 @@ class FakeCuda:
         self.is_held = False
         self.queued, self.registered, self.waits = [], {}, 0
         self._is_on_side = False
+        self._running = threading.Lock()
         enqueue = _cuda._DeviceCopy._enqueue
 
         def enqueue_later(*arguments):
@@ -31,9 +32,11 @@ class FakeCuda:
         monkeypatch.setattr(_cuda._DeviceCopy, "_enqueue", enqueue_later)
 
     def run_side_stream(self):
-        while self.queued:
-            self.queued.pop(0)()
-        self.has_run.set()
+        # As on a GPU, whoever waits for the stream also waits for a copy that has begun.
+        with self._running:
+            while self.queued:
+                self.queued.pop(0)()
+            self.has_run.set()
 
     def Stream(self, _device):
         return type("Side", (), {"wait_event": lambda *_: self.has_run.clear()})()
