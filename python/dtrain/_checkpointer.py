@@ -109,20 +109,24 @@ class Checkpointer:
         self._begin_steps()
         return self._step
 
-    def _open(self) -> _native.Object:
+    def _open(self) -> None:
+        self._ranks = Ranks()
+        self._session = _native.Object.make(
+            "session",
+            rank=self._ranks.rank,
+            size=self._ranks.size,
+            folder=_native.encode_path(self.folder),
+            keep=self._keep,
+            every_seconds=self._every_seconds,
+        )
+        self._snapshots = Snapshots(self._session, self._ranks, self._state)
+        self._is_closed = False
+        _open_ones.append(self)
+
+    @property
+    def _open_session(self) -> _native.Object:
         if self._session is None:
-            self._ranks = Ranks()
-            self._session = _native.Object.make(
-                "session",
-                rank=self._ranks.rank,
-                size=self._ranks.size,
-                folder=_native.encode_path(self.folder),
-                keep=self._keep,
-                every_seconds=self._every_seconds,
-            )
-            self._snapshots = Snapshots(self._session, self._ranks, self._state)
-            self._is_closed = False
-            _open_ones.append(self)
+            raise RuntimeError("the Checkpointer is closed; call restore() to use it again")
         return self._session
 
     def _callbacks(self) -> _native.Callbacks:
@@ -138,7 +142,8 @@ class Checkpointer:
     def _load(self) -> None:
         self.close()
         try:
-            restored = self._open().call("restore", self._callbacks())
+            self._open()
+            restored = self._open_session.call("restore", self._callbacks())
         except BaseException:
             self.close()
             raise
@@ -151,7 +156,7 @@ class Checkpointer:
             print(f"resuming after step {self._step}", flush=True)
 
     def _begin_steps(self) -> None:
-        self._open().call("begin_steps", step=self._step)
+        self._open_session.call("begin_steps", step=self._step)
         _metrics.current.step, _metrics.current.is_gathered = self._step + 1, True
 
     def _pause(self) -> None:
@@ -184,10 +189,10 @@ class Checkpointer:
         """Returns whether the ranks are due to check in."""
         self._step = self._ended_step = step
         _metrics.current.step = step + 1
-        return bool(_native.library.dtrain_end_step(self._open().handle, step))
+        return bool(_native.library.dtrain_end_step(self._open_session.handle, step))
 
     def _check_in(self, must_save: bool) -> None:
-        session = self._open()
+        session = self._open_session
         self._snapshots.finish()
         began = time.perf_counter()
         lines = _metrics.read(_metrics.current.take_earlier())
@@ -215,7 +220,9 @@ class Checkpointer:
 
     def _note_stop(self, signals: tuple[int, ...]) -> None:
         # The launcher's order to stop can be seen a moment before its signal.
-        number = next(filter(None, signals), 0) or self._open().call("vote")[1] or signal.SIGTERM
+        number = (
+            next(filter(None, signals), 0) or self._open_session.call("vote")[1] or signal.SIGTERM
+        )
         if not self._stop_signal and self._ranks.rank == 0:
             name = signal.Signals(number).name
             print(f"stopping after step {self._step} on {name}", flush=True)
@@ -247,7 +254,7 @@ class Checkpointer:
         self._snapshots.finish()
         # Lines that were logged since the snapshot still need all ranks' values.
         lines = json.dumps(_metrics.read(_metrics.current.take_all())).encode()
-        self._open().call("wait_for_disk")
+        self._open_session.call("wait_for_disk")
         gathered = self._ranks.all_gather(lines)
         if self._ranks.rank == 0:
             _metrics.current.write([json.loads(one) for one in gathered])
@@ -290,7 +297,7 @@ def _forget_in_child() -> None:
     """A forked child must not ignore SIGTERM, hide its parent's death, or close its session."""
     while _open_ones:
         checkpointer = _open_ones.pop()
-        checkpointer._open().call("release_signals")
+        checkpointer._open_session.call("release_signals")
         checkpointer._ranks.close_sockets()
 
 
