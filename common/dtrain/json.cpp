@@ -3,11 +3,11 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <chrono>
 #include <tuple>
 
 #include <nlohmann/json.hpp>
 
+#include "dtrain/clock.h"
 #include "dtrain/text.h"
 
 namespace dtrain {
@@ -60,8 +60,7 @@ JsonLines::JsonLines(fs::path path)
 }
 
 void JsonLines::append(const Json& fields) {
-  const auto now = std::chrono::floor<std::chrono::microseconds>(std::chrono::system_clock::now());
-  Json line{{"time", std::chrono::duration<double>(now.time_since_epoch()).count()}};
+  Json line{{"time", epoch_seconds()}};
   line.update(fields);
   const off_t size = ::lseek(file_.get(), 0, SEEK_END);
   if (const auto error = write_all(file_.get(), to_text(line) + '\n')) {

@@ -1,10 +1,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdlib>
 #include <set>
 
+#include "dtrain/clock.h"
 #include "dtrain/error.h"
 #include "dtrain/terminal.h"
 #include "dtrain/text.h"
@@ -63,8 +63,7 @@ int run_list(const std::vector<std::string>& arguments) {
     }
   }
   std::ranges::stable_sort(runs, {}, &RunHistory::began);
-  const double now =
-      std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+  const double now = epoch_seconds();
   if (given->value("json")) return print(list_as_json_lines(runs, now));
   if (!runs.empty()) return print(list_as_table(runs, now, wants_colour(STDOUT_FILENO)));
   warn("no runs were found");

@@ -6,10 +6,10 @@
 #include <unistd.h>
 
 #include <bit>
-#include <chrono>
 
 #include <boost/crc.hpp>
 
+#include "dtrain/clock.h"
 #include "dtrain/text.h"
 
 namespace dtrain::formats {
@@ -37,10 +37,6 @@ std::string with_checksum(const std::string& bytes) {
   boost::crc_optimal<32, 0x1EDC6F41, 0xFFFFFFFF, 0xFFFFFFFF, true, true> castagnoli;
   castagnoli.process_bytes(bytes.data(), bytes.size());
   return bytes + raw(std::rotr(static_cast<std::uint32_t>(castagnoli.checksum()), 15) + 0xA282EAD8);
-}
-
-double epoch_seconds() {
-  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
 }  // namespace

@@ -4,10 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 
 #include <nlohmann/json.hpp>
 
+#include "dtrain/clock.h"
 #include "dtrain/log/logger.h"
 #include "dtrain/text.h"
 
@@ -50,9 +50,7 @@ void replace_end(const fs::path& file, std::size_t position, std::string_view en
 }  // namespace
 
 MetricsFile::MetricsFile(const fs::path& folder, std::optional<std::int64_t> resumed_step)
-    : run_(folder),
-      opened_at_(std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch())
-                     .count()) {
+    : run_(folder), opened_at_(epoch_seconds()) {
   try {
     fs::create_directories(folder);
     std::optional<std::int64_t> first_step;

@@ -11,6 +11,7 @@
 
 #include <c10/util/Exception.h>
 
+#include "dtrain/clock.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
 #include "runtime/channel.h"
@@ -30,8 +31,7 @@ void complain(std::string_view message) {
 [[noreturn]] void end_with(const std::string& message, int status, bool is_permanent) {
   std::cout.flush();
   complain(message);
-  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  const RecordedError error{.message = message, .time = now.count(), .permanent = is_permanent};
+  const RecordedError error{.message = message, .time = epoch_seconds(), .permanent = is_permanent};
   runtime::report_error(error);
   // Other launchers know only the file.
   if (const char* const file = std::getenv(kErrorFileVariable)) {
