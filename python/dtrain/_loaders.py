@@ -10,8 +10,7 @@ from torch.utils.data import DataLoader
 from dtrain import _tree
 from dtrain._capture import Capture
 from dtrain._errors import CheckpointError, warn
-from dtrain._optimizers import is_of_class
-from dtrain._part import Part
+from dtrain._part import Part, is_of_class
 from dtrain._plain_loader import PlainLoader, length_of
 from dtrain._ranks import place_in_job
 from dtrain._saved import Saved

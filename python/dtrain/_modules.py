@@ -10,7 +10,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from dtrain import _buckets, _tensors, _tree
 from dtrain._capture import Capture, Holders, Rules
-from dtrain._part import Part
+from dtrain._errors import CheckpointError
+from dtrain._part import Part, is_of_class
 from dtrain._saved import Saved
 
 
@@ -47,6 +48,12 @@ class ModulePart(Part):
     kind = "module"
 
     def __init__(self, name: str, module: torch.nn.Module) -> None:
+        # Its state_dict is a collective, and its optimizer's state fits no other rank count.
+        if any(is_of_class(one, "FullyShardedDataParallel") for one in module.modules()):
+            raise CheckpointError(
+                f"cannot track '{name}', which is under FSDP1; shard it with "
+                "torch.distributed.fsdp.fully_shard, or set fsdp_version to 2"
+            )
         super().__init__(name, module)
         self._ddps = [one for one in module.modules() if isinstance(one, DistributedDataParallel)]
         self._orders: list[list[int] | None] = [None] * len(self._ddps)

@@ -12,13 +12,8 @@ from dtrain import _tensors, _tree
 from dtrain._capture import OWN, Capture, Holders, Rules
 from dtrain._errors import CheckpointError
 from dtrain._modules import list_some
-from dtrain._part import Part
+from dtrain._part import Part, is_of_class
 from dtrain._saved import Saved
-
-
-def is_of_class(value: object, name: str) -> bool:
-    """For classes whose modules are slow to import, or may not be installed."""
-    return any(kind.__name__ == name for kind in type(value).__mro__)
 
 
 def state_of_all_ranks(name: str, saved: Saved) -> dict[str, Any]:

@@ -12,6 +12,11 @@ from dtrain._errors import CheckpointError, warn
 from dtrain._saved import Saved
 
 
+def is_of_class(value: object, name: str) -> bool:
+    """For classes whose modules are slow to import, or may not be installed."""
+    return any(kind.__name__ == name for kind in type(value).__mro__)
+
+
 class Part:
     """Anything with `state_dict`, which each rank keeps for itself. Subclasses know more."""
 

@@ -13,8 +13,8 @@ from dtrain import _loaders
 from dtrain._capture import Capture, Holders, Rules
 from dtrain._errors import CheckpointError, warn
 from dtrain._modules import ModulePart, list_some
-from dtrain._optimizers import OptimizerPart, is_of_class
-from dtrain._part import Accessors, Part
+from dtrain._optimizers import OptimizerPart
+from dtrain._part import Accessors, Part, is_of_class
 from dtrain._random import RandomStates
 from dtrain._saved import Saved
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dtrain import _loaders
 from dtrain._errors import CheckpointError, warn
-from dtrain._optimizers import is_of_class
+from dtrain._part import is_of_class
 from dtrain.integrations import _loop
 
 if TYPE_CHECKING:
