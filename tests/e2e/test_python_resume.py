@@ -48,6 +48,7 @@ def test_random_kills_change_no_bit(launch, ranks, words):
         case(2, "accelerate"),
         case(2, "transformers --workers=1 --persistent"),
         case(3, "lightning --workers=1 --persistent --stateful"),
+        case(2, "lightning --sharded --old-name"),
     ],
 )
 def test_a_kill_at_the_edge_of_an_epoch_repeats_one_step(launch, ranks, words):
@@ -326,33 +327,14 @@ def test_dtensors_on_a_mesh_of_two_dimensions_come_back_on_another(python):
     assert "resuming after step 1" in job.stdout
 
 
-@pytest.mark.parametrize(
-    ("ranks", "words"), [case(2, kind) for kind in ("transformers", "lightning", "ignite")]
-)
-def test_a_frameworks_own_checkpoints_work_beside_ours(launch, tmp_path, ranks, words):
-    arguments = [*forked(words), "--no-augmentation", "--steps=24"]
-    own = {"OWN_FOLDER": str(tmp_path / "own")}
-    first = launch(ranks, "--max-restarts=1", *arguments, "--die-at=14", env=own).finish()
-    name = {
-        "transformers": "checkpoint-16",
-        "lightning": "step=16.ckpt",
-        "ignite": "checkpoint_16.pt",
-    }
-    resumed = {"OWN_CHECKPOINT": str(tmp_path / "own" / name[words])}
-    launch(ranks, *arguments, "--untracked", "--output=theirs.pt", env=resumed).finish()
-    job = launch(ranks, *arguments, "--output=ours.pt", env=resumed).finish()
-    assert min(line["step"] for line in job.metrics("train")) > 16
-    weights = (torch.load(tmp_path / name) for name in ("ours.pt", "theirs.pt"))
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
-
-    # Once the run has state of ours, that wins, and a run that has ended takes no further step.
-    again = launch(
-        ranks, "--resume", *arguments, "--output=again.pt", run_dir=first.run_dir, env=resumed
-    )
-    assert (
-        "the training goes on after dtrain's step 24, and not after step" in again.finish().stderr
-    )
-    weights = torch.load(tmp_path / "again.pt")
-    ours = dtrain.load(first.run_dir, only="model")["model"]
-    torch.testing.assert_close(list(weights.values()), list(ours.values()), rtol=0, atol=0)
-    assert saved_steps(again)[-1] == 24
+@pytest.mark.any_pytorch
+def test_fsdp1_is_refused_before_any_step(python):
+    source = """
+        import torch, dtrain
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        torch.distributed.init_process_group("gloo")
+        inner = FullyShardedDataParallel(torch.nn.Linear(4, 4), device_id=torch.device("cpu"))
+        dtrain.Checkpointer({"model": torch.nn.Sequential(inner)})
+    """
+    job = python(1, source).finish(1)
+    assert "cannot track 'model', which is under FSDP1" in job.summary["root_cause"]["detail"]

@@ -1,10 +1,12 @@
 """The same training in a framework's loop. The kind is transformers, lightning or ignite."""
 
+import importlib
 import os
 
 import dtrain
 import torch
 from tracked_parts import (
+    OWN,
     RANK,
     RANKS,
     Samples,
@@ -14,10 +16,10 @@ from tracked_parts import (
     make_test_loader,
     maybe_die,
     options,
+    shard,
 )
 
-# The framework's own checkpoints go here, and OWN_CHECKPOINT names one to resume from.
-OWN = os.environ.get("OWN_FOLDER")
+# This names a checkpoint of the framework's own to resume from.
 RESUMED = os.environ.get("OWN_CHECKPOINT")
 net = make_model()
 
@@ -62,12 +64,18 @@ def with_transformers():
 
 
 def with_lightning():
-    import lightning
+    lightning = importlib.import_module(
+        "pytorch_lightning" if options.old_name else "lightning.pytorch"
+    )
 
     class Task(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.net = net
+
+        def configure_model(self):
+            if options.sharded:
+                shard(net)
 
         def training_step(self, batch):
             maybe_die(self.global_step + 1)
@@ -89,13 +97,11 @@ def with_lightning():
                 {"scheduler": plateau, "monitor": "val_loss"},
             ]
 
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(
-        OWN, "{step}", save_top_k=-1, every_n_train_steps=8
-    )
+    saver = lightning.callbacks.ModelCheckpoint(OWN, "{step}", save_top_k=-1, every_n_train_steps=8)
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=RANKS,
-        strategy="ddp",
+        strategy=lightning.strategies.ModelParallelStrategy(RANKS, 1) if options.sharded else "ddp",
         max_steps=options.steps,
         accumulate_grad_batches=2,
         val_check_interval=5,

@@ -6,7 +6,7 @@ import dtrain
 import torch
 from torch import nn
 from tracked_parts import (
-    RANKS,
+    OWN,
     SAMPLES,
     keep_result,
     make_loader,
@@ -14,6 +14,7 @@ from tracked_parts import (
     make_test_loader,
     maybe_die,
     options,
+    shard,
 )
 
 ACCUMULATED = 2
@@ -28,11 +29,7 @@ elif options.kind != "plain":
 
 net = model = make_model()
 if options.kind == "fsdp":
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = torch.distributed.init_device_mesh("cpu", (RANKS,))
-    for part in (model.layers, model):
-        fully_shard(part, mesh=mesh)
+    shard(model)
 elif options.kind in ("ddp", "compiled", "zero"):
     model = nn.parallel.DistributedDataParallel(model)
 if options.kind == "compiled":
@@ -83,6 +80,8 @@ for step in steps:
             losses = [model.eval()(**batch)["loss"] for batch in make_test_loader()]
         dtrain.log(loss=torch.stack(losses).mean(), split="test")
         model.train()
+    if accelerator and OWN and step % 8 == 0:
+        accelerator.save_state(f"{OWN}/{step}")
 keep_result(net)
 if options.kind != "plain":
     torch.distributed.destroy_process_group()

@@ -15,6 +15,8 @@ parser.add_argument("--every-steps", type=int, default=7)
 parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--persistent", action="store_true")
 parser.add_argument("--stateful", action="store_true", help="use torchdata's loader")
+parser.add_argument("--sharded", action="store_true", help="use FSDP2 within Lightning")
+parser.add_argument("--old-name", action="store_true", help="import pytorch_lightning")
 parser.add_argument("--calm", action="store_true", help="no dropout, BatchNorm or augmentation")
 parser.add_argument("--no-augmentation", action="store_true")
 parser.add_argument("--untracked", action="store_true", help="leave dtrain out")
@@ -24,6 +26,8 @@ options = parser.parse_args()
 
 RANK, RANKS = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 SAMPLES = 252
+# A framework's own checkpoints go here.
+OWN = os.environ.get("OWN_FOLDER")
 
 
 class Samples(torch.utils.data.Dataset):
@@ -67,6 +71,14 @@ def make_model():
     random.seed(20 + RANK)
     np.random.seed(30 + RANK)
     return model
+
+
+def shard(model):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = torch.distributed.init_device_mesh("cpu", (RANKS,))
+    for part in (model.layers, model):
+        fully_shard(part, mesh=mesh)
 
 
 def make_loader(**sampling):

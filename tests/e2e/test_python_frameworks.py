@@ -1,0 +1,92 @@
+"""The package beside what the frameworks do themselves: their checkpoints and their sharding."""
+
+import dtrain
+import pytest
+import torch
+from checkpoints import saved_steps
+from safetensors.torch import load_file
+from tracked import assert_same_run, case, forked
+
+
+@pytest.mark.parametrize(
+    ("ranks", "words"), [case(2, kind) for kind in ("transformers", "lightning", "ignite")]
+)
+def test_a_frameworks_own_checkpoints_work_beside_ours(launch, tmp_path, ranks, words):
+    arguments = [*forked(words), "--no-augmentation", "--steps=24"]
+    own = {"OWN_FOLDER": str(tmp_path / "own")}
+    first = launch(ranks, "--max-restarts=1", *arguments, "--die-at=14", env=own).finish()
+    name = {
+        "transformers": "checkpoint-16",
+        "lightning": "step=16.ckpt",
+        "ignite": "checkpoint_16.pt",
+    }
+    resumed = {"OWN_CHECKPOINT": str(tmp_path / "own" / name[words])}
+    launch(ranks, *arguments, "--untracked", "--output=theirs.pt", env=resumed).finish()
+    job = launch(ranks, *arguments, "--output=ours.pt", env=resumed).finish()
+    assert min(line["step"] for line in job.metrics("train")) > 16
+    weights = (torch.load(tmp_path / name) for name in ("ours.pt", "theirs.pt"))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+    # Once the run has state of ours, that wins, and a run that has ended takes no further step.
+    again = launch(
+        ranks, "--resume", *arguments, "--output=again.pt", run_dir=first.run_dir, env=resumed
+    )
+    assert (
+        "the training goes on after dtrain's step 24, and not after step" in again.finish().stderr
+    )
+    weights = torch.load(tmp_path / "again.pt")
+    ours = dtrain.load(first.run_dir, only="model")["model"]
+    torch.testing.assert_close(list(weights.values()), list(ours.values()), rtol=0, atol=0)
+    assert saved_steps(again)[-1] == 24
+
+
+@pytest.mark.parametrize(("ranks", "words"), [case(2, "accelerate --steps=16")])
+def test_accelerates_save_state_works_beside_ours(launch, tmp_path, ranks, words):
+    dying = ["--max-restarts=1", *forked(words), "--die-at=11"]
+    job = launch(ranks, *dying, env={"OWN_FOLDER": str(tmp_path / "own")}).finish()
+    theirs = load_file(tmp_path / "own" / "16" / "model.safetensors")
+    torch.testing.assert_close(theirs, dtrain.load(job.run_dir)["model"], rtol=0, atol=0)
+    assert_same_run(job, launch(ranks, *forked(words)).finish(), ranks)
+
+
+@pytest.mark.parametrize(("ranks", "words"), [case(2, "transformers")])
+def test_a_model_that_transformers_loads_in_shards_keeps_its_bits(python, tmp_path, ranks, words):
+    import transformers
+
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=2, attention_dropout=0.1)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "llama")
+    source = """
+        import os, torch, dtrain, transformers
+        from transformers.distributed import DistributedConfig
+
+        class Reaper(transformers.TrainerCallback):
+            def on_pre_optimizer_step(self, args, state, control, **_):
+                if state.global_step == int(os.environ["DIE_AFTER"]) and not restarts:
+                    os.kill(os.getpid(), 9)
+
+        restarts = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        torch.distributed.init_process_group("gloo")
+        model = transformers.LlamaForCausalLM.from_pretrained(
+            "llama", distributed_config=DistributedConfig(fsdp_size=2)
+        )
+        assert hasattr(model.lm_head.weight, "placements")
+        texts = torch.randint(50, (80, 9), generator=torch.Generator().manual_seed(0))
+        data = [{"input_ids": text, "labels": text} for text in texts]
+        arguments = transformers.TrainingArguments(
+            "unused", use_cpu=True, ddp_backend="gloo", max_steps=12, logging_steps=1,
+            eval_strategy="steps", eval_steps=3, save_strategy="no", disable_tqdm=True,
+        )
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=data, eval_dataset=data[:16], callbacks=[Reaper()]
+        )
+        dtrain.integrations.transformers.attach(trainer, every_steps=1)
+        trainer.train()
+        torch.distributed.destroy_process_group()
+    """
+    flags = ["--max-restarts=1", *forked(words)[:2]]
+    killed, unbroken = (
+        python(ranks, source, *flags, env={"DIE_AFTER": step}).finish() for step in ("6", "-1")
+    )
+    assert "resuming after step 6" in killed.stdout
+    assert_same_run(killed, unbroken, ranks)
