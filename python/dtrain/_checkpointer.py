@@ -63,6 +63,7 @@ class Checkpointer:
         self._is_closed = False
         self._stop_signal = 0
         self._check_in_seconds = 0.0
+        self._counting_seconds = 0.0
         self._has_checked_in = False
         self._step = 0
         self._ended_step = 0
@@ -171,6 +172,7 @@ class Checkpointer:
         It returns False, on every rank and with the state saved, when the job is to stop. A loop
         that goes on regardless gets SystemExit at its next step.
         """
+        began = time.perf_counter()
         if self._session is None:
             raise RuntimeError("call restore() before after_step()")
         if step <= self._ended_step:
@@ -179,7 +181,9 @@ class Checkpointer:
             )
         every, was_stopped = self._every_steps, self._stop_signal != 0
         must_save = was_stopped or (every > 0 and step // every > self._ended_step // every)
-        if self._end_step(step) or must_save:
+        is_due = self._end_step(step)
+        self._counting_seconds += time.perf_counter() - began
+        if is_due or must_save:
             self._guarded(self._check_in, must_save)
         if was_stopped:
             self._exit()
@@ -202,8 +206,13 @@ class Checkpointer:
             _metrics.current.write(list(all_lines))
         # The rank that came last did not wait, so its time is what a check-in really costs.
         stops, saves, takes_snapshot = session.call(
-            "decide", step=self._step, sums=[*map(sum, zip(*votes))], seconds=min(seconds)
+            "decide",
+            step=self._step,
+            sums=[*map(sum, zip(*votes))],
+            seconds=min(seconds),
+            counting=self._counting_seconds,
         )
+        self._counting_seconds = 0.0
         copying_began = time.perf_counter()
         if stops:
             self._save()

@@ -105,6 +105,7 @@ Json Session::vote() {
 
 Json Session::decide(const Json& arguments) {
   pacing_.note_check_in(duration_in(arguments.at("seconds")));
+  pacing_.note_counting(duration_in(arguments.at("counting")));
   detail::report_saving(duration_in(arguments["seconds"]));
   const auto decision = pacing_.decide(arguments.at("step"), arguments.at("sums"), Clock::now());
   return Json::array({decision.stop, decision.save, decision.snapshot});

@@ -82,4 +82,10 @@ void Pacing::note_check_in(Duration time) {
   note_delay(time);
 }
 
+// Snapshots keep half of their share, or the very shortest steps would never get one.
+void Pacing::note_counting(Duration time) {
+  const auto most = time_since_check_in_ * options_.snapshot_share / 2;
+  note_delay(std::min(time, std::chrono::duration_cast<Duration>(most)));
+}
+
 }  // namespace dtrain::runtime

@@ -54,6 +54,8 @@ class Pacing {
   void note_delay(Duration time);
   /// Where a check-in is costly, it is counted with the snapshots, and the next comes later.
   void note_check_in(Duration time);
+  /// What it cost just to count the steps since the last check-in. This comes before `decide`.
+  void note_counting(Duration time);
 
  private:
   std::int64_t steps_until_next_check_in() const;

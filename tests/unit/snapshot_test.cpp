@@ -158,6 +158,29 @@ TEST(Pacing, CostlyCheckInsBecomeRareAndCountAsSnapshotsDo) {
   EXPECT_LT(checking + copying, 20100ms);
 }
 
+TEST(Pacing, CountingShortStepsComesOutOfTheShareButLeavesHalfOfIt) {
+  const auto copying_in_100_seconds = [](Pacing::Duration step_time) {
+    Pacing pacing({.is_leader = true, .snapshot_share = 0.02}, {});
+    Pacing::Time now;
+    Pacing::Duration counting{};
+    Pacing::Duration copying{};
+    for (int step = 1; now < Pacing::Time(100s); ++step) {
+      now += step_time;
+      counting += 10us;
+      pacing.note_step(step_time);
+      if (!pacing.is_check_in_due(step)) continue;
+      pacing.note_counting(std::exchange(counting, {}));
+      if (!pacing.decide(step, pacing.vote(kReady, now), now).snapshot) continue;
+      pacing.note_snapshot(now, now + 5ms, false);
+      now += 5ms;
+      copying += 5ms;
+    }
+    return std::chrono::duration<double>(copying).count();
+  };
+  EXPECT_NEAR(copying_in_100_seconds(2ms), 1.5, 0.05);
+  EXPECT_NEAR(copying_in_100_seconds(100us), 1.0, 0.05);
+}
+
 TEST(Pacing, AllSkipASnapshotForWhichOneHasNoSlotButNeverASave) {
   TwoRanks ranks(60);
   EXPECT_FALSE(ranks.check_in(kReady, {}).snapshot);
