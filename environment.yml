@@ -6,6 +6,7 @@ channels:
 dependencies:
   # Toolchain
   - cxx-compiler
+  - sysroot_linux-64 =2.28  # the oldest glibc that what is built runs on: that of RHEL 8
   - cmake >=3.25
   - ninja
   # Launcher and rendezvous. All are linked statically, so that `dtrain` needs only glibc.
@@ -14,12 +15,14 @@ dependencies:
   - cli11
   - nlohmann_json
   - zlib
+  - libopenssl-static
   # Worker
   - python =3.13
   - pytorch-cpu =2.14.1
   - libpng
   - libjpeg-turbo
   # Tests and benchmarks
+  - etcd
   - gtest
   - gmock
   - pytest
