@@ -81,7 +81,9 @@ dtrain_library(dtrain_launcher
   output/rank_output.cpp
   output/rank_stream.cpp
   output/sink.cpp
+  plan/gpus.cpp
   plan/machine.cpp
+  plan/nvml.cpp
   plan/programs.cpp
   plan/resolve.cpp
   plan/topology.cpp

@@ -60,9 +60,10 @@ void plan_for_hosts(Rendezvous& rendezvous, const LaunchOptions& options, std::v
 void follow_scheduler(Rendezvous& rendezvous, config::Endpoint& endpoint,
                       const SchedulerPlace& place, const Environment& environment) {
   rendezvous.under_srun = place.name == "srun";
-  if (!rendezvous.node_rank && place.count <= rendezvous.nodes.max &&
-      place.count >= rendezvous.nodes.min)
-    rendezvous.node_rank = place.rank;
+  const bool counts_nodes =
+      place.count <= rendezvous.nodes.max && place.count >= rendezvous.nodes.min;
+  const bool has_place = place.count == 0 ? place.rank < rendezvous.nodes.max : counts_nodes;
+  if (!rendezvous.node_rank && has_place) rendezvous.node_rank = place.rank;
   if (rendezvous.job_id.empty()) rendezvous.job_id = place.job_id;
   if (endpoint.host.empty()) endpoint.host = value_of(environment, "MASTER_ADDR");
   if (endpoint.host.empty()) endpoint.host = place.first_host;
@@ -104,7 +105,7 @@ Rendezvous plan_rendezvous(const LaunchOptions& options, const Environment& envi
       std::max(tuning.heartbeat_timeout.value_or(options.heartbeat_timeout), 0.1);
   config::Endpoint endpoint = given_endpoint(options);
   const auto scheduler = hosts.empty() ? read_scheduler(environment) : std::nullopt;
-  if (scheduler) rendezvous.nodes = {scheduler->count, scheduler->count};
+  if (scheduler && scheduler->count > 0) rendezvous.nodes = {scheduler->count, scheduler->count};
   if (!options.nnodes.empty()) rendezvous.nodes = config::parse_node_range(options.nnodes);
 
   if (!hosts.empty()) {

@@ -10,7 +10,7 @@ namespace dtrain::launch {
 /// What srun or mpirun says about the launchers that it has started. Each is one node of the job.
 struct SchedulerPlace {
   std::string name;
-  int count = 1;
+  int count = 1;  ///< 0 if it does not say.
   int rank = 0;
   std::string first_host;  ///< Empty if it does not say.
   std::string job_id;      ///< Likewise.
