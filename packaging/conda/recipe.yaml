@@ -15,6 +15,7 @@ build:
 requirements:
   build:
     - cxx-compiler
+    - sysroot_${{ target_platform }} =2.28
     - cmake >=3.25
     - ninja
   host:
@@ -24,6 +25,7 @@ requirements:
     - cli11
     - nlohmann_json
     - zlib
+    - libopenssl-static
     - libpng
     - libjpeg-turbo
   run:
