@@ -8,6 +8,7 @@
 #include "dtrain/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/plan/resolve.h"
+#include "launcher/process/spawn.h"
 
 namespace dtrain::launch {
 namespace {
@@ -89,6 +90,7 @@ int main(int argc, char** argv) {
   using namespace dtrain::launch;
   settle_inherited_state();
   try {
+    if (::getpid() == 1) leave_an_init_process();
     return dispatch({argv + 1, argv + argc});
   } catch (const InputError& error) {
     return complain(error, kExitBadInput);

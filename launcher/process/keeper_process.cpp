@@ -83,13 +83,30 @@ void kill_inherited_orphans() {
   }
 }
 
+// Whoever hears that the keeper is gone may kill this process at once, as a coordinator does to an
+// agent. So the keeper's end of the lifeline is held open here until nothing is left to kill.
+std::thread start_reaper(pid_t keeper, UniqueFd keepers_end) {
+  sigset_t all;
+  sigset_t before;
+  ::sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &before);
+  std::thread reaper([keeper, held = std::move(keepers_end)]() mutable {
+    int status = 0;
+    ::waitpid(keeper, &status, 0);
+    if (status != 0) kill_inherited_orphans();
+    held.reset();
+  });
+  ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  return reaper;
+}
+
 }  // namespace
 
 KeeperProcess::KeeperProcess(const std::function<void()>& rank_main) {
   auto [ours, theirs] = make_socket_pair();
-  pid_ = ::fork();
-  if (pid_ < 0) throw_errno("cannot start the keeper process");
-  if (pid_ == 0) {
+  const pid_t pid = ::fork();
+  if (pid < 0) throw_errno("cannot start the keeper process");
+  if (pid == 0) {
     try {
       ::setsid();
       ours.reset();
@@ -104,15 +121,12 @@ KeeperProcess::KeeperProcess(const std::function<void()>& rank_main) {
     ::_exit(EXIT_SUCCESS);
   }
   lifeline_ = std::move(ours);
+  reaper_ = start_reaper(pid, std::move(theirs));
 }
 
 KeeperProcess::~KeeperProcess() {
   ::shutdown(lifeline_.get(), SHUT_WR);
-  if (!wait_for_hang_up(lifeline_.get(), 15s)) return;
-  int status = 0;
-  while (::waitpid(pid_, &status, 0) < 0 && errno == EINTR) {
-  }
-  if (status != 0) kill_inherited_orphans();
+  wait_for_hang_up(lifeline_.get(), 15s) ? reaper_.join() : reaper_.detach();
 }
 
 UniqueFd KeeperProcess::connect() const { return duplicate(lifeline_.get()); }

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <functional>
+#include <thread>
 
 #include "dtrain/files.h"
 
@@ -21,12 +20,13 @@ class KeeperProcess {
   KeeperProcess(const KeeperProcess&) = delete;
   KeeperProcess& operator=(const KeeperProcess&) = delete;
 
-  /// A descriptor for talking to the keeper.
+  /// A descriptor for talking to the keeper. If the keeper is killed and this process is a
+  /// subreaper, the other end closes only once all that the ranks left behind has been killed.
   UniqueFd connect() const;
 
  private:
-  pid_t pid_ = 0;
   UniqueFd lifeline_;
+  std::thread reaper_;
 };
 
 }  // namespace dtrain::launch

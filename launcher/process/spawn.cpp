@@ -87,6 +87,31 @@ void close_descriptors(int first, int last) {
   for (int fd = first; fd <= last && fd < limit; ++fd) ::close(fd);
 }
 
+void leave_an_init_process() {
+  sigset_t all;
+  sigset_t before;
+  ::sigfillset(&all);
+  ::sigprocmask(SIG_SETMASK, &all, &before);
+  const pid_t child = ::fork();
+  if (child < 0) throw_errno("cannot fork");
+  if (child == 0) {
+    ::sigprocmask(SIG_SETMASK, &before, nullptr);
+    return;
+  }
+  ::prctl(PR_SET_NAME, "dtrain-init");
+  while (true) {
+    siginfo_t sent{};
+    const int signal = ::sigwaitinfo(&all, &sent);
+    // A terminal signals the child itself, except that only its session's leader hears it hang up.
+    if (signal > 0 && signal != SIGCHLD && (sent.si_code != SI_KERNEL || signal == SIGHUP))
+      ::kill(child, signal);
+    int status = 0;
+    for (pid_t ended = 0; (ended = ::waitpid(-1, &status, WNOHANG)) > 0;) {
+      if (ended == child) ::_exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
+    }
+  }
+}
+
 pid_t spawn(const SpawnRequest& request) {
   std::vector<std::string> assignments;
   for (const auto& [name, value] : request.environment)

@@ -23,6 +23,11 @@ struct SpawnRequest {
 /// killed if the caller dies. Throws std::system_error.
 pid_t spawn(const SpawnRequest& request);
 
+/// For the first process of a container, which inherits every orphan and gets no signal that it has
+/// no handler for. It forks and returns in the child. The parent stays to reap orphans and to pass
+/// signals on, and ends with the child's status. Call it before any thread is started.
+void leave_an_init_process();
+
 /// Closes the descriptors from `first` to `last`. Does not allocate.
 void close_descriptors(int first, int last);
 

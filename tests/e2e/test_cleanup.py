@@ -1,11 +1,13 @@
 """Signals and survivors. `finish` fails if any process of the job is left."""
 
+import contextlib
 import os
 import signal
 import time
 
 import psutil
 import pytest
+from cluster import Cluster, why_no_cluster
 from harness import PROGRAMS, SMOKE, is_alive, wait_until
 
 # Each rank leaves a plain child, and a double-forked one in its own session that ignores SIGTERM.
@@ -50,6 +52,73 @@ def test_nothing_outlives_a_sigkill(shell, victim):
     )
     wait_until(lambda: not job.processes(), "every process to end")
     job.finish(1 if victim == "keeper" else -signal.SIGKILL)
+
+
+def kill_the_keeper(job):
+    """Returns what the ranks had started."""
+    job.wait_for_output("up", 2)
+    keeper = psutil.Process(job.pid_of(0)).parent()
+    below = keeper.children(recursive=True)
+    assert (keeper.name(), len(below) >= 6) == ("dtrain-keeper", True)
+    keeper.kill()
+    return below
+
+
+def test_nothing_outlives_the_keeper_of_a_listed_host(shell):
+    job = shell(2, BREED + "wait", "--hosts=localhost:2")
+    kill_the_keeper(job)
+    job.finish(1)
+
+
+@pytest.mark.skipif(why_no_cluster() is not None, reason=str(why_no_cluster()))
+def test_nothing_outlives_the_keeper_of_a_host_behind_ssh(shell, tmp_path_factory):
+    with contextlib.closing(Cluster(tmp_path_factory.mktemp("ssh"), ["n1"])) as hosts:
+        hosts.start()
+        place = {"prefix": hosts.enter("head"), "env": hosts.environment}
+        job = shell(2, BREED + "wait", "--hosts=n1:2", **place)
+        below = kill_the_keeper(job)
+        job.finish(1)
+        assert not any(map(is_alive, below))
+        wait_until(lambda: not hosts.pids("n1"), "the host to have no process")
+
+
+@pytest.fixture
+def as_pid_1(start):
+    """Words that start a command as the first process of a container."""
+    words = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    if start(*words, "true").process.wait() != 0:
+        pytest.skip("needs PID namespaces")
+    return words
+
+
+def first_process(job):
+    return job.wait_for(psutil.Process(job.process.pid).children, "the container")[0]
+
+
+def test_as_pid_1_orphans_are_reaped_and_signals_reach_the_ranks(shell, start, as_pid_1):
+    script = f"trap 'echo asked' USR1; trap 'echo saved; exit' TERM; echo up; {IDLE} 2>/dev/null"
+    job = shell(2, script, prefix=as_pid_1)
+    job.wait_for_output("up", 2)
+    init = first_process(job)
+    before = set(init.children())
+    # As after `kubectl exec`, the orphan does not descend from the keeper.
+    enter = ["nsenter", f"--target={init.pid}", "--user", "--pid", "--preserve-credentials"]
+    assert start(*enter, "sh", "-c", "sleep 1000 &").process.wait() == 0
+    (orphan,) = set(init.children()) - before
+    orphan.kill()
+    wait_until(lambda: not orphan.is_running(), "the orphan to be reaped")
+    init.send_signal(signal.SIGUSR1)
+    job.wait_for_output("asked", 2)
+    init.terminate()
+    assert job.finish(128 + signal.SIGTERM).stdout.count("saved") == 2
+
+
+def test_as_pid_1_the_status_is_kept_and_a_signal_needs_no_handler(shell, as_pid_1):
+    shell(2, "exit 7", prefix=as_pid_1).finish(7)
+    job = shell(1, f"echo up; {IDLE}", "--signals-to-handle=SIGINT", prefix=as_pid_1)
+    job.wait_for_output("up")
+    first_process(job).terminate()
+    job.finish(128 + signal.SIGTERM)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="this user has no privileges to drop")
