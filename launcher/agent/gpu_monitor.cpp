@@ -1,19 +1,18 @@
 #include "launcher/agent/gpu_monitor.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <atomic>
 #include <limits>
 #include <mutex>
 #include <thread>
 
+#include "launcher/plan/nvml.h"
 #include "launcher/process/process_tree.h"
 
 namespace dtrain::launch {
 namespace {
 
-// As in nvml.h, which only the CUDA toolkit has. Each function returns 0 for success.
+// As in nvml.h, which only the CUDA toolkit has.
 struct NvmlProcess {
   unsigned pid;
   unsigned long long memory_bytes;
@@ -25,14 +24,6 @@ struct NvmlUtilization {
   unsigned gpu;
   unsigned memory;
 };
-
-template <class... Arguments>
-bool call_nvml(const char* name, Arguments... arguments) {
-  static void* const kLibrary = ::dlopen("libnvidia-ml.so.1", RTLD_NOW);
-  void* const function = kLibrary == nullptr ? nullptr : ::dlsym(kLibrary, name);
-  return function != nullptr &&
-         reinterpret_cast<int (*)(Arguments...)>(function)(arguments...) == 0;
-}
 
 using Reading = std::multimap<int, GpuUse>;  // by process, once for each of its devices
 

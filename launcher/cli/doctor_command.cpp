@@ -12,6 +12,7 @@
 #include "dtrain/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/doctor/checks.h"
+#include "launcher/plan/gpus.h"
 #include "launcher/plan/resolve.h"
 #include "runtime/descriptor_passing.h"
 
@@ -135,9 +136,10 @@ int run_doctor(const std::vector<std::string>& arguments) {
   const Machine machine = Machine::detect();
   std::vector<std::string> launch{"--tee=1", "--log-line-prefix-template=${hostname}\t",
                                   "--log-dir=/dev/null", "--stdin-rank=none"};
-  if (!given->value("hostfile") && !given->value("hosts"))
-    launch.insert(launch.end(), {"--standalone",
-                                 strf("--nproc-per-node={}", machine.gpus > 0 ? machine.gpus : 2)});
+  if (!given->value("hostfile") && !given->value("hosts")) {
+    const int gpus = find_gpus(machine.environment).count();
+    launch.insert(launch.end(), {"--standalone", strf("--nproc-per-node={}", gpus > 0 ? gpus : 2)});
+  }
   for (const auto& [name, values] : given->values) {
     if (!values.empty()) launch.push_back(strf("--{}={}", name, values.back()));
   }

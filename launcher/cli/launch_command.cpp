@@ -16,6 +16,7 @@
 #include "launcher/job/detach.h"
 #include "launcher/job/run_job.h"
 #include "launcher/plan/resolve.h"
+#include "launcher/plan/topology.h"
 
 namespace dtrain::launch {
 namespace {
@@ -165,10 +166,12 @@ int run_launch(const std::vector<std::string>& arguments) {
     request.command_yaml = std::exchange(request.config_yaml, "");
 
   const std::optional<std::string> note = enter_working_directory(request.options);
+  const std::optional<std::string> binding_note = undo_default_mpi_binding(current_environment());
   Machine machine = Machine::detect();
   request.rendezvous = arrange_rendezvous(request.options, machine.environment);
   Job job = resolve(std::move(request), std::move(machine));
   if (note) job.notes.push_back(*note);
+  if (binding_note) job.notes.push_back(*binding_note);
   if (job.options().dry_run) return print(describe_job(std::move(job)));
   if (job.options().detach) return run_detached(std::move(job));
   if (!job.options().has_hosts()) become_subreaper();

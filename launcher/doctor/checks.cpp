@@ -6,6 +6,7 @@
 
 #include "dtrain/text.h"
 #include "launcher/network/addresses.h"
+#include "launcher/plan/gpus.h"
 
 namespace dtrain::launch {
 namespace {
@@ -35,11 +36,16 @@ std::uintmax_t free_bytes(const fs::path& folder) {
 void check_devices(const Machine& machine, std::vector<Finding>& findings) {
   const auto memory =
       static_cast<std::uintmax_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
+  const VisibleGpus gpus = find_gpus(machine.environment);
   findings.push_back({"ok", strf("{}, {}, {} of memory", count_of(machine.cores, "core"),
-                                 count_of(machine.gpus, "GPU"), in_gibibytes(memory))});
-  if (machine.gpus == 0 && !list_directory("/proc/driver/nvidia/gpus").empty())
+                                 count_of(gpus.count(), "GPU"), in_gibibytes(memory))});
+  if (!gpus.problem.empty()) {
+    findings.push_back({"problem", "the GPUs cannot be counted: " + gpus.problem,
+                        "mend the driver until nvidia-smi works"});
+  } else if (gpus.count() == 0 && !list_directory("/proc/driver/nvidia/gpus").empty()) {
     findings.push_back({"warning", "the driver has GPUs that this process cannot see",
-                        "unset or correct CUDA_VISIBLE_DEVICES"});
+                        "unset or correct CUDA_VISIBLE_DEVICES, or ask the scheduler for GPUs"});
+  }
 }
 
 void check_limits(std::vector<Finding>& findings) {

@@ -1,5 +1,6 @@
 #include "launcher/plan/machine.h"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,20 +14,13 @@
 namespace dtrain::launch {
 namespace {
 
-std::optional<std::int64_t> cores_by_quota() {
-  // v2 has "quota period" in one file. Without a limit the quota is "max", or -1 in v1.
-  auto words = split(trim(read_cgroup_file("cpu", "cpu.cfs_quota_us", "cpu.max")), ' ');
-  const auto quota = words.empty() ? std::nullopt : to_integer(words[0]);
-  if (!quota || *quota <= 0) return std::nullopt;
-  const auto period = to_integer(
-      trim(words.size() > 1 ? words[1] : read_cgroup_file("cpu", "cpu.cfs_period_us", "")));
-  if (!period || *period <= 0) return std::nullopt;
-  return (*quota + *period - 1) / *period;
-}
-
 struct CgroupFolder {
   fs::path path;
   bool is_v2 = false;
+
+  std::string read(const char* v1_file, const char* v2_file) const {
+    return try_read_file(path / (is_v2 ? v2_file : v1_file)).value_or("");
+  }
 };
 
 /// Where this process's cgroup for `controller` would be, and those above it, innermost first.
@@ -47,32 +41,30 @@ std::vector<CgroupFolder> cgroup_folders(const std::string& controller) {
   return {};
 }
 
-int count_cores() {
-  const std::int64_t cores = std::ssize(allowed_cpus());
-  return static_cast<int>(std::min(cores, cores_by_quota().value_or(cores)));
+std::optional<std::int64_t> cores_by_quota(const CgroupFolder& group) {
+  // v2 has "quota period" in one file. Without a limit the quota is "max", or -1 in v1.
+  const auto words = split(trim(group.read("cpu.cfs_quota_us", "cpu.max")), ' ');
+  const auto quota = words.empty() ? std::nullopt : to_integer(words[0]);
+  if (!quota || *quota <= 0) return std::nullopt;
+  const auto period =
+      to_integer(trim(words.size() > 1 ? words[1] : group.read("cpu.cfs_period_us", "")));
+  if (!period || *period <= 0) return std::nullopt;
+  return (*quota + *period - 1) / *period;
 }
 
-int count_gpus(const Environment& environment) {
-  if (::access("/dev/nvidiactl", F_OK) != 0 && ::access("/dev/dxg", F_OK) != 0) return 0;
-  int present = 0;
-  for (const fs::path& entry : list_directory("/dev")) {
-    const std::string name = entry.filename();
-    if (name.starts_with("nvidia") && to_integer(name.substr(6))) ++present;
-  }
-  present = std::max(present, 1);  // WSL has no device file per GPU
-  const auto visible = environment.find("CUDA_VISIBLE_DEVICES");
-  if (visible == environment.end()) return present;
-  // As in CUDA, the list ends at its first invalid entry.
-  int count = 0;
-  for (const std::string& entry : split(visible->second, ',')) {
-    const std::string_view device = trim(entry);
-    const auto index = to_integer(device);
-    if (index ? *index < 0 || *index >= present
-              : !device.starts_with("GPU-") && !device.starts_with("MIG-"))
-      break;
-    ++count;
-  }
-  return count;
+int count_cores() {
+  std::int64_t cores = std::ssize(allowed_cpus());
+  // Kubernetes and systemd may set the quota on a group above ours.
+  for (const CgroupFolder& group : cgroup_folders("cpu"))
+    cores = std::min(cores, cores_by_quota(group).value_or(cores));
+  return static_cast<int>(cores);
+}
+
+std::int64_t count_spare_descriptors() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  return static_cast<std::int64_t>(std::min<rlim_t>(limit.rlim_max, INT_MAX)) -
+         std::ssize(list_directory("/proc/self/fd"));
 }
 
 }  // namespace
@@ -80,13 +72,12 @@ int count_gpus(const Environment& environment) {
 Machine Machine::detect() {
   std::array<char, HOST_NAME_MAX + 1> host{};
   ::gethostname(host.data(), host.size() - 1);
-  Environment environment = current_environment();
   std::error_code ignored;
   return {.host = host.data(),
           .cores = count_cores(),
-          .gpus = count_gpus(environment),
+          .spare_descriptors = count_spare_descriptors(),
           .launcher = fs::read_symlink("/proc/self/exe", ignored),
-          .environment = std::move(environment)};
+          .environment = current_environment()};
 }
 
 fs::path find_program(const std::string& name, const Environment& environment) {
@@ -110,13 +101,10 @@ Memory read_memory() {
                                                               << 10};
   // A scheduler sets its limit on a group above ours.
   for (const CgroupFolder& group : cgroup_folders("memory")) {
-    const auto read = [&](const char* v1_file, const char* v2_file) {
-      return try_read_file(group.path / (group.is_v2 ? v2_file : v1_file)).value_or("");
-    };
-    const auto limit = to_integer(trim(read("memory.limit_in_bytes", "memory.max")));
-    const auto used = to_integer(trim(read("memory.usage_in_bytes", "memory.current")));
+    const auto limit = to_integer(trim(group.read("memory.limit_in_bytes", "memory.max")));
+    const auto used = to_integer(trim(group.read("memory.usage_in_bytes", "memory.current")));
     if (!limit || !used || *limit >= memory.total + *used) continue;
-    const std::string kinds = read("memory.stat", "memory.stat");
+    const std::string kinds = group.read("memory.stat", "memory.stat");
     const std::string prefix = group.is_v2 ? "" : "total_";
     const std::int64_t cache =
         number_after(kinds, prefix + "inactive_file") + number_after(kinds, prefix + "active_file");

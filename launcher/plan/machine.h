@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <string>
 
 #include "dtrain/files.h"
@@ -11,8 +12,9 @@ namespace dtrain::launch {
 /// What a plan needs to know about the node that it runs on.
 struct Machine {
   std::string host;
-  int cores = 1;  ///< That this process may use, by affinity and cgroup quota.
-  int gpus = 0;   ///< Counted without loading CUDA.
+  int cores = 1;  ///< That this process may use, by affinity and the quotas of its cgroups.
+  /// How many more files this process could open, with its limit raised as far as it may be.
+  std::int64_t spare_descriptors = std::numeric_limits<std::int64_t>::max();
   fs::path launcher;
   Environment environment;
 

@@ -23,16 +23,90 @@ std::string read_input(const fs::path& file, std::string_view option) {
   }
 }
 
-int count_ranks(const std::string& asked, const Machine& machine) {
-  if (asked.empty()) return 1;
-  if (const auto count = config::parse_integer(asked)) return static_cast<int>(*count);
-  const std::string word = to_lower(asked);
-  if (word == "gpu" && machine.gpus == 0) {
+/// What a rank will find, but for the variables that dtrain sets.
+Environment users_environment(const Job& job) {
+  Environment environment = job.options().env;
+  environment.insert(job.machine.environment.begin(), job.machine.environment.end());
+  return environment;
+}
+
+VisibleGpus gpus_of(const Job& job, const Environment& environment) {
+  return find_gpus(environment, job.options().virtual_local_rank ? DeviceList::kOneEntryEach
+                                                                 : DeviceList::kShared);
+}
+
+/// For `auto`, `cpu` and `gpu`. A host with slots uses no more than those.
+void count_ranks_by_device(Job& job, const std::string& word) {
+  std::vector<int>& slots = job.request.slots;
+  const VisibleGpus gpus = word == "cpu" ? VisibleGpus() : gpus_of(job, users_environment(job));
+  if (word == "gpu" && gpus.count() == 0) {
+    // A dry run asks no host, and is often made on a machine without GPUs.
+    if (job.options().dry_run && !slots.empty()) return;
     throw InputError(
-        strf("--nproc-per-node gpu: {} has no visible NVIDIA GPU; give a number, auto or cpu",
-             machine.host));
+        strf("--nproc-per-node gpu: {} has no visible NVIDIA GPU, and no AMD one{}; give a "
+             "number, auto or cpu",
+             job.machine.host, gpus.problem.empty() ? "" : strf(" ({})", gpus.problem)));
   }
-  return word != "cpu" && machine.gpus > 0 ? machine.gpus : machine.cores;
+  if (!gpus.problem.empty())
+    job.notes.push_back("warning: counting cores, since the GPUs cannot be counted: " +
+                        gpus.problem);
+  job.ranks = gpus.count() > 0 ? gpus.count() : job.machine.cores;
+  if (slots.empty()) return;
+  if (gpus.count() > 0) std::erase_if(slots, [&](int slot) { return slot >= gpus.count(); });
+  if (slots.empty()) {
+    throw InputError(
+        strf("--nproc-per-node {}: {} has {}, and none is among the chosen slots; "
+             "slots count from 0",
+             word, job.machine.host, count_of(gpus.count(), "GPU")));
+  }
+  slots.resize(std::min(slots.size(), static_cast<std::size_t>(job.ranks)));
+}
+
+void count_ranks(Job& job) {
+  const std::string& asked = job.options().nproc_per_node;
+  const auto number = asked.empty() ? 1 : config::parse_integer(asked);
+  if (number) job.ranks = static_cast<int>(*number);
+  if (!number) count_ranks_by_device(job, to_lower(asked));
+  if (!job.request.slots.empty()) job.ranks = static_cast<int>(job.request.slots.size());
+}
+
+/// The most that the launcher holds at once for one of its own ranks.
+int descriptors_per_rank(const Job& job) {
+  constexpr int kStreamsAndLogs = 4;
+  constexpr int kChannels = 2;
+  constexpr int kSnapshots = 6;  // slots, and the files that they are saved to
+  constexpr int kStandby = 9;
+  // A plain program needs the most as it starts, when its own ends of the streams are still here.
+  if (job.kind != Job::Kind::kWorker && !job.runs_python) {
+    const LaunchOptions usual;
+    return job.options().tee == usual.tee && job.options().redirects == usual.redirects ? 5 : 7;
+  }
+  return kStreamsAndLogs + kChannels + kSnapshots + (job.keeps_standby() ? kStandby : 0);
+}
+
+/// The coordinator's, for the whole job: a link and an ssh for each node, and the store's clients.
+std::int64_t descriptors_to_coordinate(const Job& job) {
+  const Rendezvous& rendezvous = job.rendezvous();
+  if (rendezvous.role == Rendezvous::Role::kMember) return 0;
+  if (rendezvous.hosts.empty()) return std::int64_t{rendezvous.nodes.min} * (1 + job.ranks);
+  const std::int64_t usual = config::parse_integer(job.options().nproc_per_node).value_or(1);
+  std::int64_t count = 0;
+  for (const Host& host : rendezvous.hosts)
+    count += 4 + (host.slots.empty() ? usual : std::ssize(host.slots));
+  return count;
+}
+
+// Running out later would start some of the ranks, and then lose the node.
+void check_descriptors(const Job& job) {
+  constexpr int kLaunchersOwn = 40;
+  const std::int64_t own_ranks = job.rendezvous().hosts.empty() ? job.ranks : 0;
+  const std::int64_t needed =
+      kLaunchersOwn + (own_ranks * descriptors_per_rank(job)) + descriptors_to_coordinate(job);
+  if (needed <= job.machine.spare_descriptors || job.options().dry_run) return;
+  throw InputError(
+      strf("the launcher on {} may need {} open files for this job, but its hard limit leaves {}; "
+           "raise `ulimit -Hn`, or start fewer ranks",
+           job.machine.host, needed, job.machine.spare_descriptors));
 }
 
 std::string obstacle_to_forking(const Job& job) {
@@ -62,8 +136,7 @@ void choose_start_method(Job& job) {
 }
 
 std::vector<std::string> assign_devices(const Job& job) {
-  Environment environment = job.options().env;
-  environment.insert(job.machine.environment.begin(), job.machine.environment.end());
+  const Environment environment = users_environment(job);
   const auto visible = environment.find("CUDA_VISIBLE_DEVICES");
   const auto listed =
       visible == environment.end() ? std::nullopt : std::optional(split(visible->second, ','));
@@ -86,14 +159,14 @@ std::vector<std::string> assign_devices(const Job& job) {
 
 std::vector<std::vector<int>> assign_cpus(const Job& job) {
   const LaunchOptions& options = job.options();
-  Environment environment = job.machine.environment;
+  Environment environment = users_environment(job);
   if (!job.devices.empty()) environment["CUDA_VISIBLE_DEVICES"] = join(job.devices, ",");
   if (options.numa_binding != NumaBinding::kNone)
-    return plan_cpus(read_topology(environment), options.numa_binding, job.ranks);
+    return plan_cpus(read_topology(gpus_of(job, environment)), options.numa_binding, job.ranks);
   // Beside a GPU, the cores to prefer are those of its NUMA node, which is --numa-binding's work.
-  if (!job.is_tuned() || options.no_pinning || job.ranks == 1 || job.machine.gpus > 0) return {};
-  auto shares = share_cpus(read_topology(environment), job.ranks);
-  for (const auto& [name, value] : options.env) environment[name] = value;
+  if (!job.is_tuned() || options.no_pinning || job.ranks == 1 || may_have_gpus(environment))
+    return {};
+  auto shares = share_cpus(read_topology(), job.ranks);
   const std::int64_t threads = to_integer(value_of(environment, "OMP_NUM_THREADS")).value_or(1);
   if (!shares.empty() && threads > std::ssize(shares[0])) shares.clear();
   return shares;
@@ -136,14 +209,16 @@ Job resolve(JobRequest request, Machine machine) {
   const LaunchOptions& options = job.options();
   const Rendezvous& rendezvous = job.rendezvous();
   job.run_id = rendezvous.job_id.empty() ? random_id() : rendezvous.job_id;
-  if (!rendezvous.hosts.empty()) return job;  // each host resolves the rest for itself
+  if (!rendezvous.hosts.empty()) {
+    check_descriptors(job);
+    return job;  // each host resolves the rest for itself
+  }
   if (rendezvous.nodes.max > 1 && rendezvous.secret.empty()) {
     job.notes.emplace_back(
         "warning: the job has no secret, so anyone who can reach its port can join it; set "
         "DTRAIN_SECRET or give --secret-file on every node");
   }
-  job.ranks = job.request.slots.empty() ? count_ranks(options.nproc_per_node, job.machine)
-                                        : static_cast<int>(job.request.slots.size());
+  count_ranks(job);
   if (rendezvous.nodes.max == 1 && options.stdin_rank >= job.ranks) {
     throw InputError(
         strf("--stdin-rank is {}, but the last rank is {}", *options.stdin_rank, job.ranks - 1));
@@ -156,6 +231,9 @@ Job resolve(JobRequest request, Machine machine) {
                               find_program(job.request.target[0], job.machine.environment))
                         : job.kind == Job::Kind::kPython;
   choose_start_method(job);
+  check_descriptors(job);
+  if (auto warning = check_mpi_binding(job.machine.environment, job.ranks))
+    job.notes.push_back(std::move(*warning));
   job.devices = assign_devices(job);
   job.cpus = assign_cpus(job);
   return job;

@@ -1,9 +1,14 @@
 #include "launcher/plan/topology.h"
 
+#include <sched.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 
 #include "dtrain/cpus.h"
 #include "dtrain/text.h"
+#include "launcher/plan/machine.h"
 
 namespace dtrain::launch {
 namespace {
@@ -29,33 +34,85 @@ Topology::Cpu read_cpu(int id) {
   return cpu;
 }
 
-std::vector<int> read_gpu_nodes(const Environment& environment) {
-  std::vector<fs::path> gpus = list_directory("/proc/driver/nvidia/gpus");
-  std::ranges::sort(gpus);
-  const auto node_of = [](const fs::path& gpu) {
-    return leading_number("/sys/bus/pci/devices" / gpu.filename() / "numa_node", -1);
+Topology topology_of(const std::vector<int>& cpus) {
+  Topology topology;
+  std::ranges::transform(cpus, std::back_inserter(topology.cpus), read_cpu);
+  return topology;
+}
+
+/// The CPUs of mpirun, or of its daemon on this node. That is the nearest ancestor which is not
+/// itself part of the rank, as a wrapper script is. Empty if mpirun did not start us.
+std::vector<int> cpus_of_mpirun(const Environment& environment) {
+  const char* const mark =
+      environment.contains("MPI_LOCALNRANKS") ? "MPI_LOCALNRANKS" : "OMPI_COMM_WORLD_RANK";
+  if (!environment.contains(mark)) return {};
+  const auto file_of = [](pid_t pid, const char* name) {
+    return try_read_file(strf("/proc/{}/{}", pid, name)).value_or("");
   };
-  std::vector<int> nodes;
-  if (!environment.contains("CUDA_VISIBLE_DEVICES"))
-    std::ranges::transform(gpus, std::back_inserter(nodes), node_of);
-  for (const std::string& entry : split(value_of(environment, "CUDA_VISIBLE_DEVICES"), ',')) {
-    const auto index = to_integer(trim(entry));
-    const auto gpu = std::ranges::find_if(gpus, [&](const fs::path& candidate) {
-      if (index) return &candidate - gpus.data() == *index;
-      return contains(try_read_file(candidate / "information").value_or(""),
-                      trim(entry));  // a UUID
-    });
-    nodes.push_back(gpu == gpus.end() ? -1 : node_of(*gpu));
+  pid_t ancestor = ::getppid();
+  while (contains(file_of(ancestor, "environ"), strf("{}=", mark)))
+    ancestor = static_cast<pid_t>(number_after(file_of(ancestor, "status"), "PPid:"));
+  std::array<cpu_set_t, 8> mask{};
+  if (ancestor == 0 || ::sched_getaffinity(ancestor, sizeof mask, mask.data()) != 0) return {};
+  std::vector<int> cpus;
+  for (int cpu = 0; cpu < static_cast<int>(8 * sizeof mask); ++cpu) {
+    if (CPU_ISSET_S(cpu, sizeof mask, mask.data())) cpus.push_back(cpu);
   }
-  return nodes;
+  return cpus;
+}
+
+/// Open MPI 4 passes each option about binding on as a variable. Later ones do not say.
+bool is_bound_by_default(const Environment& environment) {
+  const auto is_a_choice = [](const auto& variable) {
+    const auto& [name, value] = variable;
+    return name.starts_with("OMPI_MCA_hwloc_base_") ||
+           (name.starts_with("OMPI_MCA_") &&
+            (contains(name, "rankfile") || contains(name, "rank_file") ||
+             contains(name, "cpus_per") || contains(to_lower(value), ":pe=")));
+  };
+  return environment.contains("OMPI_MCA_orte_bound_at_launch") &&
+         std::ranges::none_of(environment, is_a_choice);
 }
 
 }  // namespace
 
-Topology read_topology(const Environment& environment) {
-  Topology topology{.gpu_nodes = read_gpu_nodes(environment)};
-  std::ranges::transform(allowed_cpus(), std::back_inserter(topology.cpus), read_cpu);
+Topology read_topology(const VisibleGpus& gpus) {
+  Topology topology = topology_of(allowed_cpus());
+  for (const std::string& address : gpus.pci_addresses)
+    topology.gpu_nodes.push_back(
+        leading_number(strf("/sys/bus/pci/devices/{}/numa_node", address), -1));
   return topology;
+}
+
+std::optional<std::string> undo_default_mpi_binding(const Environment& environment) {
+  if (!is_bound_by_default(environment)) return std::nullopt;
+  const auto launchers =
+      to_integer(value_of(environment, "OMPI_COMM_WORLD_LOCAL_SIZE")).value_or(0);
+  const auto place = to_integer(value_of(environment, "OMPI_COMM_WORLD_LOCAL_RANK")).value_or(-1);
+  const std::vector<int> all = cpus_of_mpirun(environment);
+  if (place < 0 || place >= launchers || launchers > std::ssize(all)) return std::nullopt;
+  const std::vector<int> share =
+      share_cpus(topology_of(all), static_cast<int>(launchers))[static_cast<std::size_t>(place)];
+  const auto bound = std::ssize(allowed_cpus());
+  if (std::ssize(share) <= bound) return std::nullopt;
+  bind_to_cpus(share);
+  return strf(
+      "mpirun bound this launcher to {}, so it takes {} for its ranks; to choose for "
+      "yourself, give mpirun --bind-to none or another binding",
+      count_of(bound, "CPU"), share.size());
+}
+
+std::optional<std::string> check_mpi_binding(const Environment& environment, int ranks) {
+  const auto all = std::ssize(cpus_of_mpirun(environment));
+  if (all == 0) return std::nullopt;
+  const std::vector<Topology::Cpu> cpus = read_topology().cpus;
+  const auto bound = std::ssize(cpus);
+  const bool is_one_core = std::ranges::count(cpus, cpus[0].core, &Topology::Cpu::core) == bound;
+  if (bound >= all || (bound >= ranks && !is_one_core)) return std::nullopt;
+  return strf(
+      "warning: mpirun bound this launcher, and so its {}, to {} of {}; give mpirun "
+      "--bind-to none",
+      count_of(ranks, "rank"), bound, count_of(all, "CPU"));
 }
 
 }  // namespace dtrain::launch
