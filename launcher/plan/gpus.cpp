@@ -23,6 +23,7 @@ namespace {
 
 constexpr const char* kCudaDevices = "CUDA_VISIBLE_DEVICES";
 constexpr const char* kCudaOrder = "CUDA_DEVICE_ORDER";
+constexpr const char* kRocmDevices = "ROCR_VISIBLE_DEVICES";
 // Without its persistence daemon, the driver takes seconds to wake each GPU.
 constexpr int kDriverPatienceSeconds = 120;
 
@@ -50,18 +51,23 @@ const Device* find_by_number(const std::vector<Device>& devices, const std::stri
   return end != entry.c_str() && number < devices.size() ? &devices[number] : nullptr;
 }
 
-/// Reads a list of devices as CUDA does. Its first entry decides whether it has numbers or names,
-/// it ends before an entry that means no device, and a device that comes twice voids it.
+bool is_a_name(std::string_view entry) {
+  return entry.starts_with("GPU-") || entry.starts_with("MIG-");
+}
+
+/// Reads a list of devices as CUDA does. It ends before an entry that means no device, and a device
+/// that comes twice voids it. Except in ROCm's, the first entry decides between numbers and names.
 std::vector<Device> apply_list(const Environment& environment, const char* variable,
                                const std::vector<Device>& numbered,
                                const std::vector<Device>& named) {
   if (!environment.contains(variable)) return numbered;
   const std::string& list = environment.at(variable);
-  const bool has_names = list.starts_with("GPU-") || list.starts_with("MIG-");
+  const bool may_mix = std::string_view(variable) == kRocmDevices;
   std::vector<Device> chosen;
   for (const std::string& entry : split(list, ',')) {
-    const Device* const device =
-        has_names ? find_by_name(named, trim(entry)) : find_by_number(numbered, entry);
+    const Device* const device = is_a_name(may_mix ? entry : list)
+                                     ? find_by_name(named, trim(entry))
+                                     : find_by_number(numbered, entry);
     if (device == nullptr) break;
     if (std::ranges::count(chosen, *device) > 0) return {};
     chosen.push_back(*device);
@@ -167,6 +173,7 @@ std::vector<Device> list_amd_gpus() {
     if (property("simd_count") == 0 || !UniqueFd(::open(file.c_str(), O_RDWR | O_CLOEXEC)))
       continue;
     const auto place = property("location_id");
+    // Some models have no unique id, so the number of the node keeps them apart.
     gpus.push_back(
         {{strf("GPU-{:016x}", property("unique_id")), std::to_string(node)},
          strf("{:04x}:{:02x}:{:02x}.0", property("domain"), place >> 8, (place >> 3) & 31)});
@@ -175,7 +182,7 @@ std::vector<Device> list_amd_gpus() {
 
 VisibleGpus find_amd_gpus(const Environment& environment) {
   const std::vector<Device> all = list_amd_gpus();
-  const std::vector<Device> in_rocm = apply_list(environment, "ROCR_VISIBLE_DEVICES", all, all);
+  const std::vector<Device> in_rocm = apply_list(environment, kRocmDevices, all, all);
   const char* const variable =
       environment.contains("HIP_VISIBLE_DEVICES") ? "HIP_VISIBLE_DEVICES" : kCudaDevices;
   return addresses_of(apply_list(environment, variable, in_rocm, in_rocm));

@@ -193,6 +193,7 @@ def test_slots_are_no_gpus(shell, nvidia):
         ({}, [1, 0, 1]),
         ({"ROCR_VISIBLE_DEVICES": "GPU-f000000000000003,GPU-f000000000000001"}, [0, 1]),
         ({"ROCR_VISIBLE_DEVICES": "1,2", "HIP_VISIBLE_DEVICES": "1"}, [1]),
+        ({"ROCR_VISIBLE_DEVICES": "1,GPU-f000000000000004"}, [0, 1]),
         ({"CUDA_VISIBLE_DEVICES": "1"}, [0]),
         ({"CUDA_VISIBLE_DEVICES": "1", "HIP_VISIBLE_DEVICES": "2,0"}, [1, 1]),
     ],
