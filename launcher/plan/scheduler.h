@@ -7,7 +7,7 @@
 
 namespace dtrain::launch {
 
-/// What srun or mpirun says about the launchers that it has started. Each is one node of the job.
+/// What srun, mpirun or Kubernetes says about the launchers that it has started. Each is one node.
 struct SchedulerPlace {
   std::string name;
   int count = 1;  ///< 0 if it does not say.
@@ -16,7 +16,8 @@ struct SchedulerPlace {
   std::string job_id;      ///< Likewise.
 };
 
-/// Nothing unless one of them started this process. A batch script's own shell does not count.
+/// Nothing unless one of them started this process. A batch script's own shell does not count, and
+/// nor does that of `srun --pty`, which it tells by this process's terminal and group.
 std::optional<SchedulerPlace> read_scheduler(const Environment& environment);
 
 }  // namespace dtrain::launch

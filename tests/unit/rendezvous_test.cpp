@@ -37,6 +37,41 @@ TEST(Rendezvous, ABatchScriptWithoutSrunIsOneNode) {
       1);
 }
 
+TEST(Rendezvous, TheShellOfSrunPtyIsOneNode) {
+  Environment shell = srun("0");
+  shell["SLURM_PTY_PORT"] = "40000";
+  EXPECT_EQ(plan_rendezvous({}, shell, {}).nodes.max, 1);
+  shell["SLURM_PROCID"] = "1";
+  EXPECT_EQ(plan_rendezvous({}, shell, {}).nodes.max, 3);
+}
+
+TEST(Rendezvous, MpirunInAnAllocationMeetsOnTheAllocationsFirstNode) {
+  Environment first{{"OMPI_COMM_WORLD_RANK", "0"},
+                    {"OMPI_COMM_WORLD_SIZE", "3"},
+                    {"SLURM_JOB_NODELIST", "n[01-03]"}};
+  Environment other = first;
+  other["OMPI_COMM_WORLD_RANK"] = "1";
+  other["SLURM_STEP_NODELIST"] = "n[02-03]";
+  EXPECT_EQ(plan_rendezvous({}, first, {}).host, "n01");
+  EXPECT_EQ(plan_rendezvous({}, other, {}).host, "n01");
+}
+
+TEST(Rendezvous, AnIndexedJobGivesTheNodeRankAlone) {
+  const auto plan = [](const LaunchOptions& options, const char* index) {
+    return plan_rendezvous(options, {{"JOB_COMPLETION_INDEX", index}}, {});
+  };
+  const LaunchOptions two{.nnodes = "2", .master_addr = "job-0.job"};
+  EXPECT_EQ(plan(two, "0").role, Role::kCoordinator);
+  EXPECT_EQ(plan(two, "1").role, Role::kMember);
+  EXPECT_EQ(plan(two, "1").node_rank, 1);
+  EXPECT_EQ(plan(two, "1").port, 29500);
+  // Each pod of a sweep is a job of its own.
+  EXPECT_EQ(plan({}, "7").role, Role::kCoordinator);
+  EXPECT_THAT(test::refusal([&] { plan({.nnodes = "2"}, "1"); }),
+              testing::HasSubstr("--master-addr"));
+  EXPECT_THAT(test::refusal([&] { plan(two, "-1"); }), testing::HasSubstr("JOB_COMPLETION_INDEX"));
+}
+
 TEST(Rendezvous, FlagsBeatTheScheduler) {
   EXPECT_EQ(plan_rendezvous({.standalone = true}, srun("2"), {}).nodes.max, 1);
   EXPECT_EQ(plan_rendezvous({.nnodes = "1"}, srun("2"), {}).role, Role::kCoordinator);
