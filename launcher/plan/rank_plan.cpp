@@ -1,6 +1,7 @@
 #include "launcher/plan/rank_plan.h"
 
 #include <algorithm>
+#include <array>
 
 #include "dtrain/config/launch_syntax.h"
 #include "dtrain/text.h"
@@ -50,8 +51,9 @@ Environment plan_defaults(const Job& job, const StoreRoute& store) {
   if (job.runs_python ? !job.has_probe() : job.kind == Job::Kind::kProgram)
     defaults["PYTHONFAULTHANDLER"] = "1";
   if (!store.interface.empty()) defaults["GLOO_SOCKET_IFNAME"] = store.interface;
-  if (!store.interface.empty() && job.rendezvous().nodes.max > 1)
-    defaults["NCCL_SOCKET_IFNAME"] = store.interface;
+  // Left alone, NCCL reads nccl.conf and prefers InfiniBand. Without the "=" a name is a prefix.
+  if (!store.interface.empty() && !job.options().local_addr.empty())
+    defaults["NCCL_SOCKET_IFNAME"] = "=" + store.interface;
   std::erase_if(defaults,
                 [&](const auto& entry) { return job.machine.environment.contains(entry.first); });
   return defaults;
@@ -69,6 +71,23 @@ void add_job_variables(Environment& variables, const Job& job, const StoreRoute&
     variables["CUDA_VISIBLE_DEVICES"] = join(job.devices, ",");
   variables.insert(options.env.begin(), options.env.end());
   variables.merge(plan_defaults(job, store));
+}
+
+/// SLURM's tasks are the launchers or a shell, but Lightning, ignite and others take them to be the
+/// ranks as soon as they see these variables, however the launcher was started.
+void add_slurm_variables(Environment& variables, const Job& job) {
+  const auto is_set = [&](const char* name) { return job.machine.environment.contains(name); };
+  if (std::ranges::none_of(
+          std::array{"SLURM_JOB_ID", "SLURM_JOBID", "SLURM_PROCID", "SLURM_NTASKS"}, is_set))
+    return;
+  for (const auto& [slurms, ours] : {std::pair{"SLURM_PROCID", "RANK"},
+                                     {"SLURM_LOCALID", "LOCAL_RANK"},
+                                     {"SLURM_NODEID", "GROUP_RANK"},
+                                     {"SLURM_NTASKS", "WORLD_SIZE"},
+                                     {"SLURM_NPROCS", "WORLD_SIZE"},
+                                     {"SLURM_NTASKS_PER_NODE", "LOCAL_WORLD_SIZE"},
+                                     {"SLURM_NNODES", "GROUP_WORLD_SIZE"}})
+    variables[slurms] = variables.at(ours);
 }
 
 std::string plan_label(const Job& job, const RankEnvironment& place) {
@@ -146,12 +165,7 @@ RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute&
     plan.variables["LOCAL_RANK"] = "0";
     plan.variables["CUDA_VISIBLE_DEVICES"] = job.devices.at(slot);
   }
-  if (job.rendezvous().under_srun) {
-    // SLURM's tasks are the launchers, but ignite and others expect them to be the ranks.
-    plan.variables.insert({{"SLURM_PROCID", std::to_string(place.rank)},
-                           {"SLURM_LOCALID", plan.variables["LOCAL_RANK"]},
-                           {"SLURM_NTASKS", std::to_string(place.world_size)}});
-  }
+  add_slurm_variables(plan.variables, job);
   add_job_variables(plan.variables, job, store);
   return plan;
 }

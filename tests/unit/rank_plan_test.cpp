@@ -55,6 +55,34 @@ TEST(RankPlan, TheUsersVariablesBeatDefaultsButNotTheContract) {
   EXPECT_EQ(plan_rank(job, {}, {}, 0).variables.at("RANK"), "0");
 }
 
+TEST(RankPlan, InASlurmJobItsVariablesDescribeTheRank) {
+  Job job = job_of(Job::Kind::kPython, 4);
+  const Placement placement{.node_rank = 2, .node_count = 3, .first_rank = 8, .world_size = 12};
+  EXPECT_FALSE(plan_rank(job, placement, {}, 1).variables.contains("SLURM_PROCID"));
+  job.machine.environment = {{"SLURM_JOB_ID", "7"}, {"SLURM_NTASKS_PER_NODE", "1"}};
+  EXPECT_THAT(plan_rank(job, placement, {}, 1).variables,
+              testing::IsSupersetOf(Environment{{"SLURM_PROCID", "9"},
+                                                {"SLURM_LOCALID", "1"},
+                                                {"SLURM_NODEID", "2"},
+                                                {"SLURM_NTASKS", "12"},
+                                                {"SLURM_NTASKS_PER_NODE", "4"},
+                                                {"SLURM_NNODES", "3"}}));
+}
+
+TEST(RankPlan, NcclChoosesItsInterfaceUnlessTheUserChoseThisNodesAddress) {
+  Job job = job_of(Job::Kind::kPython, 2);
+  job.request.rendezvous.nodes = {2, 2};
+  const auto interface = [&] {
+    return value_of(plan_rank(job, {}, {.interface = "eth1"}, 0).variables, "NCCL_SOCKET_IFNAME");
+  };
+  job.request.options.master_addr = "192.0.2.1";
+  EXPECT_EQ(interface(), "");
+  job.request.options.local_addr = "192.0.2.2";
+  EXPECT_EQ(interface(), "=eth1");
+  job.machine.environment = {{"NCCL_SOCKET_IFNAME", "ib"}};
+  EXPECT_EQ(interface(), "");
+}
+
 TEST(RankEnvironment, HalfAContractIsRefused) {
   EXPECT_EQ(RankEnvironment::from({}), RankEnvironment{});
   EXPECT_THAT(test::refusal([] { RankEnvironment::from({{"RANK", "0"}}); }),
