@@ -2,7 +2,7 @@
 
 import sys
 
-from _dtrain import late_settings, probe, template
+from _dtrain import late_settings, probe, template, user_signals
 from _dtrain.program import Program
 
 this_module = sys.modules[__name__]  # the program takes over its name, and must not free it
@@ -10,7 +10,8 @@ program = Program(sys.argv[2:])
 program.set_import_path()
 preload = [name.strip() for name in sys.argv[1].split(",") if name]
 sys.argv[:] = sys.argv[-1:]
-arguments, variables_read = template.serve(preload)
+with user_signals.Withheld():
+    arguments, variables_read = template.serve(preload)
 probe.start()
 late_settings.watch(["torch", *preload], variables_read)
 program.run(arguments)

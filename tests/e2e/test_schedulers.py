@@ -2,9 +2,10 @@
 
 import os
 import shutil
+import signal
 
 import pytest
-from harness import DTRAIN, SMOKE
+from harness import DTRAIN, SMOKE, is_alive
 
 SECRET = {"DTRAIN_SECRET": "open sesame"}
 
@@ -34,3 +35,37 @@ def test_a_real_mpirun(start):
     )
     assert "4 ranks" in job.finish().stdout
     assert job.stdout.count("accuracy") == 1
+
+
+@pytest.mark.any_pytorch
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_slurms_signal_to_every_process_reaches_each_rank_once(python, tmp_path, status, method):
+    source = """
+        import os, pathlib, signal, time
+
+        def save(*_):
+            print("saving")
+            os.kill(os.getpid(), signal.SIGUSR1)  # as the launcher's copy may come at any time
+            time.sleep(0.01)
+            print("saved")
+
+        assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        assert signal.signal(signal.SIGUSR1, save) == signal.SIG_DFL
+        assert signal.getsignal(signal.SIGUSR1) is save
+        print("ready")
+        while os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            time.sleep(0.01)
+    """
+    flags = ["--max-restarts=1", f"--start-method={method}"]
+    job = python(1, source, *flags, light=True, env={"SLURM_JOB_ID": "7"})
+    job.wait_for_output("ready")
+    if method == "spawn":
+        job.wait_for(lambda: status(job.run_dir)["ranks"][0]["standby_memory_bytes"], "a standby")
+    everything = job.processes()
+    for process in everything:
+        process.send_signal(signal.SIGUSR1)
+    job.wait_for_output("saved")
+    assert all(map(is_alive, everything))
+    job.kill_rank(0)
+    assert job.finish().stdout.split()[:3] == ["ready", "saving", "saved"]
+    assert job.stdout.count("ready") == 2

@@ -26,10 +26,12 @@ def _outlive_stop_signals(libc: ctypes.CDLL) -> None:
     libc.sigaction(signal.SIGTERM, None, handler)
     libc.sigaction(DISMISSAL, handler, None)
     names = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "").upper().split(",")
+    # SLURM signals the workers too, and a handler that they inherit would save in the rank's place.
+    never_inherited = {"SIGTERM", *(("SIGUSR1", "SIGUSR2") if "SLURM_JOB_ID" in os.environ else ())}
     for number in signal.Signals:
         is_meant = {number.name, number.name[3:]} & {*names, "TERM", "USR1", "USR2"}
         is_deadly = signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)
-        if is_meant and (is_deadly or number == signal.SIGTERM):
+        if is_meant and (is_deadly or number.name in never_inherited):
             # Unlike ignoring the signal, this does not pass on to a program that the worker runs.
             signal.signal(number, lambda *_: None)
             signal.siginterrupt(number, False)

@@ -41,6 +41,11 @@ def start() -> None:
         imports.after("pdb", lambda pdb: _prompts().watch_pdb(pdb))
         imports.after("pydevd", lambda _: _prompts().report_remote_debugger())
     builtins.input = _Input()  # type: ignore[assignment]
+    if "SLURM_JOB_ID" in os.environ:
+        with harmless:
+            from _dtrain import user_signals
+
+            user_signals.drop_echoes()
 
     repeated = []
     if standby_socket is not None:

@@ -14,7 +14,7 @@ import marshal
 import os
 import sys
 
-from _dtrain import TYPE_CHECKING, harmless, import_notes
+from _dtrain import TYPE_CHECKING, harmless, import_notes, user_signals
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -133,16 +133,17 @@ def await_turn(agent: int) -> list[Note]:
     atexit.register(gc.unfreeze)  # so that files which the program leaves open are flushed
     standby = Standby()
     problem = ""
-    while batch := _receive(agent):
-        try:
-            for note in batch.split() if not problem else []:
-                standby.follow(marshal.loads(bytes.fromhex(note)))
-            # Or each collection before the first step, as Accelerate makes, would take 0.2 s.
-            gc.collect()
-            gc.freeze()
-        except (Unfit, Exception) as error:
-            problem = str(error) or repr(error)
-        _reply(agent, problem)
+    with user_signals.Withheld():
+        while batch := _receive(agent):
+            try:
+                for note in batch.split() if not problem else []:
+                    standby.follow(marshal.loads(bytes.fromhex(note)))
+                # Or each collection before the first step, as Accelerate makes, would take 0.2 s.
+                gc.collect()
+                gc.freeze()
+            except (Unfit, Exception) as error:
+                problem = str(error) or repr(error)
+            _reply(agent, problem)
     os.close(agent)
     _set_oom_score(own_score)
     if problem or not standby.is_up_to_date():

@@ -34,6 +34,8 @@ RANK_VARIABLES = {
     "LOCAL_WORLD_SIZE",
     "GROUP_RANK",
     "MASTER_PORT",
+    "SLURM_PROCID",
+    "SLURM_LOCALID",
 }
 
 
