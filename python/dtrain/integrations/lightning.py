@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import os
+import signal
+import subprocess
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -84,6 +87,59 @@ class _Callbacks:
                 callback.load_state_dict(state[callback.state_key])
 
 
+class _Requeuer:
+    """Saves and requeues on SLURM's signal, where Lightning would have.
+
+    Lightning's own handler saves wherever the signal finds each rank, which can hang them. Here the
+    signal asks for a stop, so the ranks agree on a step first.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._environment = trainer._accelerator_connector.cluster_environment
+        self._is_wanted = getattr(self._environment, "auto_requeue", False)
+        self._is_warned = False
+        self._lightnings_handler: Any = None
+
+    def take_signal(self) -> None:
+        """The Checkpointer sets its handlers at the first step, so this must follow that."""
+        if self._is_wanted and self._lightnings_handler is None:
+            number = self._environment.requeue_signal
+            if is_of_class(signal.getsignal(number), "_HandlersCompose"):
+                self._lightnings_handler = signal.signal(number, self._ask_to_stop)
+
+    def give_signal_back(self) -> None:
+        if self._lightnings_handler is not None:
+            signal.signal(self._environment.requeue_signal, self._lightnings_handler)
+
+    def _ask_to_stop(self, *_: object) -> None:
+        if self._trainer.is_global_zero:
+            self._is_warned = True
+            signal.raise_signal(signal.SIGTERM)
+
+    def after_stop(self) -> None:
+        """All ranks call this, once they have saved."""
+        if not self._is_wanted:
+            return
+        # The requeue brings a SIGTERM, on which Lightning's handler would wait for the other ranks.
+        if self._lightnings_handler is not None:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if self._is_warned:
+            _requeue()
+        # A rank that left before the requeue would count as failed, and rank 0 be stopped.
+        self._trainer.strategy.barrier()
+
+
+def _requeue() -> None:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        warn(f"the state is saved, but SLURM's job {job} could not be requeued: {error}")
+
+
 def _numbered(name: str, values: list[Any]) -> dict[str, Any]:
     return {f"{name}_{at}" if at else name: value for at, value in enumerate(values)}
 
@@ -116,6 +172,7 @@ class _Hooks:
             "trainer": self._progress,
         }
         self._loop = _loop.Loop({**tracked, **self._state}, self._options)
+        self._requeuer = _Requeuer(trainer)
         _loop.warn_if_overruled(self._loop, own_step, "ckpt_path")
         trainer.should_stop |= self._progress.stopped_with == self._progress.limits()
 
@@ -150,7 +207,12 @@ class _Hooks:
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         assert self._loop is not None
         self._progress.has_begun_batch = True
-        self._loop.before_step(trainer.global_step)
+        try:
+            self._loop.before_step(trainer.global_step)
+        except SystemExit:
+            self._requeuer.after_stop()
+            raise
+        self._requeuer.take_signal()
         self._progress.has_begun_batch, self._progress.stopped_with = False, None
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
@@ -177,6 +239,7 @@ class _Hooks:
         assert self._loop is not None
         self._progress.stopped_with = self._progress.limits()
         self._loop.finish(trainer.global_step)
+        self._requeuer.give_signal_back()
 
     def on_fit_end(self, trainer: Any, _module: Any) -> None:
         trainer.strategy.process_dataloader = self._process_dataloader
