@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 
 from _dtrain import TYPE_CHECKING
@@ -11,7 +10,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 # The interpreter has loaded this already, and `signal` would bring `enum` with it.
-_signal: Any = sys.modules["_signal"]
+_signal: Any = __import__("_signal")
 BOTH = {_signal.SIGUSR1, _signal.SIGUSR2}
 ECHO_SECONDS = 1
 
