@@ -43,7 +43,7 @@ class Sandbox:
         self.folder = folder
         self.address = {name: f"10.78.0.{n}" for n, name in enumerate(hosts, start=1)}
         self._daemons = {}
-        (folder / "hosts").write_text("127.0.0.1 localhost\n")
+        self.forget_names()
 
     def __enter__(self):
         words = [word for pair in self.address.items() for word in pair]
@@ -56,6 +56,9 @@ class Sandbox:
         self._daemons["init"].kill()
         for daemon in self._daemons.values():
             daemon.wait()
+
+    def forget_names(self):
+        (self.folder / "hosts").write_text("127.0.0.1 localhost\n")
 
     def publish(self, host, name):
         """From now on that name resolves to the host."""

@@ -131,6 +131,7 @@ def pods(cluster):
 
 @pytest.fixture
 def start_pod(cluster, start, tmp_path):
+    cluster.sandbox.forget_names()
     (tmp_path / "configs").symlink_to(ROOT / "configs")
 
     def start_container(pod, *overrides):
@@ -144,13 +145,32 @@ def start_pod(cluster, start, tmp_path):
     return start_container
 
 
-def test_the_manifests_pods_train_together(cluster, pods, start_pod, tmp_path):
+def publish(cluster, pods):
     for pod in pods:
         host = pod["spec"]["hostname"]
         cluster.sandbox.publish(host, f"{host}.{pod['spec']['subdomain']}")
+
+
+def test_the_manifests_pods_train_together(cluster, pods, start_pod, tmp_path):
+    publish(cluster, pods)
     member, coordinator = start_pod(pods[1]), start_pod(pods[0])
     assert "accuracy" in coordinator.finish().stdout
     assert "warning" not in coordinator.stderr + member.finish().stderr
     events = read_json_lines(tmp_path / "runs" / "dtrain" / "events.jsonl")
     started = sorted((e["rank"], e["host"]) for e in events if e["event"] == "worker_started")
     assert (started[0][1], started[-1][1]) == tuple(PODS)
+
+
+@pytest.mark.parametrize("lost", [1])
+def test_a_pod_that_is_replaced_rejoins_the_job(cluster, pods, start_pod, tmp_path, lost):
+    publish(cluster, pods)
+    endless = ["--nproc-per-node=1", "train.epochs=100000"]
+    jobs = [start_pod(pod, *endless) for pod in pods]
+    jobs[0].wait_for_output("accuracy", count=2)
+    jobs[lost].clean_up()
+    jobs[lost] = start_pod(pods[lost], *endless)
+    jobs[0].wait_for_output("resuming after step")
+    jobs[0].wait_for_output("accuracy", count=jobs[0].stdout.count("accuracy") + 1)
+    assert jobs[1].process.poll() is None
+    events = read_json_lines(tmp_path / "runs" / "dtrain" / "events.jsonl")
+    assert max(e["attempt"] for e in events if e["event"] == "worker_started") == 1
