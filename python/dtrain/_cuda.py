@@ -44,9 +44,9 @@ class _DeviceCopy:
     def __init__(self, sources: list[Source], slot: torch.Tensor, side: Any) -> None:
         self._sources = sources
         self._device = sources[0].tensor.device
-        self._began, self._forked, self._done, self._needed = (
-            cuda.Event(enable_timing=True) for _ in range(4)
-        )
+        self._began, self._forked, self._needed = (cuda.Event(enable_timing=True) for _ in range(3))
+        # Without `blocking`, the thread that waits for the copy would spin on a core.
+        self._done = cuda.Event(enable_timing=True, blocking=True)
         self._versions: list[int] | None = None
         self._checks: list[tuple[list[Source], torch.Tensor]] = []
         self._resting = [one for one in sources if one.rules.rests]
@@ -86,7 +86,9 @@ class _DeviceCopy:
             main.wait_event(self._done)
 
     def wait(self) -> tuple[str | None, bool]:
-        self._done.synchronize()
+        # A new thread is on device 0, where it must not open a context.
+        with cuda.device(self._device):
+            self._done.synchronize()
         # The order matters: an update that begins between these two lines is not a tear.
         now = self._read_versions()
         is_torn = (self._versions or now) != self._first_versions

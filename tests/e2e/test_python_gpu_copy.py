@@ -47,6 +47,9 @@ class FakeCuda:
     def current_stream(self, _device):
         return self
 
+    def device(self, _device):
+        return contextlib.nullcontext()
+
     def cudart(self):
         return self
 
