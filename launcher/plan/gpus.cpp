@@ -35,13 +35,26 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
+bool is_a_name(std::string_view entry) {
+  return entry.starts_with("GPU-") || entry.starts_with("MIG-");
+}
+
+/// CUDA compares only a UUID's 32 digits. It minds neither their case nor the dashes, nor which of
+/// the two prefixes they have.
+std::string digits_of(std::string_view name) {
+  if (!is_a_name(name)) return "";
+  const std::string digits = to_lower(replace_all(std::string(name.substr(4)), "-", ""));
+  return name.starts_with("MIG-GPU-") ? digits : digits.substr(0, 32);
+}
+
 /// The one device that has a name which begins so.
 const Device* find_by_name(const std::vector<Device>& devices, std::string_view start) {
-  const auto matches = [wanted = to_lower(start)](const Device& device) {
+  const std::string wanted = digits_of(start);
+  const auto matches = [&](const Device& device) {
     return std::ranges::any_of(
-        device.names, [&](const auto& name) { return to_lower(name).starts_with(wanted); });
+        device.names, [&](const auto& name) { return digits_of(name).starts_with(wanted); });
   };
-  if (start.size() <= 4 || std::ranges::count_if(devices, matches) != 1) return nullptr;
+  if (wanted.empty() || std::ranges::count_if(devices, matches) != 1) return nullptr;
   return &*std::ranges::find_if(devices, matches);
 }
 
@@ -49,10 +62,6 @@ const Device* find_by_number(const std::vector<Device>& devices, const std::stri
   char* end = nullptr;
   const unsigned long number = std::strtoul(entry.c_str(), &end, 10);
   return end != entry.c_str() && number < devices.size() ? &devices[number] : nullptr;
-}
-
-bool is_a_name(std::string_view entry) {
-  return entry.starts_with("GPU-") || entry.starts_with("MIG-");
 }
 
 /// Reads a list of devices as CUDA does. It ends before an entry that means no device, and a device

@@ -100,6 +100,7 @@ def two_numa_nodes(gpu_nodes):
         ("a1 a2 b1", "GPU-b1,GPU-b", 0),
         ("a1 a2 b1", "GPU-c1,GPU-a1", 0),
         ("a1 a2 b1", "0,GPU-b1", 1),
+        ("a1 a2 b1", "GPU-A-1,MIG-b1", 2),
         ("a1:denied a2 b1:denied", None, 1),
         ("a1:denied a2 b1", "1,2", 1),
         ("a1:denied a2", "GPU-a1", 0),
