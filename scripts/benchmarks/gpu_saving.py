@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint import staging, state_dict
+from torch.distributed.checkpoint import state_dict
 
 WORDS, WIDTH, LAYERS, CONTEXT = 32768, 1024, 12, 1024
 WINDOW = 4
@@ -99,22 +99,17 @@ def measure_async_save(training: Training, name: str, **options: Any) -> None:
         state, folder = {"model": model, "optimizer": optimizer}, f"saved/{next(numbers)}"
         saves.append(dcp.async_save(state, checkpoint_id=folder, process_group=group, **options))
 
-    def before_update(*_: object) -> None:
-        if saves and hasattr(saves[-1], "staging_completion"):
-            saves[-1].staging_completion.result()
-
     def settle() -> None:
-        getattr(saves[-1], "upload_completion", saves[-1]).result()
+        saves.pop().result()
         shutil.rmtree("saved")
 
-    with training.optimizer.register_step_pre_hook(before_update):
-        training.stall(name, save, settle)
+    training.stall(name, save, settle)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ways", nargs="*", default=["share", "dtrain", "dcp", "torch"])
-    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("ways", nargs="*", default=["share", "dtrain", "dcp", "torch", "pinned"])
+    parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--steps", type=int, default=30, help="in each measure of the share")
     given = parser.parse_args()
     dist.init_process_group("nccl")
@@ -128,12 +123,12 @@ def main() -> None:
         measure_ours(training)
     if "dcp" in given.ways:
         measure_async_save(training, "dcp.async_save")
-        stager = staging.DefaultStager(staging.StagingOptions(True, True, True, True))
-        measure_async_save(training, "dcp.async_save, staged in pinned memory", async_stager=stager)
-        stager.close()
     if "torch" in given.ways:
         state = [training.model.state_dict(), training.optimizer.state_dict()]
         training.stall("torch.save", lambda: torch.save(state, "saved.pt"), lambda: None)
+    if "pinned" in given.ways:
+        writer = dcp.FileSystemWriter("saved", cache_staged_state_dict=True)
+        measure_async_save(training, "dcp.async_save with pinned buffers", storage_writer=writer)
     dist.destroy_process_group()
 
 

@@ -98,7 +98,7 @@ def test_python_status_standby_and_verdict(python, status, tmp_path):
     assert 4 << 30 < wait_until(busy_rank, "a busy GPU")["gpu_memory_bytes"] < 8 << 30
     (tmp_path / "fail").touch()
     assert job.finish().stdout == "True False 2.0\n"
-    assert "CUDA out of memory" in str(job.summary)
+    assert [failure["kind"] for failure in job.summary["failures"]] == ["out_of_memory"]
 
 
 @pytest.mark.parametrize("line", ["torch.cuda.is_available()", "torch.ones(1, device='cuda')"])
@@ -116,7 +116,8 @@ def test_the_launcher_counts_gpus_as_cuda_does(start):
     name = listed.split()[0]
     lists = [None, "", "0", "1", "-1", "0,0", "0,99", "99,0", "0,-1,0", "0x", " 0", "all", "GPU-"]
     lists += [name, name[:8], name.upper(), name[4:], f"{name},{name[:9]}", f"{name},GPU-0,0"]
-    lists += [f"0,{name}", f"{name},0", "MIG-" + name[4:]]
+    lists += [f"0,{name}", f"{name},0", "MIG-" + name[4:], f"MIG-{name}/1/0", f"{name}0"]
+    lists += ["GPU-" + name[4:].replace("-", ""), f"{name[:8]}z", f" {name}", name.lower()]
     # torch.cuda.device_count() only imitates the driver until CUDA has started.
     ask = """
 import ctypes
