@@ -28,8 +28,10 @@ dtrain_library(dtrain_policy
   supervisor/blame.cpp
   supervisor/collectives.cpp
   supervisor/commits.cpp
+  supervisor/copies.cpp
   supervisor/diagnosis.cpp
   supervisor/ledger.cpp
+  supervisor/recovery_plan.cpp
   supervisor/roster.cpp
   supervisor/stacks.cpp
   supervisor/straggler.cpp
@@ -50,6 +52,9 @@ add_custom_command(OUTPUT ${python_archive} VERBATIM
   COMMAND ${CMAKE_COMMAND} -DFILES=${joined} -DPYTHON=$<$<BOOL:${Python_FOUND}>:${Python_EXECUTABLE}> -DOUTPUT=${python_archive}
           -P ${PROJECT_SOURCE_DIR}/cmake/EmbedArchive.cmake)
 
+set(OPENSSL_USE_STATIC_LIBS ON)  # so that the launcher needs only glibc
+find_package(OpenSSL 3 REQUIRED)
+
 # The drivers around it, which own sockets, timers, signals and processes.
 dtrain_library(dtrain_launcher
   agent/activity.cpp
@@ -57,22 +62,32 @@ dtrain_library(dtrain_launcher
   agent/channel_server.cpp
   agent/gpu_monitor.cpp
   agent/keyboard.cpp
+  agent/lease_feed.cpp
   agent/local_rank.cpp
   agent/oom_watch.cpp
   agent/probes.cpp
   agent/python_support.cpp
   agent/standbys.cpp
+  etcd/client.cpp
+  etcd/election.cpp
+  http/client.cpp
+  http/health_server.cpp
   job/control_server.cpp
   job/coordinator.cpp
+  job/coordinator_options.cpp
   job/frontend.cpp
+  job/health_check.cpp
+  job/launcher.cpp
   job/member.cpp
   job/run_claim.cpp
   job/run_job.cpp
   job/run_record.cpp
   job/signal_watcher.cpp
   network/addresses.cpp
+  network/agent_links.cpp
   network/dialer.cpp
   network/link.cpp
+  network/network_thread.cpp
   network/remote_nodes.cpp
   observe/control.cpp
   output/console.cpp
@@ -96,7 +111,7 @@ dtrain_library(dtrain_launcher
   remote/host_starter.cpp
   ${python_archive})
 target_include_directories(dtrain_launcher PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(dtrain_launcher PUBLIC dtrain_policy dtrain_store ${CMAKE_DL_LIBS})
+target_link_libraries(dtrain_launcher PUBLIC dtrain_policy dtrain_store ${CMAKE_DL_LIBS} PRIVATE OpenSSL::SSL)
 set_source_files_properties(process/spawn.cpp PROPERTIES COMPILE_DEFINITIONS "BOOST_PROCESS_USE_STD_FS;BOOST_POSIX_HAS_VFORK=1")
 target_precompile_headers(dtrain_launcher PRIVATE precompiled.h)
 

@@ -10,9 +10,15 @@ dtrain_library(dtrain_runtime
   checkpoint/save.cpp
   checkpoint/server.cpp
   connection.cpp
+  copy/peer.cpp
+  copy/recovery.cpp
+  copy/replicator.cpp
+  copy/shelf.cpp
   descriptor_passing.cpp
+  digest.cpp
   error_file.cpp
   fork_server.cpp
+  listener.cpp
   liveness.cpp
   progress.cpp
   rank_environment.cpp

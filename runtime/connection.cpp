@@ -3,11 +3,13 @@
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
+#include <csignal>
 #include <cstring>
 #include <memory>
 
@@ -57,6 +59,10 @@ Connection Connection::dial(const std::string& host, std::uint16_t port) {
     UniqueFd socket(::socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
     set_option(socket.get(), IPPROTO_TCP, TCP_NODELAY, 1);
     set_option(socket.get(), IPPROTO_TCP, TCP_SYNCNT, 4);  // about half a minute
+    // A machine that vanishes is noticed within a minute, while its kernel answers for a slow one.
+    set_option(socket.get(), SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_option(socket.get(), IPPROTO_TCP, TCP_KEEPIDLE, 15);
+    set_option(socket.get(), IPPROTO_TCP, TCP_KEEPINTVL, 5);
     if (socket && ::connect(socket.get(), address->ai_addr, address->ai_addrlen) == 0)
       return Connection(std::move(socket));
     error = errno;
@@ -71,6 +77,19 @@ void Connection::write(std::string_view bytes) {
     const ssize_t count = ::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
     if (count < 0 && errno != EINTR) throw ConnectionError("the connection closed");
     bytes.remove_prefix(static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
+  }
+}
+
+void Connection::write_from(int file, std::uint64_t position, std::uint64_t count) {
+  // sendfile has no MSG_NOSIGNAL.
+  sigset_t broken_pipe;
+  ::sigemptyset(&broken_pipe);
+  ::sigaddset(&broken_pipe, SIGPIPE);
+  ::pthread_sigmask(SIG_BLOCK, &broken_pipe, nullptr);
+  const auto end = static_cast<off_t>(position + count);
+  for (auto at = static_cast<off_t>(position); at < end;) {
+    const ssize_t sent = ::sendfile(socket_.get(), file, &at, static_cast<std::size_t>(end - at));
+    if (sent == 0 || (sent < 0 && errno != EINTR)) throw ConnectionError("the connection closed");
   }
 }
 
@@ -107,7 +126,39 @@ void Connection::read(std::span<char> bytes) {
   while (have < bytes.size()) have += read_some(bytes.subspan(have));
 }
 
+Json Connection::receive_from_stranger() {
+  std::optional<Json> message = try_receive(std::chrono::seconds(10), 4096);
+  if (!message) throw ConnectionError("it does not answer");
+  return std::move(*message);
+}
+
+void Connection::read(std::uint64_t count, const ByteSink& write) {
+  constexpr std::uint64_t kBytesThatStayInTheCache = 256 << 10;
+  std::string block;
+  for (std::uint64_t left = count; left > 0; left -= block.size()) {
+    block.resize(std::min(left, kBytesThatStayInTheCache));
+    read(block);
+    write(block);
+  }
+}
+
 void Connection::shut_down() const { ::shutdown(socket_.get(), SHUT_RDWR); }
+
+std::string own_address_towards(const std::string& host) {
+  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
+  addrinfo* found = nullptr;
+  if (::getaddrinfo(host.c_str(), "1", &hints, &found) != 0) return "";
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
+  const UniqueFd socket(::socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  sockaddr_storage storage{};
+  auto* const own = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  std::array<char, NI_MAXHOST> text{};
+  if (::connect(socket.get(), found->ai_addr, found->ai_addrlen) == 0 &&
+      ::getsockname(socket.get(), own, &size) == 0)
+    ::getnameinfo(own, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
 
 int peer_process(int socket) { return peer_of(socket).pid; }
 

@@ -28,11 +28,17 @@ class Connection {
 
   void send(const Json& message);
   void write(std::string_view bytes);
+  /// Writes a part of a file without copying it, so it must not change until the peer has it.
+  void write_from(int file, std::uint64_t position, std::uint64_t count);
 
   /// Nothing if no whole line arrives in time. A line that is longer than `limit` is an error.
   std::optional<Json> try_receive(Timeout timeout, std::size_t limit = std::size_t{1} << 30);
   Json receive();
+  /// For a peer that has yet to prove anything, and so gets little time and memory.
+  Json receive_from_stranger();
   void read(std::span<char> bytes);
+  /// Gives `write` the next `count` bytes, in parts.
+  void read(std::uint64_t count, const ByteSink& write);
 
   /// Makes every call fail from now on. Another thread may call this to end a wait.
   void shut_down() const;
@@ -43,6 +49,9 @@ class Connection {
   UniqueFd socket_;
   std::string unread_;
 };
+
+/// This machine's address on the route to `host`; empty if there is none. No packet is sent.
+std::string own_address_towards(const std::string& host);
 
 /// The process at the other end of a Unix socket.
 int peer_process(int socket);

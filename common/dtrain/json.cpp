@@ -59,14 +59,16 @@ JsonLines::JsonLines(fs::path path)
     std::ignore = write_all(file_.get(), "\n");
 }
 
-void JsonLines::append(const Json& fields) {
+std::string JsonLines::append(const Json& fields) {
   Json line{{"time", epoch_seconds()}};
   line.update(fields);
   const off_t size = ::lseek(file_.get(), 0, SEEK_END);
-  if (const auto error = write_all(file_.get(), to_text(line) + '\n')) {
+  std::string text = to_text(line) + '\n';
+  if (const auto error = write_all(file_.get(), text)) {
     std::ignore = ::ftruncate(file_.get(), size);
     throw std::system_error(error, "cannot write " + printable(path_.native()));
   }
+  return text;
 }
 
 }  // namespace dtrain

@@ -34,8 +34,8 @@ class JsonLines {
   explicit JsonLines(fs::path path);
 
   /// Writes `fields` after a `time` in epoch seconds. Throws std::system_error, leaving no
-  /// partial line behind.
-  void append(const Json& fields);
+  /// partial line behind. Returns the line.
+  std::string append(const Json& fields);
 
  private:
   fs::path path_;

@@ -143,8 +143,8 @@ void RunDirectory::lock(int open_flags) {
 bool RunDirectory::holds_a_run() const { return is_present(events()) || is_present(config()); }
 
 bool RunDirectory::holds_results() const {
-  return std::ranges::any_of(std::array{metrics(), model(), checkpoints(), fold(1).root()},
-                             is_present);
+  return std::ranges::any_of(
+      std::array{metrics(), model(), checkpoints(), copies(), fold(1).root()}, is_present);
 }
 
 std::optional<std::string> RunDirectory::check_resuming_loses_nothing(bool uses_checkpoints) const {

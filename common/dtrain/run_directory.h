@@ -61,6 +61,7 @@ class RunDirectory {
   fs::path console() const { return root_ / "console.log"; }
   fs::path logs() const { return root_ / "logs"; }
   fs::path checkpoints() const { return root_ / "checkpoints"; }
+  fs::path copies() const { return root_ / "copies"; }
   fs::path tensorboard() const { return root_ / "tensorboard"; }
 
   /// Folds count from 1. Each has its own metrics, weights and checkpoints.

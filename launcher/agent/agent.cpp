@@ -45,12 +45,10 @@ Keyboard::Borrowers borrowers_for(const Job& job, const Console& console) {
 }  // namespace
 
 Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console, const Job& job,
-             Reach reach, Callbacks callbacks)
+             LeaseFeed& lease)
     : io_(io),
       console_(console),
       job_(job),
-      reach_(std::move(reach)),
-      callbacks_(std::move(callbacks)),
       core_({job.forks, job.machine.host,
              job.runner.empty() ? job.request.target.at(0) : job.runner.native()}),
       keeper_(
@@ -64,10 +62,9 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
             callbacks_.on_broken("its keeper process has ended");
           }),
       progress_(job.ranks),
-      snapshots_({.send = [this](int client, const Json& reply) { channels_.send(client, reply); },
-                  .on_ready = [this](const auto& ready) { report_soon(SnapshotReport(ready)); },
-                  .on_save_ended = [this](const auto& end) { report_soon(SnapshotReport(end)); },
-                  .post = [this](auto action) { asio::post(io_, std::move(action)); }}),
+      snapshots_(snapshot_callbacks()),
+      copies_(snapshots_, {job.rendezvous().secret, job.machine.cores}, snapshot_callbacks().post,
+              [this](const runtime::CopyReport& report) { report_soon(report); }),
       channels_(io, {std::bind_front(&Agent::on_rank_message, this),
                      std::bind_front(&Agent::on_client_gone, this)}),
       keyboard_(
@@ -82,21 +79,56 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
     console.say("the ranks run without the probe, since `ulimit -f` is too small for it");
   }
   if (job.may_restart()) old_snapshots_.emplace(kOldSnapshotFileName, "");
+  snapshots_.guard_saves_with(lease.fence());
+  std::vector<UniqueFd> descriptors;
+  descriptors.push_back(lease.take_keepers_end());
+  tell_keeper(keeper::WatchLease{}, std::move(descriptors));
+}
+
+void Agent::attach(Reach reach, Callbacks callbacks) {
+  reach_ = std::move(reach);
+  callbacks_ = std::move(callbacks);
+}
+
+void Agent::detach(std::function<void()> on_quiet,
+                   std::function<void(const std::string&)> on_broken) {
+  snapshots_.abandon_saves();
+  copies_.abandon_all();
+  standbys_.end_attempt();
+  callbacks_ = {[on_quiet](const NodeReport& report) {
+                  if (std::holds_alternative<NodeQuiet>(report)) on_quiet();
+                },
+                std::move(on_broken)};
+  core_.has_ranks() ? execute(KillRanks{core_.placement().attempt}) : on_quiet();
+}
+
+runtime::SnapshotStore::Callbacks Agent::snapshot_callbacks() {
+  return {.send = [this](int client, const Json& reply) { channels_.send(client, reply); },
+          .on_ready = [this](const auto& ready) { report_soon(SnapshotReport(ready)); },
+          .on_save_ended = [this](const auto& end) { report_soon(SnapshotReport(end)); },
+          .post = [this](auto action) { asio::post(io_, std::move(action)); },
+          .on_open =
+              [this](const std::string& key, const fs::path& folder, bool is_home) {
+                const auto offer = copies_.on_open(key, folder, is_home);
+                return offer ? wire::encode(*offer) : "";
+              },
+          .on_closed = [this](const std::string& series) { copies_.on_closed(series); }};
 }
 
 Standbys::Callbacks Agent::standby_callbacks() {
-  return {.plan_next =
-              [this](int local_rank) {
-                Placement next = core_.placement();
-                ++next.attempt;
-                return plan(next, local_rank);
-              },
+  return {.plan_next = [this](int local_rank) { return plan(next_placement_, local_rank); },
           .has_stepped = [this](int local_rank) { return progress_[local_rank].step > 0; },
           .tell_keeper = std::bind_front(&Agent::tell_keeper, this),
           .on_ready =
               [this](int local_rank, int pid, std::int64_t bytes) {
                 const Placement& now = core_.placement();
                 report_soon(StandbyReady{now.attempt, now.first_rank + local_rank, pid, bytes});
+              },
+          .on_imports =
+              [this](const std::vector<std::string>& modules, std::int64_t bytes) {
+                const Placement& now = core_.placement();
+                if (now.node_rank == 0 && job_.rendezvous().may_have_spares())
+                  report_soon(RankImports{now.attempt, modules, bytes});
               }};
 }
 
@@ -168,10 +200,6 @@ void Agent::follow_terminal_size() {
   tell_keeper(keeper::Signal{SIGWINCH});
 }
 
-void Agent::run_no_longer_than(Time deadline) {
-  tell_keeper(keeper::Deadline{std::chrono::nanoseconds(deadline.time_since_epoch()).count()});
-}
-
 void Agent::release_output() {
   core_.forget_ranks();
   standbys_.end_attempt();
@@ -184,6 +212,9 @@ void Agent::perform(const agent::Launch& launch) {
   const int attempt = start.placement.attempt;
   ranks_.clear();
   store_ = route_for(reach_, start);
+  next_placement_ = start.placement;
+  ++next_placement_.attempt;
+  copies_.begin_attempt(start.recoveries);
   standbys_.begin_attempt(start.may_restart);
   channels_.begin_attempt(attempt, own_address(reach_, start.outside_address));
   snapshots_.begin_attempt(
@@ -255,8 +286,9 @@ PlannedRank Agent::plan(const Placement& placement, int local_rank) const {
 }
 
 void Agent::start_rank(const OutputTargets& targets, int local_rank) {
-  auto [rank_plan, start] = plan(core_.placement(), local_rank);
-  std::optional<StreamEnds> ends = standbys_.promote(start);
+  PlannedRank planned = plan(core_.placement(), local_rank);
+  std::optional<StreamEnds> ends = standbys_.promote(planned);
+  auto& [rank_plan, start] = planned;
   if (!ends) ends = make_stream_ends(console_, rank_plan);
   progress_.clear(local_rank);
   ranks_.push_back(std::make_unique<LocalRank>(io_, targets, job_, std::move(rank_plan),
@@ -267,6 +299,28 @@ void Agent::start_rank(const OutputTargets& targets, int local_rank) {
 
 void Agent::perform(const SnapshotCommand& command) {
   std::visit([this](const auto& one) { snapshots_.execute(one); }, command);
+  if (const auto* const commit = std::get_if<runtime::CommitSnapshot>(&command))
+    copies_.on_committed(commit->id);
+}
+
+void Agent::perform(const runtime::CopyCommand& command) {
+  if (const auto* const list = std::get_if<runtime::ListHoldings>(&command))
+    copies_.serve(own_address(reach_, list->outside_address), job_.paths.run_dir);
+  copies_.execute(command);
+}
+
+void Agent::perform(const agent::WarmUp& warm_up) {
+  if (core_.has_ranks()) return standbys_.expect_restart();
+  const auto& [placement, imports, outside_address] = warm_up.stand_by;
+  store_ = route_for(reach_, {.outside_address = outside_address});
+  next_placement_ = placement;
+  if (job_.keeps_standby() && python_)
+    standbys_.stand_by(job_.ranks, imports.modules, imports.memory_bytes);
+  try {
+    if (warm_up.with_template) start_template();
+  } catch (const std::system_error& error) {
+    callbacks_.on_broken(strf("it cannot start its template: {}", error.what()));
+  }
 }
 
 void Agent::perform(const agent::OrderStop& stop) {

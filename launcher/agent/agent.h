@@ -7,13 +7,14 @@
 #include "launcher/agent/channel_server.h"
 #include "launcher/agent/gpu_monitor.h"
 #include "launcher/agent/keyboard.h"
+#include "launcher/agent/lease_feed.h"
 #include "launcher/agent/local_rank.h"
 #include "launcher/agent/oom_watch.h"
 #include "launcher/agent/python_support.h"
 #include "launcher/agent/standbys.h"
 #include "launcher/process/keeper_process.h"
 #include "launcher/process/message_socket.h"
-#include "runtime/snapshot/store.h"
+#include "runtime/copy/replicator.h"
 
 namespace dtrain::launch {
 
@@ -29,14 +30,18 @@ class Agent {
 
   /// `job` and `console` must outlive the agent.
   Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console, const Job& job,
-        Reach reach, Callbacks callbacks);
+        LeaseFeed& lease);
+
+  /// Puts the agent under a coordinator, the first or a later one.
+  void attach(Reach reach, Callbacks callbacks);
+
+  /// The coordinator is lost: kills the ranks and gives up the saves, but keeps the snapshots.
+  /// `on_quiet` is called once no rank is left, and `on_broken` as before.
+  void detach(std::function<void()> on_quiet, std::function<void(const std::string&)> on_broken);
 
   void execute(const NodeCommand& command);
 
   void follow_terminal_size();
-
-  /// The keeper kills everything at `deadline`, unless this is called again first.
-  void run_no_longer_than(Time deadline);
 
   /// Passes on what has been written, and stops listening to the ranks and the template.
   void release_output();
@@ -46,6 +51,8 @@ class Agent {
   void perform(const agent::Launch& launch);
   void perform(const keeper::Request& request) { tell_keeper(request); }
   void perform(const SnapshotCommand& command);
+  void perform(const runtime::CopyCommand& command);
+  void perform(const agent::WarmUp& warm_up);
   void perform(const agent::OrderStop& stop);
   void perform(NodeReport report);
   void perform(const agent::ReportExit& exit);
@@ -67,6 +74,7 @@ class Agent {
   OutputTargets output_targets() const;
   Environment whole_environment(Environment variables) const;
   std::vector<int> ignored_signals() const;
+  runtime::SnapshotStore::Callbacks snapshot_callbacks();
   Standbys::Callbacks standby_callbacks();
   PlannedRank plan(const Placement& placement, int local_rank) const;
   void start_template();
@@ -79,11 +87,13 @@ class Agent {
   const Job& job_;
   Reach reach_;
   StoreRoute store_;
+  Placement next_placement_;  // as far as it can be foreseen
   Callbacks callbacks_;
   agent::Core core_;
   MessageSocket keeper_;
   ProgressBoard progress_;
   runtime::SnapshotStore snapshots_;
+  runtime::Replicator copies_;
   ChannelServer channels_;
   Keyboard keyboard_;
   Standbys standbys_;

@@ -44,7 +44,14 @@ void Core::handle(const StartRanks& start) {
   has_killed_ = false;
   asked_ = Depth::kProgress;
   measure_at_ = kNever;
+  if (!templates_end_.empty())
+    actions_.emplace_back(Say{std::exchange(templates_end_, "") + "; this attempt gets a new one"});
   actions_.emplace_back(Launch{start, std::exchange(needs_template_, false)});
+}
+
+void Core::handle(const StandBy& stand_by) {
+  if (!has_ranks_) templates_end_.clear();
+  actions_.emplace_back(WarmUp{stand_by, !has_ranks_ && std::exchange(needs_template_, false)});
 }
 
 void Core::handle(const SignalRanks& signal) {
@@ -131,8 +138,9 @@ void Core::handle(const keeper::TemplateGone& gone) {
   needs_template_ = gone.had_worked;
   const std::string reason = printable(gone.reason);
   actions_.emplace_back(ReleaseTemplate{});
-  actions_.emplace_back(Say{gone.had_worked ? reason + "; the next attempt gets a new one"
-                                            : cannot_fork_note(reason)});
+  // A scheduler that stops the job signals the template too, and then no attempt follows.
+  if (gone.had_worked) templates_end_ = reason;
+  if (!gone.had_worked) actions_.emplace_back(Say{cannot_fork_note(reason)});
 }
 
 void Core::handle(const keeper::Leftovers& leftovers) {

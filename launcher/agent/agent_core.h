@@ -17,6 +17,12 @@ struct Launch {
   bool with_template = false;
 };
 
+/// Loads what a spare's ranks will need.
+struct WarmUp {
+  StandBy stand_by;
+  bool with_template = false;
+};
+
 /// Tells the ranks, through their shared memory, what the next signal means.
 struct OrderStop {
   StopOrder order = StopOrder::kNone;
@@ -49,9 +55,10 @@ struct Say {
   std::string text;
 };
 
-using Action = std::variant<Launch, keeper::Request, SnapshotCommand, OrderStop, NodeReport,
-                            ReportExit, AskProbes, ForceStacks, MeasureAnswers, ReportProgress,
-                            ProfileRanks, ReleaseTemplate, ReleaseRanks, Say>;
+using Action =
+    std::variant<Launch, keeper::Request, SnapshotCommand, OrderStop, NodeReport, ReportExit,
+                 AskProbes, ForceStacks, MeasureAnswers, ReportProgress, ProfileRanks,
+                 ReleaseTemplate, ReleaseRanks, Say, runtime::CopyCommand, WarmUp>;
 
 /// The agent's decisions: it turns the supervisor's commands into the keeper's, and the keeper's
 /// reports into the supervisor's.
@@ -84,6 +91,7 @@ class Core {
   std::vector<Action> take_actions() { return std::exchange(actions_, {}); }
 
   const Placement& placement() const { return placement_; }
+  bool has_ranks() const { return has_ranks_; }
 
  private:
   void handle(const StartRanks& start);
@@ -93,6 +101,8 @@ class Core {
   void handle(const StopRanks& stop);
   void handle(const KillRanks& kill);
   void handle(const SnapshotCommand& command) { actions_.emplace_back(command); }
+  void handle(const runtime::CopyCommand& command) { actions_.emplace_back(command); }
+  void handle(const StandBy& stand_by);
 
   void handle(const keeper::Started& started);
   void handle(const keeper::NotStarted& failed);
@@ -114,6 +124,7 @@ class Core {
   std::vector<Action> actions_;
   Placement placement_;
   bool needs_template_;
+  std::string templates_end_;  // to be told if another is ever needed
   bool has_ranks_ = false;
   bool has_killed_ = false;
 

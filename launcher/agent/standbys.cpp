@@ -1,5 +1,7 @@
 #include "launcher/agent/standbys.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include <nlohmann/json.hpp>
@@ -7,6 +9,7 @@
 #include "dtrain/text.h"
 #include "launcher/plan/machine.h"
 #include "launcher/process/process_tree.h"
+#include "runtime/channel.h"
 #include "runtime/descriptor_passing.h"
 #include "runtime/wire.h"
 
@@ -27,11 +30,31 @@ struct Reply {
   std::string problem;
 };
 
+bool is_module_name(const std::string& text) {
+  return !text.empty() && std::ranges::all_of(text, [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '_' || c == '.';
+  });
+}
+
+/// "NAME=value" or "NAME" for each variable that is to be set or removed, each with a zero byte.
+std::string changes_between(const Environment& before, const Environment& after) {
+  std::string changes;
+  for (const auto& [name, value] : after) {
+    if (!before.contains(name) || before.at(name) != value) changes += name + "=" + value + '\0';
+  }
+  for (const auto& variable : before) {
+    if (!after.contains(variable.first)) changes += variable.first + '\0';
+  }
+  return changes;
+}
+
 }  // namespace
 
 struct Standbys::Process {
   keeper::Start start;
   StreamEnds ends;
+  bool reads_stdin = false;
+  std::string turn;  // the message that lets it begin
   std::optional<MessageSocket> socket;
   std::size_t notes_sent = 0;
   bool is_working = false;
@@ -43,28 +66,61 @@ Standbys::Standbys(asio::io_context& io, Console& console, Callbacks callbacks)
 
 Standbys::~Standbys() = default;
 
-std::optional<StreamEnds> Standbys::promote(const keeper::Start& start) {
+std::optional<StreamEnds> Standbys::promote(const PlannedRank& rank) {
+  const keeper::Start& start = rank.start;
   const auto found = waiting_.find(start.local_rank);
   if (found == waiting_.end()) return std::nullopt;
-  if (wire::encode(found->second->start) != wire::encode(start)) {
+  Process& process = *found->second;
+  if (process.start.command != start.command || process.start.fork.cpus != start.fork.cpus) {
     drop(start.local_rank);
     return std::nullopt;
   }
+  const char input = process.reads_stdin == rank.plan.reads_stdin ? '='
+                     : rank.plan.reads_stdin                      ? '+'
+                                                                  : '-';
+  process.turn =
+      strf("!{}{}", input,
+           runtime::encode_path(changes_between(process.start.environment, start.environment)));
   return std::move(promoted_.insert(waiting_.extract(found)).position->second->ends);
 }
 
 void Standbys::on_started(int local_rank) {
-  if (promoted_.contains(local_rank)) promoted_.at(local_rank)->socket->send("");
+  if (promoted_.contains(local_rank))
+    promoted_.at(local_rank)->socket->send(promoted_.at(local_rank)->turn);
+}
+
+void Standbys::stand_by(int ranks, const std::vector<std::string>& modules, std::int64_t bytes) {
+  if (modules.empty() || !std::ranges::all_of(modules, is_module_name)) return;
+  is_wanted_ = true;
+  for (int local_rank = 0; local_rank < ranks; ++local_rank) {
+    Imports& imports = imports_[local_rank];
+    imports.bytes = bytes;
+    imports.is_importing = false;
+    for (const std::string& name : modules) {
+      if (std::ranges::count(imports.modules, name) > 0) continue;
+      imports.modules.push_back(name);
+      imports.notes.push_back("=" + name);
+    }
+  }
+  modules_told_ = imports_[0].modules.size();
+  review();
+}
+
+void Standbys::expect_restart() {
+  is_wanted_ = is_noting_;
+  review();
 }
 
 void Standbys::begin_attempt(bool may_restart) {
+  is_noting_ = true;
   is_wanted_ = may_restart;
   imports_.clear();
+  modules_told_ = 0;
   promoted_.clear();
 }
 
 void Standbys::on_message(int local_rank, int pid, const Json& message) {
-  if (!is_wanted_) return;
+  if (!is_noting_) return;
   Imports& imports = imports_[local_rank];
   imports.is_importing = message.at("type") == "importing";
   imports.last_at = Clock::now();
@@ -72,7 +128,8 @@ void Standbys::on_message(int local_rank, int pid, const Json& message) {
     imports.notes.push_back(message["note"]);
     imports.bytes = anonymous_bytes(pid);
   }
-  if (message.contains("obstacle")) {
+  if (message.contains("module")) imports.modules.push_back(message["module"]);
+  if (message.contains("obstacle") && is_wanted_) {
     say_once(strf("a restart will repeat some of the script's imports: {}",
                   printable(message["obstacle"].get<std::string>())));
   }
@@ -94,6 +151,9 @@ void Standbys::review() {
     is_settled = is_settled && has_stepped;
     const bool is_under_way =
         has_stepped || (!imports.is_importing && Clock::now() >= imports.last_at + kQuiet);
+    if (local_rank == 0 && is_under_way &&
+        std::exchange(modules_told_, imports.modules.size()) != imports.modules.size())
+      callbacks_.on_imports(imports.modules, imports.bytes);
     if (imports.is_given_up || !is_under_way) continue;
     if (!waiting_.contains(local_rank)) spare -= imports.bytes;
     if (spare < 0) {
@@ -108,7 +168,8 @@ void Standbys::review() {
 
 void Standbys::start(int local_rank) try {
   auto [plan, start] = callbacks_.plan_next(local_rank);
-  auto process = std::make_unique<Process>(start, make_stream_ends(console_, plan));
+  auto process =
+      std::make_unique<Process>(start, make_stream_ends(console_, plan), plan.reads_stdin);
   auto [ours, theirs] = make_socket_pair();
   std::vector<UniqueFd> descriptors;
   descriptors.push_back(open_stdin(plan));
@@ -116,6 +177,7 @@ void Standbys::start(int local_rank) try {
     descriptors.push_back(duplicate(process->ends[stream].write.get()));
   start.environment["DTRAIN_STANDBY_FD"] = std::to_string(descriptors.size());
   descriptors.push_back(std::move(theirs));
+  descriptors.push_back(duplicate(STDIN_FILENO));  // in case it becomes the rank that reads that
   const auto is_waiting = [this, local_rank, it = process.get()] {
     return waiting_.contains(local_rank) && waiting_.at(local_rank).get() == it;
   };

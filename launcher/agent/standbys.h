@@ -27,21 +27,28 @@ class Standbys {
     std::function<bool(int local_rank)> has_stepped;
     std::function<void(const keeper::Request&, std::vector<UniqueFd>)> tell_keeper;
     std::function<void(int local_rank, int pid, std::int64_t bytes)> on_ready;
+    /// Tells of the first rank's imports, as far as they depend on nothing that its program did.
+    std::function<void(const std::vector<std::string>& modules, std::int64_t bytes)> on_imports;
   };
 
   Standbys(asio::io_context& io, Console& console, Callbacks callbacks);
   ~Standbys();
 
-  /// Returns the streams of the rank's standby, if it has one that was started just as `start`
-  /// says. The keeper then takes that for the rank. Any other is ended.
-  std::optional<StreamEnds> promote(const keeper::Start& start);
+  /// Returns the streams of the rank's standby, if it has one that differs from `start` in nothing
+  /// but variables. The keeper then takes that for the rank. Any other is ended.
+  std::optional<StreamEnds> promote(const PlannedRank& rank);
 
   /// Lets the promoted standby begin, once the keeper counts it as a rank.
   void on_started(int local_rank);
 
+  /// On a spare, which has no running ranks to learn from.
+  void stand_by(int ranks, const std::vector<std::string>& modules, std::int64_t bytes);
+
   void begin_attempt(bool may_restart);
   /// No standby is started or fed from now on.
-  void end_attempt() { is_wanted_ = false; }
+  void end_attempt() { is_wanted_ = is_noting_ = false; }
+  /// A restart has become possible during the attempt.
+  void expect_restart();
 
   /// Takes a probe's `importing` and `imported`.
   void on_message(int local_rank, int pid, const Json& message);
@@ -54,6 +61,7 @@ class Standbys {
 
   struct Imports {
     std::vector<std::string> notes;
+    std::vector<std::string> modules;
     std::int64_t bytes = 0;  // the rank's own memory when it had made them
     bool is_importing = false;
     Time last_at;
@@ -71,10 +79,12 @@ class Standbys {
   asio::io_context& io_;
   Console& console_;
   Callbacks callbacks_;
+  bool is_noting_ = false;
   bool is_wanted_ = false;
   std::map<int, Imports> imports_;  // of the running attempt, by local rank
   std::map<int, std::unique_ptr<Process>> waiting_;
   std::map<int, std::unique_ptr<Process>> promoted_;
+  std::size_t modules_told_ = 0;
   std::set<std::string> said_;
   Alarm alarm_;
 };

@@ -110,8 +110,7 @@ void ControlServer::answer_complete_questions() {
 }
 
 void ControlServer::answer(Questions::iterator question) {
-  if (auto* const survey = std::get_if<Survey>(&question->answer))
-    survey->stall = callbacks_.stall();
+  if (auto* const survey = std::get_if<Survey>(&question->answer)) callbacks_.complete(*survey);
   const auto reply = std::make_shared<std::string>(
       std::visit([](const auto& one) { return wire::encode(one); }, question->answer));
   asio::async_write(*question->client, asio::buffer(*reply),

@@ -20,7 +20,7 @@ class ControlServer {
     /// These two should ask the nodes, and return at once with the number of nodes, or of ranks.
     std::function<int(Depth)> on_survey;
     std::function<int(const ProfileRequest&)> on_profile;
-    std::function<std::string()> stall;
+    std::function<void(Survey&)> complete;  ///< Adds what only the supervisor knows.
     std::function<void()> on_stop;
     std::function<void(const std::string&)> warn;
   };

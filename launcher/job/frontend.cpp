@@ -1,5 +1,7 @@
 #include "launcher/job/frontend.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <csignal>
 
@@ -18,6 +20,9 @@ std::vector<int> numbers_of(const std::vector<std::string>& names) {
 
 std::vector<int> with_passed_on(std::vector<int> signals) {
   signals.insert(signals.end(), {SIGUSR1, SIGUSR2, SIGWINCH});
+  // SLURM sends this two seconds before SIGSTOP. It would stop only the launcher, whose ranks would
+  // then run out of their lease. With a terminal it is Ctrl-Z, and stops the launcher as usual.
+  if (!UniqueFd(::open("/dev/tty", O_RDONLY | O_CLOEXEC))) signals.push_back(SIGTSTP);
   return signals;
 }
 
@@ -40,7 +45,7 @@ void Frontend::on_signal(int signal) {
     was_interrupted_ = true;
     return verdict_ ? flush() : callbacks_.on_interrupt(signal);
   }
-  if (verdict_) return;
+  if (verdict_ || signal == SIGTSTP) return;
   return signal == SIGWINCH ? callbacks_.on_resize() : callbacks_.on_signal_for_ranks(signal);
 }
 

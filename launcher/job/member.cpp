@@ -1,228 +1,178 @@
 #include "launcher/job/member.h"
 
-#include <algorithm>
-
 #include "dtrain/error.h"
+#include "dtrain/overloaded.h"
 #include "dtrain/text.h"
-#include "launcher/agent/agent.h"
-#include "launcher/job/frontend.h"
-#include "launcher/job/member_core.h"
-#include "launcher/network/dialer.h"
-#include "launcher/network/protocol.h"
-#include "launcher/supervisor/admission.h"
 #include "runtime/wire.h"
 
 namespace dtrain::launch {
 namespace {
 
-using namespace std::chrono_literals;
-
-/// Of the launcher's addresses, the one that ssh came from is the likeliest to work.
-std::vector<std::string> order_candidates(std::vector<std::string> addresses,
-                                          const Environment& environment) {
-  // Every Docker host has the same bridge address. Having all of them means being that machine.
-  const auto is_also_ours = [](const std::string& address) {
-    return !interface_of(address).empty();
-  };
-  if (std::ranges::all_of(addresses, is_also_ours))
-    return addresses.size() == 1 ? addresses : std::vector<std::string>{"127.0.0.1"};
-  std::erase_if(addresses, is_also_ours);
-  const std::string connection = value_of(environment, "SSH_CONNECTION");
-  std::ranges::stable_partition(
-      addresses, [&](const std::string& address) { return connection.starts_with(address + " "); });
-  return addresses;
+member::Core::Options core_options(const LocalNode& node, Member::Options options) {
+  const Job& job = node.job;
+  return {
+      {protocol::identity_of(job.request), job.machine.host, job.ranks, job.rendezvous().node_rank,
+       options.came_through_ssh, node.id, "", std::move(options.handover)},
+      strf("{} port {}", printable(join(options.dial.hosts, " or ")), options.dial.port),
+      from_seconds(job.rendezvous().heartbeat_timeout),
+      /*tries_again=*/!job.rendezvous().etcd.empty(),
+      Clock::now()};
 }
-
-DialOptions dial_options(const Job& job, const AgentSpec* spec) {
-  const Rendezvous& rendezvous = job.rendezvous();
-  DialOptions options{{rendezvous.host},
-                      rendezvous.port,
-                      rendezvous.secret,
-                      "",
-                      from_seconds(rendezvous.join_timeout)};
-  if (spec != nullptr) {
-    options.hosts = order_candidates(spec->coordinator_addresses, job.machine.environment);
-    options.patience = 0s;
-  } else if (const std::string& own = job.options().local_addr; !own.empty()) {
-    const std::vector<std::string> addresses = resolve_host(own);
-    if (addresses.empty() || interface_of(addresses[0]).empty()) {
-      throw InputError(
-          strf("--local-addr is {}, which is not an address of this machine", in_quotes(own)));
-    }
-    options.source_address = addresses[0];
-  }
-  return options;
-}
-
-member::Core::Options core_options(const Job& job, const DialOptions& dial, bool came_through_ssh) {
-  return {{protocol::identity_of(job.request), job.machine.host, job.ranks,
-           job.rendezvous().node_rank, came_through_ssh},
-          strf("{} port {}", printable(join(dial.hosts, " or ")), dial.port),
-          from_seconds(job.rendezvous().heartbeat_timeout)};
-}
-
-/// Connects member::Core to the coordinator, the agent, signals, time and the run directory.
-class Member {
- public:
-  Member(const KeeperProcess& keeper, Job job, const AgentSpec* spec)
-      : keeper_(keeper),
-        job_(std::move(job)),
-        dial_(dial_options(job_, spec)),
-        core_(core_options(job_, dial_, spec != nullptr)),
-        frontend_(job_.options(), frontend_callbacks()),
-        dialer_(frontend_.io(), dial_, dialer_callbacks()),
-        alarm_(frontend_.io()) {
-    if (spec != nullptr) frontend_.console().stand_in_for(spec->terminals);
-    for (const std::string& note : job_.notes) say(note);
-    job_.on_under_way();
-  }
-
-  Verdict run() { return frontend_.run(); }
-
- private:
-  void say(const std::string& message) { frontend_.console().say(message); }
-
-  Frontend::Callbacks frontend_callbacks() {
-    return {.on_interrupt =
-                [this](int signal) {
-                  core_.on_interrupt(signal, Clock::now());
-                  act();
-                },
-            .on_signal_for_ranks =
-                [this](int signal) {
-                  if (agent_) agent_->execute(SignalRanks{.signal = signal});
-                },
-            .on_resize = [this] { agent_ ? agent_->follow_terminal_size() : void(); }};
-  }
-
-  Dialer::Callbacks dialer_callbacks() {
-    return {.on_waiting =
-                [this](const std::string& why) {
-                  say(strf("waiting for the coordinator at {}: {}", core_.coordinator(), why));
-                },
-            .on_ready =
-                [this] {
-                  core_.on_connected(Clock::now());
-                  act();
-                },
-            .on_message =
-                [this](std::string_view bytes) {
-                  if (!core_.on_message(wire::decode<protocol::ToAgent>(bytes), Clock::now()))
-                    throw wire::MalformedMessage();
-                  act();
-                },
-            .on_closed =
-                [this](const Link::Closure& closure) {
-                  core_.on_closed(closure.reason, closure.is_final);
-                  act();
-                }};
-  }
-
-  // An action can cause a report at once, whose own actions must wait their turn.
-  void act() {
-    if (std::exchange(is_acting_, true)) return;
-    for (std::vector<member::Action> actions; !(actions = core_.take_actions()).empty();) {
-      for (const member::Action& action : actions)
-        std::visit([this](const auto& one) { perform(one); }, action);
-    }
-    is_acting_ = false;
-    alarm_.set(core_.deadline(), [this] {
-      core_.on_tick(Clock::now());
-      act();
-    });
-  }
-
-  void perform(const protocol::ToCoordinator& message) {
-    dialer_.link().send(wire::encode(message));
-  }
-
-  void perform(const NodeCommand& command) {
-    if (const auto* const start = std::get_if<StartRanks>(&command))
-      last_attempt_ = start->placement.attempt;
-    agent_->execute(command);
-  }
-
-  void perform(const member::Join& join) {
-    const protocol::Welcome& welcome = join.welcome;
-    job_.run_id = welcome.run_id;
-    job_.request.options.max_restarts = welcome.max_restarts;
-    // The run directory is the coordinator's. This node has its own only where the user gave it
-    // another.
-    const fs::path& asked = job_.options().run_dir;
-    const bool has_own =
-        welcome.run.directory.empty() || (!asked.empty() && asked != welcome.run.directory);
-    try {
-      if (has_own) record_.emplace(job_, [this](const std::string& message) { say(message); });
-      job_.paths = record_ ? record_->paths() : guest_paths(job_, welcome.run);
-    } catch (const InputError& error) {
-      return core_.on_broken(error.what(), kExitBadInput, Clock::now());
-    }
-    admission_.emplace(record_ && record_->earlier().exist, job_.kind == Job::Kind::kWorker);
-    // The run directory's copy may not be on this machine, or may name another data path.
-    if (job_.kind == Job::Kind::kWorker)
-      job_.paths.config = config_.emplace("dtrain-config", job_.request.config_yaml).path();
-
-    const SocketEnds& ends = dialer_.link().ends();
-    agent_.emplace(frontend_.io(), keeper_, frontend_.console(), job_,
-                   Reach{ends.peer, dial_.port, ends.local},
-                   Agent::Callbacks{[this](const NodeReport& report) { on_report(report); },
-                                    [this](const std::string& reason) {
-                                      core_.on_broken(reason, EXIT_FAILURE, Clock::now());
-                                      act();
-                                    }});
-  }
-
-  void on_report(const NodeReport& report) {
-    if (const auto* const started = std::get_if<RankStarted>(&report);
-        started != nullptr && record_) {
-      record_->append(
-          Record{"worker_started",
-                 started->attempt,
-                 {{"rank", started->rank}, {"pid", started->pid}, {"host", job_.machine.host}}});
-    }
-    if (admission_->on_report(report) && record_) record_->accept();
-    core_.on_report(report);
-    act();
-  }
-
-  void perform(const member::RunUntil& lease) {
-    if (agent_) agent_->run_no_longer_than(lease.deadline);
-  }
-
-  void perform(const member::ReleaseOutput& /*release*/) {
-    if (agent_) agent_->release_output();
-  }
-
-  void perform(const member::Say& message) { say(message.text); }
-
-  void perform(const member::End& end) {
-    perform(member::RunUntil{Clock::now()});
-    perform(member::ReleaseOutput{});
-    if (end.verdict.is_refused && last_attempt_) remove_logs(job_.paths, *last_attempt_);
-    if (end.verdict.is_refused && record_) record_->withdraw();
-    if (record_) record_->write_summary(end.verdict);
-    frontend_.end(end.verdict, record_ ? &*record_ : nullptr);
-  }
-
-  const KeeperProcess& keeper_;
-  Job job_;
-  DialOptions dial_;
-  member::Core core_;
-  Frontend frontend_;
-  Dialer dialer_;
-  Alarm alarm_;
-  std::optional<RunRecord> record_;
-  std::optional<Admission> admission_;
-  std::optional<MemoryFile> config_;
-  std::optional<Agent> agent_;
-  std::optional<int> last_attempt_;
-  bool is_acting_ = false;
-};
 
 }  // namespace
 
-Verdict run_member(const KeeperProcess& keeper, Job job, const AgentSpec* spec) {
-  return Member(keeper, std::move(job), spec).run();
+/// Connects member::Core to the coordinator, the lease and the clock, on the network thread.
+class Member::Uplink {
+ public:
+  using ToMainLoop = std::function<void(member::Action, SocketEnds)>;
+
+  Uplink(asio::io_context& io, const LocalNode& node, const Options& options, ToMainLoop pass_on)
+      : core_(core_options(node, options)),
+        lease_(node.lease),
+        pass_on_(std::move(pass_on)),
+        dialer_(io, options.dial, dialer_callbacks()),
+        alarm_(io) {}
+
+  template <class Event>
+  void tell(const Event& event) {
+    event(core_, Clock::now());
+    for (member::Action& action : core_.take_actions()) {
+      if (const auto* const message = std::get_if<protocol::ToCoordinator>(&action)) {
+        dialer_.link().send(wire::encode(*message));
+      } else if (const auto* const run = std::get_if<member::RunUntil>(&action)) {
+        lease_.renew(run->deadline, run->first_attempt, run->terms);
+      } else {
+        pass_on_(std::move(action), ends_);
+      }
+    }
+    alarm_.set(core_.deadline(), [this] { tell(std::mem_fn(&member::Core::on_tick)); });
+  }
+
+ private:
+  Dialer::Callbacks dialer_callbacks() {
+    return {.on_waiting =
+                [this](const std::string& why) {
+                  pass_on_(member::Say{strf("waiting for the coordinator at {}: {}",
+                                            core_.coordinator(), why)},
+                           ends_);
+                },
+            .on_ready =
+                [this] {
+                  ends_ = dialer_.link().ends();
+                  tell([&](member::Core& core, Time now) {
+                    core.on_connected(runtime::own_address_towards(ends_.peer), now);
+                  });
+                },
+            .on_message =
+                [this](std::string_view bytes) {
+                  tell([&](member::Core& core, Time now) {
+                    if (!core.on_message(wire::decode<protocol::ToAgent>(bytes), now))
+                      throw wire::MalformedMessage();
+                  });
+                },
+            .on_closed =
+                [this](const Link::Closure& closure) {
+                  tell([&](member::Core& core, Time now) {
+                    core.on_closed(closure.reason, closure.is_final, now);
+                  });
+                }};
+  }
+
+  member::Core core_;
+  const LeaseFeed& lease_;
+  ToMainLoop pass_on_;
+  SocketEnds ends_;
+  Dialer dialer_;
+  Alarm alarm_;
+};
+
+Member::Member(LocalNode& node, Options options, Callbacks callbacks)
+    : node_(node),
+      port_(options.dial.port),
+      callbacks_(std::move(callbacks)),
+      uplink_(node.network, node, options,
+              relay_to(node.frontend.io(), lifetime_, std::bind_front(&Member::perform, this))) {}
+
+Member::~Member() = default;
+
+void Member::on_interrupt(int signal) {
+  uplink_.post([signal](Uplink& uplink) {
+    uplink.tell([&](member::Core& core, Time now) { core.on_interrupt(signal, now); });
+  });
+}
+
+void Member::on_broken(const std::string& reason, int exit_code) {
+  uplink_.post([reason, exit_code](Uplink& uplink) {
+    uplink.tell([&](member::Core& core, Time now) { core.on_broken(reason, exit_code, now); });
+  });
+}
+
+void Member::perform(const member::Action& action, const SocketEnds& ends) {
+  std::optional<Agent>& agent = node_.agent;
+  std::visit(
+      Overloaded{[&](const NodeCommand& command) {
+                   if (!agent || !admission_) return;  // it could not join
+                   if (const auto* const start = std::get_if<StartRanks>(&command))
+                     last_attempt_ = start->placement.attempt;
+                   agent->execute(command);
+                 },
+                 [&](const member::Join& joined) { join(joined.welcome, ends); },
+                 [&](const member::ReleaseOutput&) { agent ? agent->release_output() : void(); },
+                 [&](const member::Say& say) { node_.frontend.console().say(say.text); },
+                 [&](const member::End& ended) { end(ended.verdict); },
+                 [&](const member::Orphaned& orphaned) {
+                   std::function(callbacks_.on_orphaned)(orphaned);
+                 },
+                 [](const auto&) {}},
+      action);
+}
+
+void Member::join(const protocol::Welcome& welcome, const SocketEnds& ends) {
+  node_.job.run_id = welcome.job.run_id;
+  node_.job.request.options.max_restarts = welcome.max_restarts;
+  const bool is_new = !node_.agent;
+  try {
+    take_paths(welcome.job.run);
+  } catch (const InputError& error) {
+    return on_broken(error.what(), kExitBadInput);
+  }
+  admission_.emplace(is_new && node_.record && node_.record->earlier().exist,
+                     node_.job.kind == Job::Kind::kWorker);
+  node_.give_ranks_own_config();
+  node_.attach_agent({ends.peer, port_, ends.local},
+                     {[this](const NodeReport& report) { on_report(report); },
+                      [this](const std::string& reason) { on_broken(reason, EXIT_FAILURE); }});
+  callbacks_.on_joined();
+}
+
+// The run directory is the coordinator's. This node has its own only where the user gave it
+// another.
+void Member::take_paths(const RunReference& run) {
+  Job& job = node_.job;
+  const fs::path& asked = job.options().run_dir;
+  const bool has_own = run.directory.empty() || (!asked.empty() && asked != run.directory);
+  if (node_.agent && (node_.record || has_own)) return;
+  if (node_.agent && job.paths.run_dir == run.directory) return mark_hosts_directory(run);
+  job.paths = has_own ? node_.record.emplace(job, node_.speaker()).paths() : guest_paths(job, run);
+}
+
+void Member::on_report(const NodeReport& report) {
+  std::optional<RunRecord>& record = node_.record;
+  if (const auto* const started = std::get_if<RankStarted>(&report); started != nullptr && record) {
+    record->append(
+        Record{"worker_started",
+               started->attempt,
+               {{"rank", started->rank}, {"pid", started->pid}, {"host", node_.job.machine.host}}});
+  }
+  if (admission_.value().on_report(report) && record) record->accept();
+  uplink_.post([report](Uplink& uplink) {
+    uplink.tell([&](member::Core& core, Time /*now*/) { core.on_report(report); });
+  });
+}
+
+void Member::end(const Verdict& verdict) {
+  if (verdict.is_refused && last_attempt_) remove_logs(node_.job.paths, *last_attempt_);
+  callbacks_.on_end(verdict);
 }
 
 }  // namespace dtrain::launch

@@ -90,6 +90,26 @@ RunClaim claim_run(const Job& job) {
   return {RunDirectory::claim(root)};
 }
 
+std::optional<std::string> find_orphaned_run(const Job& job) try {
+  if (job.options().run_dir.empty() || job.options().resume) return std::nullopt;
+  const RunDirectory run(job.options().run_dir);
+  const bool is_orphaned = run.holds_a_run() && !is_present(run.summary()) && !id_in(run).empty();
+  return is_orphaned && !run.is_in_use() ? std::optional(id_in(run)) : std::nullopt;
+} catch (const std::system_error&) {
+  return std::nullopt;  // claiming it says what is wrong
+}
+
+RunClaim claim_to_take_over(const fs::path& root) try {
+  const RunDirectory run(root);
+  // A frozen coordinator keeps its claim on a shared directory, and a guest's has no events yet.
+  if (run.is_in_use()) return {RunDirectory(root), read_earlier_jobs(run)};
+  fs::create_directories(root);
+  open_file(run.events(), O_WRONLY | O_CREAT);
+  return {RunDirectory::reclaim(root), read_earlier_jobs(run)};
+} catch (const std::system_error& error) {
+  throw InputError(strf("cannot take over {}: {}", in_quotes(shown_path(root)), error.what()));
+}
+
 std::optional<std::string> check_hosts_directory(const RunReference& run,
                                                  const JobRequest& request) {
   if (run.directory.empty()) return std::nullopt;

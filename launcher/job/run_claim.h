@@ -37,6 +37,13 @@ fs::path temporary_pattern(const Job& job);
 /// Takes the directory for as long as the result lives. Throws InputError.
 RunClaim claim_run(const Job& job);
 
+/// The id of the run in the job's directory, if that run has no verdict and no launcher. Its other
+/// nodes may then be waiting for a coordinator.
+std::optional<std::string> find_orphaned_run(const Job& job);
+
+/// Takes the directory of the job that this node is to take over. Throws InputError.
+RunClaim claim_to_take_over(const fs::path& root);
+
 /// Throws InputError unless what this host has at the path of the coordinator's run directory
 /// belongs to that run, and can be resumed. With `may_adopt`, the first host's run is accepted.
 /// Returns what to tell the user, if anything.

@@ -3,18 +3,17 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "dtrain/error.h"
 #include "dtrain/text.h"
-#include "launcher/job/coordinator.h"
-#include "launcher/job/member.h"
+#include "launcher/job/launcher.h"
 #include "launcher/job/run_record.h"
 #include "launcher/network/addresses.h"
 #include "launcher/output/terminal_mode.h"
 #include "launcher/plan/rank_plan.h"
 #include "launcher/plan/resolve.h"
 #include "launcher/remote/host_starter.h"
-#include "rendezvous/store_server.h"
 
 namespace dtrain::launch {
 namespace {
@@ -91,35 +90,50 @@ std::string describe_hosts(const Job& job) {
   return text;
 }
 
+// Kubernetes gives a pod its name some time after starting it. A launcher that is to listen on that
+// name, or to tell from it whether it is the coordinator, cannot do without it.
+void await_name(const Job& job) {
+  const Rendezvous& rendezvous = job.rendezvous();
+  const bool needs_name = rendezvous.role == Rendezvous::Role::kEither
+                              ? !is_this_machine(rendezvous.host, job.machine.host)
+                              : rendezvous.nodes.max == 1;
+  const Time deadline = Clock::now() + from_seconds(rendezvous.join_timeout);
+  for (bool is_first = true; needs_name && resolve_host(rendezvous.host).empty();
+       is_first = false) {
+    if (Clock::now() >= deadline) {
+      throw InputError(
+          strf("the coordinator's name {} did not resolve within {}: no such host; check "
+               "--master-addr or --rdzv-endpoint",
+               in_quotes(rendezvous.host), format_seconds(rendezvous.join_timeout)));
+    }
+    if (is_first) {
+      write_all(STDERR_FILENO,
+                strf("dtrain: waiting up to {} for the coordinator's name {} to resolve\n",
+                     format_seconds(rendezvous.join_timeout), in_quotes(rendezvous.host)));
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(250));
+  }
+}
+
 }  // namespace
 
 Verdict run_job(Job job, const std::function<void()>& rank_main) {
-  const Rendezvous rendezvous = job.rendezvous();
-  if (!rendezvous.hosts.empty()) {
+  if (!job.rendezvous().hosts.empty()) {
     raise_descriptor_limit();
-    return run_coordinator(nullptr, std::move(job));
+    return take_part(nullptr, std::move(job));
   }
+  await_name(job);
   const TerminalModeGuard terminal_mode;
   const KeeperProcess keeper(job.forks ? rank_main : nullptr);
   raise_descriptor_limit();
-  if (rendezvous.role == Rendezvous::Role::kCoordinator)
-    return run_coordinator(&keeper, std::move(job));
-  if (rendezvous.role == Rendezvous::Role::kEither &&
-      is_this_machine(rendezvous.host, job.machine.host)) {
-    try {
-      return run_coordinator(&keeper, job);
-    } catch (const store::AddressInUse&) {
-      return run_member(keeper, std::move(job), nullptr);  // another launcher here was first
-    }
-  }
-  return run_member(keeper, std::move(job), nullptr);
+  return take_part(&keeper, std::move(job));
 }
 
 Verdict run_ssh_agent(const AgentSpec& spec) {
   Job job = check_host(spec);
   const KeeperProcess keeper;
   raise_descriptor_limit();
-  return run_member(keeper, std::move(job), &spec);
+  return take_part(&keeper, std::move(job), &spec);
 }
 
 std::string describe_job(Job job) {

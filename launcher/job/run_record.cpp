@@ -1,5 +1,6 @@
 #include "launcher/job/run_record.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -109,7 +110,12 @@ void remove_logs(const JobPaths& paths, int attempt) {
 }
 
 RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> warn)
-    : claim_(claim_run(job)),
+    : RunRecord(job, claim_run(job), std::move(warn)) {
+  append(Record{"job_started", earlier().next_attempt});
+}
+
+RunRecord::RunRecord(const Job& job, RunClaim claim, std::function<void(const std::string&)> warn)
+    : claim_(std::move(claim)),
       paths_(paths_in(claim_.directory, job)),
       config_yaml_(job.request.config_yaml),
       command_yaml_(job.request.command_yaml),
@@ -129,7 +135,6 @@ RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> war
     warn_("the logs are in " + printable(paths_.logs.native()));
   if (command_yaml_ == "" && !needs_temporary_folder(job))
     warn_("the command has bytes that are not text, so it is not recorded for --resume");
-  append(Record{"job_started", earlier().next_attempt});
 }
 
 void RunRecord::begin(const Job& job) {
@@ -198,31 +203,74 @@ void RunRecord::withdraw() {
   }
 }
 
-void RunRecord::append(const Record& record) {
+protocol::Journal RunRecord::append(const Record& record) {
   has_state_ = has_state_ || record.event == "checkpoint_saved";
   Json line{{"event", record.event}, {"attempt", record.attempt}};
   for (const auto& field : record.fields) {
     std::visit([&](const auto& value) { line[field.first] = value; }, field.second);
   }
   try {
-    if (events_) events_->append(line);
+    if (events_) return {.events = events_->append(line)};
   } catch (const std::system_error& error) {
     if (!std::exchange(events_have_failed_, true))
       warn_(strf("{}; the job goes on, but events are lost", error.what()));
   }
+  return {};
 }
 
-void RunRecord::append(const ThroughputMeter::Line& line) {
-  if (!is_accepted_) return;
+protocol::Journal RunRecord::append(const ThroughputMeter::Line& line) {
+  if (!is_accepted_) return {};
   try {
     if (!throughput_) throughput_.emplace(claim_.directory.throughput());
-    throughput_->append({{"attempt", line.attempt},
-                         {"step", line.step},
-                         {"steps_per_second", rounded(line.steps_per_second)}});
+    return {.throughput =
+                throughput_->append({{"attempt", line.attempt},
+                                     {"step", line.step},
+                                     {"steps_per_second", rounded(line.steps_per_second)}})};
   } catch (const std::system_error& error) {
     if (!std::exchange(throughput_has_failed_, true))
       warn_(strf("{}; the job goes on, but its report will lack its throughput", error.what()));
   }
+  return {};
+}
+
+protocol::Journal RunRecord::read_journal() const {
+  // Both must fit in one message, so of a very long file only the end is passed on.
+  const auto read = [](const fs::path& file) {
+    constexpr std::size_t kMostBytes = 16 << 20;
+    const std::string text = try_read_file(file).value_or("");
+    return text.substr(text.size() <= kMostBytes ? 0
+                                                 : text.find('\n', text.size() - kMostBytes) + 1);
+  };
+  return {read(claim_.directory.events()), read(claim_.directory.throughput())};
+}
+
+void RunRecord::begin_own_lines() {
+  for (const fs::path& file : {claim_.directory.events(), claim_.directory.throughput()})
+    inherited_bytes_[file] = try_read_file(file).value_or("").size();
+}
+
+void RunRecord::adopt(const RunReference& run, const protocol::Journal& journal) {
+  accept();
+  if (!reference_.directory.empty() && !run.id.empty()) {
+    if (reference_.id != run.id) write(claim_.directory.id(), run.id + '\n');
+    reference_ = {.directory = reference_.directory, .id = run.id, .is_resumed = run.is_resumed};
+  }
+  try {
+    adopt_lines(claim_.directory.events(), journal.events);
+    adopt_lines(claim_.directory.throughput(), journal.throughput);
+  } catch (const std::system_error& error) {
+    warn_(strf("{}; the job goes on, but its earlier events are lost", error.what()));
+  }
+}
+
+// The file is changed in place, since it is open and bears the claim on the directory.
+void RunRecord::adopt_lines(const fs::path& file, const std::string& lines) {
+  std::size_t& inherited = inherited_bytes_[file];
+  if (lines.size() <= inherited) return;
+  std::string text = read_if_present(file).value_or("");
+  text.replace(0, std::exchange(inherited, lines.size()), lines);
+  if (const auto error = write_all(open_file(file, O_WRONLY | O_CREAT).get(), text))
+    throw std::system_error(error, "cannot write " + printable(file.native()));
 }
 
 void RunRecord::write_summary(const Verdict& verdict) {
@@ -231,7 +279,8 @@ void RunRecord::write_summary(const Verdict& verdict) {
                {"exit_code", verdict.exit_code},
                {"restarts", verdict.restarts},
                {"world_size", verdict.world_size},
-               {"root_cause", verdict.failure ? to_json(*verdict.failure) : Json()}};
+               {"root_cause", verdict.failure ? to_json(*verdict.failure) : Json()},
+               {"left_out", verdict.left_out}};
   summary.update(to_json(verdict.accounts));
   if (!verdict.is_refused) write(claim_.directory.summary(), to_text(summary, 2) + '\n');
   // As torchrun does, for a scheduler that reads the launcher's own error file.

@@ -7,7 +7,7 @@
 #include "dtrain/json.h"
 #include "launcher/job/run_claim.h"
 #include "launcher/job/throughput.h"
-#include "launcher/plan/job.h"
+#include "launcher/network/protocol.h"
 #include "launcher/supervisor/actions.h"
 
 namespace dtrain::launch {
@@ -31,6 +31,8 @@ class RunRecord {
  public:
   /// Claims the directory. Throws InputError, and has then changed no file.
   RunRecord(const Job& job, std::function<void(const std::string&)> warn);
+  /// Goes on with the record of a job that is under way.
+  RunRecord(const Job& job, RunClaim claim, std::function<void(const std::string&)> warn);
 
   const JobPaths& paths() const { return paths_; }
   const RunReference& reference() const { return reference_; }
@@ -39,8 +41,18 @@ class RunRecord {
   void accept();
   void withdraw();
 
-  void append(const Record& record);
-  void append(const ThroughputMeter::Line& line);
+  /// These two return what they have written.
+  protocol::Journal append(const Record& record);
+  protocol::Journal append(const ThroughputMeter::Line& line);
+
+  /// All that has been written, for nodes that may have to take the job over.
+  protocol::Journal read_journal() const;
+  /// What is written from now on belongs to this coordinator, and stays in `adopt`.
+  void begin_own_lines();
+  /// Makes this the record of another coordinator's run. Its journal takes the place of what was
+  /// here before this coordinator's own lines, if it is longer.
+  void adopt(const RunReference& run, const protocol::Journal& journal);
+
   void write_summary(const Verdict& verdict);
   void remove_if_temporary() const;
 
@@ -50,6 +62,7 @@ class RunRecord {
 
  private:
   void begin(const Job& job);
+  void adopt_lines(const fs::path& file, const std::string& lines);
   void write_target() const;
   void replace(const fs::path& file, std::string_view content, Durability durability) const;
   void write(const fs::path& file, std::string_view content) const;
@@ -64,6 +77,7 @@ class RunRecord {
   std::function<void(const std::string&)> warn_;
   std::optional<JsonLines> events_;
   std::optional<JsonLines> throughput_;
+  std::map<fs::path, std::size_t> inherited_bytes_;
   fs::path own_error_file_;
   bool is_accepted_ = false;
   bool events_have_failed_ = false;

@@ -7,9 +7,6 @@
 
 namespace dtrain::launch {
 
-/// SHA-256, in hexadecimal.
-std::string digest_of(std::string_view bytes);
-
 /// Authenticates the messages that go one way on one connection. It does not hide them.
 ///
 /// Its key comes from the job's secret and a `context` of direction and both ends' nonces, and

@@ -17,6 +17,7 @@ Dialer::Dialer(asio::io_context& io, DialOptions options, Callbacks callbacks)
       callbacks_(std::move(callbacks)),
       deadline_(Clock::now() + options_.patience),
       tell_at_(Clock::now() + 1s),
+      resolver_(io),
       socket_(io),
       alarm_(io) {
   alarm_.set_in(0s, [this] { begin_round(); });
@@ -24,10 +25,28 @@ Dialer::Dialer(asio::io_context& io, DialOptions options, Callbacks callbacks)
 
 void Dialer::begin_round() {
   problem_ = "the name does not resolve";
-  for (const std::string& host : options_.hosts) {
-    for (const std::string& address : resolve_host(host)) untried_.push_back(address);
+  look_up(0);
+}
+
+// A name server may take seconds to answer, and this thread must not wait for it.
+void Dialer::look_up(std::size_t index) {
+  if (index == options_.hosts.size()) return try_next();
+  const std::string& host = options_.hosts[index];
+  if (is_numeric(host)) {
+    untried_.push_back(resolve_host(host).at(0));
+    return look_up(index + 1);
   }
-  try_next();
+  resolver_.async_resolve(
+      host, "", tcp::resolver::flags(),
+      lifetime_.guard([this, index](const error_code&, const tcp::resolver::results_type& found) {
+        for (const bool is_v4 : {true, false}) {
+          for (const auto& entry : found) {
+            const asio::ip::address address = entry.endpoint().address();
+            if (address.is_v4() == is_v4) untried_.push_back(address.to_string());
+          }
+        }
+        look_up(index + 1);
+      }));
 }
 
 void Dialer::try_next() {
@@ -38,7 +57,7 @@ void Dialer::try_next() {
       tell_at_ = now + 30s;
       callbacks_.on_waiting(problem_);
     }
-    pause_ = std::min<Duration>(2 * pause_, 500ms);
+    pause_ = std::min<Duration>(2 * pause_, 250ms);
     return alarm_.set_in(pause_, [this] { begin_round(); });
   }
   error_code error;

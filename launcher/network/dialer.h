@@ -38,6 +38,7 @@ class Dialer {
 
  private:
   void begin_round();
+  void look_up(std::size_t index);
   void try_next();
   void on_connected(const boost::system::error_code& error);
   void on_link_closed(const Link::Closure& closure);
@@ -50,6 +51,7 @@ class Dialer {
   Duration pause_ = std::chrono::milliseconds(10);
   std::deque<std::string> untried_;
   std::string problem_;
+  asio::ip::tcp::resolver resolver_;
   asio::ip::tcp::socket socket_;
   Alarm alarm_;
   std::unique_ptr<Link> link_;

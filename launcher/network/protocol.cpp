@@ -1,7 +1,7 @@
 #include "launcher/network/protocol.h"
 
 #include "dtrain/text.h"
-#include "launcher/network/authenticator.h"
+#include "runtime/digest.h"
 #include "runtime/wire.h"
 
 namespace dtrain::launch::protocol {
@@ -9,7 +9,8 @@ namespace dtrain::launch::protocol {
 Identity identity_of(const JobRequest& request) {
   const Rendezvous& rendezvous = request.rendezvous;
   return {rendezvous.job_id, rendezvous.nodes.min, rendezvous.nodes.max,
-          digest_of(request.shared_settings), digest_of(wire::encode(request.target))};
+          runtime::digest_of(request.shared_settings),
+          runtime::digest_of(wire::encode(request.target))};
 }
 
 std::optional<std::string> find_mismatch(const Identity& ours, const Identity& theirs) {

@@ -6,14 +6,14 @@
 
 #include "launcher/plan/job.h"
 #include "launcher/supervisor/messages.h"
-#include "launcher/supervisor/verdict.h"
+#include "launcher/supervisor/succession.h"
 
 // What a coordinator and another node's agent say to each other over a Link. No message carries a
 // command line or an environment: an agent has those from its own arguments, or through ssh.
 namespace dtrain::launch::protocol {
 
 /// Raise it with any change to what goes over a Link or through ssh.
-inline constexpr int kVersion = 3;
+inline constexpr int kVersion = 4;
 
 /// An agent's first byte, which tells it from the store's clients on the port that they share.
 inline constexpr char kMagic = '\xD7';
@@ -27,16 +27,45 @@ struct Identity {
   std::string arguments_digest;  ///< A difference here is only worth a warning.
 };
 
+/// Lines of the coordinator's files in the run directory.
+struct Journal {
+  std::string events;
+  std::string throughput;
+};
+
+/// The job as its coordinator describes it.
+struct JobNews {
+  std::string instance;  ///< Random, and the same under every coordinator of the job.
+  std::string run_id;
+  RunReference run;
+  JobState state;
+};
+
+/// What a node that has lost its coordinator brings to the next.
+struct Handover {
+  std::string instance;
+  std::string run_id;
+  RunReference run;
+  std::string coordinator_id;
+  Succession succession;
+  std::optional<int> place;  ///< Its node rank in its last attempt.
+  Journal journal;           ///< Only a few nodes have it.
+};
+
 struct Hello {
   Identity identity;
   std::string host;
   int ranks = 1;
   std::optional<int> node_rank;
   bool came_through_ssh = false;
+  std::string launcher_id;
+  std::string ranks_address;  ///< That its ranks will connect from.
+  std::optional<Handover> handover;
 };
 
 struct Ping {
   std::int64_t sent_at = 0;  ///< On the agent's own clock.
+  std::int64_t echo = 0;     ///< The `answered_at` of the last Pong, or 0.
 };
 
 struct Interrupted {
@@ -51,8 +80,9 @@ struct Broken {
 using ToCoordinator = std::variant<Hello, Ping, NodeReport, Interrupted, Broken>;
 
 struct Welcome {
-  std::string run_id;
-  RunReference run;
+  JobNews job;
+  std::string coordinator_id;
+  std::string coordinator_host;
   double heartbeat_timeout = 0;
   int max_restarts = 0;
 };
@@ -61,8 +91,17 @@ struct Refusal {
   std::string reason;
 };
 
+/// Grants a lease.
 struct Pong {
   std::int64_t sent_at = 0;
+  std::int64_t term = 0;         ///< From `sent_at` on.
+  int first_attempt = 0;         ///< That may run.
+  std::int64_t answered_at = 0;  ///< On the coordinator's clock.
+};
+
+struct JournalUpdate {
+  bool is_whole = false;
+  Journal lines;
 };
 
 struct Notice {
@@ -74,7 +113,8 @@ struct Farewell {
   Verdict verdict;
 };
 
-using ToAgent = std::variant<Welcome, Refusal, Pong, NodeCommand, Notice, Farewell>;
+using ToAgent =
+    std::variant<Welcome, Refusal, Pong, NodeCommand, Notice, Farewell, JobNews, JournalUpdate>;
 
 Identity identity_of(const JobRequest& request);
 

@@ -1,61 +1,72 @@
 #include "launcher/network/remote_nodes.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "dtrain/overloaded.h"
 #include "dtrain/text.h"
-#include "runtime/wire.h"
 
 namespace dtrain::launch {
 
-struct RemoteNodes::Peer {
-  explicit Peer(asio::io_context& io) : silence(io) {}
+RemoteNodes::RemoteNodes(asio::io_context& io, NetworkThread& network, Options options,
+                         Callbacks callbacks)
+    : io_(io), network_(network), options_(std::move(options)), callbacks_(std::move(callbacks)) {
+  if (options_.links.renew_own) links();
+}
 
-  std::unique_ptr<Link> link;
-  Alarm silence;
-  bool is_member = false;
-  bool was_refused = false;
-};
-
-RemoteNodes::RemoteNodes(asio::io_context& io, Options options, Callbacks callbacks)
-    : io_(io), options_(std::move(options)), callbacks_(std::move(callbacks)) {}
-
-RemoteNodes::~RemoteNodes() = default;
+OnNetworkThread<AgentLinks>& RemoteNodes::links() {
+  if (links_) return *links_;
+  auto& links =
+      links_.emplace(network_, options_.links,
+                     AgentLinks::Callbacks{
+                         relay_to(io_, lifetime_, std::bind_front(&RemoteNodes::on_message, this)),
+                         relay_to(io_, lifetime_, std::bind_front(&RemoteNodes::on_closed, this))});
+  links.post([attempt = first_attempt_](AgentLinks& all) { all.allow_from(attempt); });
+  return links;
+}
 
 void RemoteNodes::accept(UniqueFd socket) {
-  const NodeId id = ++last_id_;
-  (peers_[id] = std::make_unique<Peer>(io_))->link = std::make_unique<Link>(
-      io_, std::move(socket), Link::Side::kCoordinator, options_.secret,
-      Link::Callbacks{
-          .on_ready = [this, id] { expect_life(id); },
-          .on_message = [this, id](std::string_view bytes) { on_message(id, bytes); },
-          .on_closed = [this, id](const Link::Closure& closure) { drop(id, closure.reason); }});
+  strangers_.insert(++last_id_);
+  links().post([id = last_id_, socket = std::move(socket)](AgentLinks& all) mutable {
+    all.accept(id, std::move(socket));
+  });
 }
 
-void RemoteNodes::send(NodeId node, const protocol::ToAgent& message) {
-  if (const auto peer = peers_.find(node); peer != peers_.end())
-    peer->second->link->send(wire::encode(message));
+void RemoteNodes::send(NodeId node, protocol::ToAgent message) {
+  links().post([node, message = std::move(message)](AgentLinks& all) { all.send(node, message); });
 }
 
-void RemoteNodes::send_to_all(const protocol::ToAgent& message) {
-  const std::string bytes = wire::encode(message);
-  for (const auto& [id, peer] : peers_) {
-    if (peer->is_member) peer->link->send(bytes);
-  }
+void RemoteNodes::send_to_all(protocol::ToAgent message) {
+  if (has_members())
+    links().post([message = std::move(message)](AgentLinks& all) { all.send_to_members(message); });
+}
+
+void RemoteNodes::allow_from(int attempt) {
+  if (std::exchange(first_attempt_, attempt) != attempt && links_)
+    links_->post([attempt](AgentLinks& all) { all.allow_from(attempt); });
 }
 
 void RemoteNodes::drop(NodeId node, const std::string& reason) {
-  const auto entry = peers_.extract(node);
+  links().post([node](AgentLinks& all) { all.drop(node); });
+  const auto entry = members_.extract(node);
   if (!entry) return;
-  const Peer& peer = *entry.mapped();
-  const SocketEnds& ends = peer.link->ends();
-  if (!peer.is_member) {
-    if (!peer.was_refused) callbacks_.say(strf("refused a node at {}: {}", ends.peer, reason));
-    return;
-  }
-  member_addresses_.extract(ends.peer);
-  outside_addresses_.extract(ends.local);
+  const Peer& peer = entry.mapped();
+  member_addresses_.extract(peer.ends.peer);
+  member_addresses_.extract(peer.ranks_address);
+  outside_addresses_.extract(peer.ends.local);
   callbacks_.on_lost(node, reason);
+}
+
+void RemoteNodes::on_closed(NodeId id, const SocketEnds& ends, const std::string& reason) {
+  if (strangers_.erase(id) + asking_.erase(id) > 0)
+    callbacks_.say(strf("refused a node at {}: {}", ends.peer, reason));
+  drop(id, reason);
+}
+
+std::vector<NodeId> RemoteNodes::oldest_members(std::size_t count) const {
+  std::vector<NodeId> ids;
+  std::ranges::copy(members_ | std::views::keys | std::views::take(count), std::back_inserter(ids));
+  return ids;
 }
 
 bool RemoteNodes::has_member_on_loopback() const {
@@ -63,25 +74,15 @@ bool RemoteNodes::has_member_on_loopback() const {
 }
 
 std::string RemoteNodes::address_of(NodeId node) const {
-  return peers_.contains(node) ? peers_.at(node)->link->ends().peer : "";
+  return members_.contains(node) ? members_.at(node).ends.peer : "";
 }
 
-void RemoteNodes::expect_life(NodeId id) {
-  const double timeout = options_.welcome.heartbeat_timeout;
-  peers_.at(id)->silence.set_in(from_seconds(timeout), [this, id, timeout] {
-    drop(id, strf("no heartbeat for {}; it is dead, frozen or cut off", format_seconds(timeout)));
-  });
-}
-
-void RemoteNodes::on_message(NodeId id, std::string_view bytes) {
-  const auto message = wire::decode<protocol::ToCoordinator>(bytes);
-  const Peer& peer = *peers_.at(id);
-  if (peer.was_refused || peer.is_member == std::holds_alternative<protocol::Hello>(message))
-    throw wire::MalformedMessage();
-  expect_life(id);
+void RemoteNodes::on_message(NodeId id, const SocketEnds& ends,
+                             const protocol::ToCoordinator& message) {
+  if (!members_.contains(id) && strangers_.erase(id) == 0) return;
   std::visit(
-      Overloaded{[&](const protocol::Hello& hello) { on_hello(id, hello); },
-                 [&](const protocol::Ping& ping) { send(id, protocol::Pong{ping.sent_at}); },
+      Overloaded{[&](const protocol::Hello& hello) { on_hello(id, ends, hello); },
+                 [](const protocol::Ping&) {},
                  [&](const NodeReport& report) { callbacks_.on_report(id, report); },
                  [&](const protocol::Interrupted& interrupted) {
                    callbacks_.on_interrupted(id, interrupted.signal);
@@ -90,36 +91,44 @@ void RemoteNodes::on_message(NodeId id, std::string_view bytes) {
       message);
 }
 
-void RemoteNodes::on_hello(NodeId id, const protocol::Hello& hello) {
+void RemoteNodes::on_hello(NodeId id, const SocketEnds& ends, const protocol::Hello& hello) {
   constexpr int kMostRanks = 4096;
   const protocol::Identity& ours = options_.identity;
-  if (hello.ranks < 1 || hello.ranks > kMostRanks || hello.node_rank.value_or(0) < 0)
-    throw wire::MalformedMessage();
-  Peer& peer = *peers_.at(id);
-  const SocketEnds& ends = peer.link->ends();
-  auto refusal = protocol::find_mismatch(ours, hello.identity);
-  if (!refusal && hello.node_rank >= ours.max_nodes) throw wire::MalformedMessage();
-  if (!refusal) refusal = callbacks_.may_join({id, hello.host, hello.ranks, hello.node_rank});
-  if (refusal) {
-    peer.was_refused = true;
-    callbacks_.say(
-        strf("refused the node {} at {}: {}", printable(hello.host), ends.peer, *refusal));
-    return send(id, protocol::Refusal{*refusal});
-  }
-  peer.is_member = true;
-  member_addresses_.insert(ends.peer);
-  if (!is_loopback(ends.local)) outside_addresses_.insert(ends.local);
-  send(id, options_.welcome);
-  if (ours.job_id.empty() && options_.secret.empty() &&
-      ours.arguments_digest != hello.identity.arguments_digest) {
+  asking_[id] = {ends, hello.host, hello.launcher_id, hello.ranks_address,
+                 ours.arguments_digest != hello.identity.arguments_digest};
+  if (const auto mismatch = protocol::find_mismatch(ours, hello.identity))
+    return refuse(id, *mismatch);
+  if (hello.ranks < 1 || hello.ranks > kMostRanks || hello.node_rank.value_or(0) < 0 ||
+      (hello.node_rank >= ours.max_nodes && !hello.came_through_ssh))
+    return refuse(id, "it asks for a place or a number of ranks that cannot be");
+  // A node that was cut off may be back before its silence has been noticed.
+  const auto earlier = std::ranges::find_if(
+      members_, [&](const auto& member) { return member.second.launcher_id == hello.launcher_id; });
+  if (earlier != members_.end()) drop(earlier->first, "it had lost its connection");
+  callbacks_.on_hello(id, hello);
+}
+
+void RemoteNodes::refuse(NodeId node, const std::string& reason) {
+  const Peer peer = asking_.extract(node).mapped();
+  callbacks_.say(
+      strf("refused the node {} at {}: {}", printable(peer.host), peer.ends.peer, reason));
+  send(node, protocol::Refusal{reason});
+}
+
+void RemoteNodes::admit(NodeId node, const protocol::Welcome& welcome) {
+  const Peer& peer = members_.insert(asking_.extract(node)).position->second;
+  member_addresses_.insert({peer.ends.peer, peer.ranks_address});
+  if (!is_loopback(peer.ends.local)) outside_addresses_.insert(peer.ends.local);
+  links().post([node, welcome](AgentLinks& all) { all.admit(node, welcome); });
+  if (options_.identity.job_id.empty() && options_.links.secret.empty() &&
+      peer.has_other_arguments) {
     const std::string warning = strf(
         "warning: {} runs the program with different arguments than the coordinator. If these "
         "are two jobs, they have merged: give each its own --rdzv-id",
-        printable(hello.host));
+        printable(peer.host));
     callbacks_.say(warning);
-    send(id, protocol::Notice{warning});
+    send(node, protocol::Notice{warning});
   }
-  callbacks_.on_joined(id, hello);
 }
 
 }  // namespace dtrain::launch

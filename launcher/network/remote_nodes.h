@@ -2,29 +2,24 @@
 
 #include <functional>
 #include <map>
-#include <memory>
 #include <set>
 
-#include "launcher/network/link.h"
-#include "launcher/network/protocol.h"
-#include "launcher/supervisor/roster.h"
+#include "launcher/network/agent_links.h"
+#include "launcher/network/network_thread.h"
 
 namespace dtrain::launch {
 
-/// The coordinator's connections to the agents of other nodes: who may join, and who is still
-/// there.
+/// The other nodes as the coordinator's main loop sees them: who may join, and who is still there.
 class RemoteNodes {
  public:
   struct Options {
     protocol::Identity identity;
-    std::string secret;
-    protocol::Welcome welcome;
+    AgentLinks::Options links;
   };
 
   struct Callbacks {
-    /// Returns why not, if the node cannot join. It must not send to the node before it returns.
-    std::function<std::optional<std::string>(const Node&)> may_join;
-    std::function<void(NodeId, const protocol::Hello&)> on_joined;
+    /// The node belongs to this job, and waits for `admit` or `refuse`.
+    std::function<void(NodeId, const protocol::Hello&)> on_hello;
     std::function<void(NodeId, const NodeReport&)> on_report;
     std::function<void(NodeId, int signal)> on_interrupted;
     std::function<void(NodeId, const std::string& reason)> on_lost;
@@ -32,19 +27,27 @@ class RemoteNodes {
   };
 
   /// Node ids count from 1.
-  RemoteNodes(asio::io_context& io, Options options, Callbacks callbacks);
-  ~RemoteNodes();
+  RemoteNodes(asio::io_context& io, NetworkThread& network, Options options, Callbacks callbacks);
 
   /// Takes a connection that began with protocol::kMagic.
   void accept(UniqueFd socket);
 
-  void send(NodeId node, const protocol::ToAgent& message);
-  void send_to_all(const protocol::ToAgent& message);
+  bool is_asking(NodeId node) const { return asking_.contains(node); }
+  void admit(NodeId node, const protocol::Welcome& welcome);
+  void refuse(NodeId node, const std::string& reason);
+
+  void send(NodeId node, protocol::ToAgent message);
+  void send_to_all(protocol::ToAgent message);
+
+  /// Ends the leases of all earlier attempts.
+  void allow_from(int attempt);
 
   /// Cuts a node off, which makes its agent kill its ranks.
   void drop(NodeId node, const std::string& reason);
 
-  bool has_members() const { return !member_addresses_.empty(); }
+  bool has_members() const { return !members_.empty(); }
+  /// The `count` members that have been there the longest.
+  std::vector<NodeId> oldest_members(std::size_t count) const;
   bool has_member_at(const std::string& address) const {
     return member_addresses_.contains(address);
   }
@@ -58,19 +61,32 @@ class RemoteNodes {
   }
 
  private:
-  struct Peer;
+  struct Peer {
+    SocketEnds ends;
+    std::string host;
+    std::string launcher_id;
+    std::string ranks_address;
+    bool has_other_arguments = false;
+  };
 
-  void on_message(NodeId id, std::string_view bytes);
-  void on_hello(NodeId id, const protocol::Hello& hello);
-  void expect_life(NodeId id);
+  OnNetworkThread<AgentLinks>& links();
+  void on_message(NodeId id, const SocketEnds& ends, const protocol::ToCoordinator& message);
+  void on_hello(NodeId id, const SocketEnds& ends, const protocol::Hello& hello);
+  void on_closed(NodeId id, const SocketEnds& ends, const std::string& reason);
 
   asio::io_context& io_;
+  NetworkThread& network_;
   Options options_;
   Callbacks callbacks_;
-  std::map<NodeId, std::unique_ptr<Peer>> peers_;
+  std::set<NodeId> strangers_;
+  std::map<NodeId, Peer> asking_;
+  std::map<NodeId, Peer> members_;
   std::multiset<std::string> member_addresses_;
   std::multiset<std::string> outside_addresses_;
   NodeId last_id_ = 0;
+  int first_attempt_ = 0;
+  Lifetime lifetime_;
+  std::optional<OnNetworkThread<AgentLinks>> links_;  // a job of one node has no need of them
 };
 
 }  // namespace dtrain::launch

@@ -16,6 +16,7 @@ struct Survey {
   int attempt = -1;
   std::vector<RankProgress> ranks;
   std::string stall;  ///< What holds the job up, if it has been found stalled.
+  std::optional<CopyStatus> copy;
 };
 
 struct ProfileRequest {

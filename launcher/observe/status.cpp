@@ -155,6 +155,7 @@ RunStatus assess(const RunHistory& history, const Survey& before,
   std::vector<std::int64_t> stragglers = find_stragglers(movements);
   if (now && !movements.empty()) {
     status.stall = now->stall;
+    status.copy = now->copy;
     if (stragglers.empty()) stragglers = find_python_stragglers(movements, *now);
   }
   for (const auto& [number, known] : history.ranks) {
@@ -180,6 +181,10 @@ std::string to_table(const RunStatus& status, bool in_colour) {
                           count_of(status.restarts, "restart"));
   if (!status.root_cause.empty()) text += strf("root cause: {}\n", printable(status.root_cause));
   if (!status.stall.empty()) text += strf("stalled: {}\n", printable(status.stall));
+  if (status.copy) {
+    text += strf("copy on other nodes: step {}, {:.1f} s old\n", status.copy->step,
+                 status.copy->age_seconds);
+  }
   std::size_t host_width = 4;
   for (const RankStatus& rank : status.ranks)
     host_width = std::max(host_width, printable(rank.host).size());
@@ -247,6 +252,9 @@ std::string to_json_line(const RunStatus& status) {
                   {"restarts", status.restarts},
                   {"root_cause", status.root_cause.empty() ? Json() : Json(status.root_cause)},
                   {"stall", status.stall.empty() ? Json() : Json(status.stall)},
+                  {"copy", status.copy ? Json{{"step", status.copy->step},
+                                              {"age_seconds", status.copy->age_seconds}}
+                                       : Json()},
                   {"ranks", ranks},
                   {"metrics", metrics}}) +
          '\n';

@@ -33,6 +33,7 @@ struct RunStatus {
   std::string root_cause;
   std::vector<RankStatus> ranks;
   std::string stall;
+  std::optional<CopyStatus> copy;
   std::map<std::string, RunHistory::Latest> metrics;  ///< By split.
 };
 

@@ -5,7 +5,8 @@
 namespace dtrain::launch {
 
 JobRequest request_for_host(JobRequest request, int node_rank) {
-  const Host host = request.rendezvous.hosts.at(static_cast<std::size_t>(node_rank));
+  const Host host = request.rendezvous.host_at(node_rank);
+  request.rendezvous.spare_hosts.clear();
   request.host_name = host.name;
   request.slots = host.slots;
   request.rendezvous.hosts.clear();

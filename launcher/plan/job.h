@@ -75,7 +75,8 @@ struct Job {
   /// Any program may turn out to start a Python.
   bool has_probe() const { return kind != Kind::kWorker && !options().no_probe; }
   bool may_restart() const {
-    return options().max_restarts > 0 || rendezvous().nodes.min < rendezvous().nodes.max;
+    return options().max_restarts > 0 || rendezvous().nodes.min < rendezvous().nodes.max ||
+           rendezvous().may_have_spares();
   }
   /// A shell script is the user's own code, so it cannot be started ahead of its turn.
   bool keeps_standby() const {

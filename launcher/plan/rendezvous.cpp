@@ -10,6 +10,7 @@ namespace {
 
 constexpr std::uint16_t kStaticPort = 29500;
 constexpr std::uint16_t kC10dPort = 29400;
+constexpr std::uint16_t kEtcdPort = 2379;
 
 // The same on every node, different for jobs that share a machine, and below the ephemeral ports.
 std::uint16_t port_for(const std::string& job_id) {
@@ -21,6 +22,10 @@ std::uint16_t port_for(const std::string& job_id) {
 }
 
 config::Endpoint given_endpoint(const LaunchOptions& options) {
+  if (options.uses_etcd()) return {"", options.master_port};
+  if (contains(options.rdzv_endpoint, ","))
+    throw InputError(
+        "--rdzv-endpoint names several hosts, which is for --rdzv-backend etcd; give one");
   if (options.rdzv_endpoint.empty()) {
     return {options.master_addr.empty() ? "" : config::parse_endpoint(options.master_addr).host,
             options.master_port};
@@ -52,14 +57,33 @@ void plan_for_hosts(Rendezvous& rendezvous, const LaunchOptions& options, std::v
                           count_of(rendezvous.nodes.min, "node"),
                           count == 1 ? "is 1 host" : strf("are {} hosts", count)));
   }
-  hosts.resize(static_cast<std::size_t>(std::min(count, rendezvous.nodes.max)));
-  for (Host& host : hosts) limit_slots(host, options);
-  rendezvous.hosts = std::move(hosts);
+  const auto spares = hosts.begin() + std::min(count, rendezvous.nodes.max);
+  rendezvous.hosts.assign(hosts.begin(), spares);
+  rendezvous.spare_hosts.assign(spares, hosts.end());
+  rendezvous.has_spare_hosts = spares != hosts.end();
+  for (Host& host : rendezvous.hosts) limit_slots(host, options);
+  const std::int64_t wanted = config::parse_integer(options.nproc_per_node).value_or(0);
+  for (Host& host : rendezvous.spare_hosts) {
+    if (std::ssize(host.slots) > wanted) limit_slots(host, options);
+  }
+}
+
+void plan_for_etcd(Rendezvous& rendezvous, const LaunchOptions& options) {
+  const config::EtcdTuning& tuning = rendezvous.etcd_tuning;
+  if (options.rdzv_endpoint.empty())
+    throw InputError("--rdzv-backend etcd needs etcd's address, as in --rdzv-endpoint HOST:2379");
+  if (tuning.protocol != "https" &&
+      !(tuning.ca_cert + tuning.ssl_cert + tuning.ssl_cert_key).empty())
+    throw InputError(
+        "--rdzv-conf names certificates, which plain HTTP would not use; add protocol=https");
+  rendezvous.etcd = config::parse_endpoints(options.rdzv_endpoint);
+  for (config::Endpoint& endpoint : rendezvous.etcd)
+    endpoint.port = endpoint.port.value_or(kEtcdPort);
+  rendezvous.role = Rendezvous::Role::kElected;
 }
 
 void follow_scheduler(Rendezvous& rendezvous, config::Endpoint& endpoint,
                       const SchedulerPlace& place, const Environment& environment) {
-  rendezvous.under_srun = place.name == "srun";
   const bool counts_nodes =
       place.count <= rendezvous.nodes.max && place.count >= rendezvous.nodes.min;
   const bool has_place = place.count == 0 ? place.rank < rendezvous.nodes.max : counts_nodes;
@@ -77,12 +101,8 @@ void follow_scheduler(Rendezvous& rendezvous, config::Endpoint& endpoint,
         port > 0 && port <= 65535 ? static_cast<std::uint16_t>(port) : port_for(place.job_id);
 }
 
-Rendezvous::Role role_of(Rendezvous& rendezvous, const LaunchOptions& options,
-                         std::optional<bool> is_host) {
+Rendezvous::Role role_of(const Rendezvous& rendezvous, std::optional<bool> is_host) {
   using Role = Rendezvous::Role;
-  // As in torchrun, the c10d back end deals out node ranks itself.
-  if (options.rdzv_backend == "c10d" && !options.rdzv_endpoint.empty())
-    rendezvous.node_rank.reset();
   if (is_host) return *is_host ? Role::kCoordinator : Role::kMember;
   if (!rendezvous.node_rank) return Role::kEither;
   return rendezvous.node_rank == 0 ? Role::kCoordinator : Role::kMember;
@@ -103,6 +123,13 @@ Rendezvous plan_rendezvous(const LaunchOptions& options, const Environment& envi
   rendezvous.last_call = tuning.last_call_timeout.value_or(rendezvous.last_call);
   rendezvous.heartbeat_timeout =
       std::max(tuning.heartbeat_timeout.value_or(options.heartbeat_timeout), 0.1);
+  rendezvous.etcd_tuning = tuning.etcd;
+  if (!options.uses_etcd() && tuning.etcd != config::EtcdTuning{})
+    throw InputError(
+        "--rdzv-conf has settings for etcd; add --rdzv-backend etcd, or leave them out");
+  if (options.uses_etcd() && !hosts.empty())
+    throw InputError(
+        "--rdzv-backend etcd is for one launcher per node, and cannot go with a list of hosts");
   config::Endpoint endpoint = given_endpoint(options);
   const auto scheduler = hosts.empty() ? read_scheduler(environment) : std::nullopt;
   if (scheduler && scheduler->count > 0) rendezvous.nodes = {scheduler->count, scheduler->count};
@@ -110,19 +137,25 @@ Rendezvous plan_rendezvous(const LaunchOptions& options, const Environment& envi
 
   if (!hosts.empty()) {
     plan_for_hosts(rendezvous, options, std::move(hosts));
+  } else if (rendezvous.nodes.max > 1 && options.uses_etcd()) {
+    plan_for_etcd(rendezvous, options);
+    if (scheduler && rendezvous.job_id.empty()) rendezvous.job_id = scheduler->job_id;
   } else if (rendezvous.nodes.max > 1) {
     if (scheduler) follow_scheduler(rendezvous, endpoint, *scheduler, environment);
     if (endpoint.port == 0)
       throw InputError("the other nodes cannot guess a free port; give a port other than 0");
     if (!endpoint.port) endpoint.port = kStaticPort;
   }
+  // As in torchrun, these back ends deal out node ranks themselves.
+  if (options.rdzv_backend != "static" && !options.rdzv_endpoint.empty())
+    rendezvous.node_rank.reset();
   if (rendezvous.node_rank >= rendezvous.nodes.max) {
     throw InputError(
         strf("--node-rank is {}, but the job has {} and they count from 0; check --nnodes",
              *rendezvous.node_rank, count_of(rendezvous.nodes.max, "node")));
   }
-  if (rendezvous.nodes.max > 1 && rendezvous.hosts.empty())
-    rendezvous.role = role_of(rendezvous, options, tuning.is_host);
+  if (rendezvous.nodes.max > 1 && rendezvous.hosts.empty() && rendezvous.etcd.empty())
+    rendezvous.role = role_of(rendezvous, tuning.is_host);
   if (endpoint.host.empty() && rendezvous.role != Rendezvous::Role::kMember)
     endpoint.host = options.local_addr;
   rendezvous.host = endpoint.host.empty() && rendezvous.hosts.empty() ? "127.0.0.1" : endpoint.host;

@@ -19,7 +19,8 @@ struct Rendezvous {
   enum class Role {
     kCoordinator,
     kMember,
-    kEither,  ///< The coordinator if `host` is this machine and no other launcher here was first.
+    kEither,   ///< The coordinator if `host` is this machine and no other launcher here was first.
+    kElected,  ///< The coordinator whenever it wins the election in etcd.
   };
 
   Role role = Role::kCoordinator;
@@ -30,10 +31,20 @@ struct Rendezvous {
   std::string job_id;
   std::string secret;
   std::vector<Host> hosts;  ///< To start agents on.
-  bool under_srun = false;
+  std::vector<Host> spare_hosts;
+  bool has_spare_hosts = false;  ///< Also in what a host is sent.
+  std::vector<config::Endpoint> etcd;
+  config::EtcdTuning etcd_tuning;
   double join_timeout = 600;
   double last_call = 3;
   double heartbeat_timeout = 10;
+
+  /// Spares count on after the others.
+  const Host& host_at(int place) const {
+    const auto index = static_cast<std::size_t>(place);
+    return index < hosts.size() ? hosts[index] : spare_hosts.at(index - hosts.size());
+  }
+  bool may_have_spares() const { return has_spare_hosts || (nodes.max > 1 && !node_rank); }
 };
 
 /// Decides from the options and, where they are silent, from a scheduler's variables. It does no

@@ -18,12 +18,6 @@
 namespace dtrain::launch {
 namespace {
 
-// A stopped process acts on a signal only once it runs again.
-void ask_to_end(pid_t target, int signal) {
-  ::kill(target, signal);
-  ::kill(target, SIGCONT);
-}
-
 /// Connects keeper::Core to the agent, the template, the children and the clock.
 class Keeper {
  public:
@@ -58,6 +52,13 @@ class Keeper {
       unloaded_ = {*load, std::move(descriptors)};
     } else if (const auto* const standby = std::get_if<keeper::StartStandby>(&request)) {
       standby_ = {standby->start, std::move(descriptors)};
+    } else if (std::holds_alternative<keeper::WatchLease>(request)) {
+      lease_.emplace(
+          io_, std::move(descriptors.at(0)),
+          [this](std::string_view message, const std::vector<UniqueFd>&) {
+            on_request(wire::decode<keeper::Deadline>(message), {});
+          },
+          [] {});
     }
     // A standby that has just died must not be taken for the rank.
     if (std::holds_alternative<keeper::Start>(request)) reap();
@@ -211,7 +212,19 @@ class Keeper {
     if (!takers.empty()) core_.on_signal_taken(offer.pid, offer.signal);
   }
 
-  static void perform(const keeper::StopGroup& stop) { ask_to_end(-stop.leader, stop.signal); }
+  // A stopped process acts on a signal only once it runs again.
+  void ask_to_end(pid_t target, int signal) const {
+    ::kill(target, signal);
+    if (!core_.is_holding()) ::kill(target, SIGCONT);
+  }
+
+  void perform(const keeper::StopGroup& stop) { ask_to_end(-stop.leader, stop.signal); }
+
+  // Groups come first, since a signal to one also reaches a child that is being forked.
+  void perform(const keeper::SignalAll& all) {
+    for (const pid_t child : children_of_the_attempt()) ::kill(-child, all.signal);
+    for (const pid_t pid : with_descendants(children_of_the_attempt())) ::kill(pid, all.signal);
+  }
 
   void perform(const keeper::Sweep& sweep) {
     keeper::Leftovers leftovers{sweep.attempt};
@@ -240,6 +253,7 @@ class Keeper {
   asio::signal_set child_signals_;
   Alarm alarm_;
   MessageSocket agent_;
+  std::optional<MessageSocket> lease_;
   std::optional<MessageSocket> template_;
   pid_t template_pid_ = 0;
   Pending<keeper::StartTemplate> unloaded_;

@@ -70,8 +70,25 @@ void Core::handle(const Kill& kill, Time /*now*/) {
   settle_unforked_ranks();
 }
 
-void Core::handle(const Deadline& deadline, Time /*now*/) {
+void Core::handle(const Deadline& deadline, Time now) {
   lease_ends_at_ = Time(std::chrono::nanoseconds(deadline.steady_nanoseconds));
+  patience_ = std::chrono::nanoseconds(deadline.patience_nanoseconds);
+  if (needs_lease() && attempt_ < deadline.first_attempt) handle(Kill{attempt_}, now);
+  if (held_) held_->reset(now);
+  watch_lease(now);
+}
+
+// A lease also runs out when the whole job is suspended, so the ranks are stopped and not killed.
+void Core::watch_lease(Time now) {
+  if (now < lease_ends_at_ || !needs_lease()) {
+    if (held_ && state_ != State::kKilling) actions_.emplace_back(SignalAll{SIGCONT});
+    held_.reset();
+  } else if (!held_) {
+    held_.emplace(patience_, now);
+    actions_.emplace_back(SignalAll{SIGSTOP});
+  } else if (now >= held_->deadline() && held_->is_too_long(now)) {
+    on_agent_gone(now);
+  }
 }
 
 void Core::handle(const StartStandby& standby, Time /*now*/) {
@@ -96,12 +113,14 @@ void Core::on_agent_gone(Time now) {
   state_ = State::kKilling;
   standbys_.clear();
   lease_ends_at_ = kNever;
+  held_.reset();
   exit_at_ = now + kTimeToDie;
   if (template_ != Template::kNone) on_template_gone("");
 }
 
 void Core::on_spawned(int local_rank, pid_t pid) {
   ranks_[pid] = local_rank;
+  if (held_) actions_.emplace_back(SignalAll{SIGSTOP});
   report(Started{attempt_, local_rank, pid});
 }
 
@@ -150,6 +169,9 @@ void Core::on_child_status(pid_t pid, int wait_status) {
   if (rank == ranks_.end()) {
     // A forked rank can end before the message with its pid is read.
     if (is_forking()) early_statuses_[pid] = wait_status;
+  } else if (held_ && (WIFSTOPPED(wait_status) || WIFCONTINUED(wait_status))) {
+    // A scheduler that resumes the job wakes its processes in any order.
+    if (WIFCONTINUED(wait_status)) actions_.emplace_back(SignalAll{SIGSTOP});
   } else if (WIFSTOPPED(wait_status) || WIFCONTINUED(wait_status)) {
     report(Paused{attempt_, rank->second, WIFSTOPPED(wait_status) ? WSTOPSIG(wait_status) : 0});
   } else {
@@ -201,7 +223,7 @@ void Core::on_tick(Time now) {
     exit_at_ = kNever;
     actions_.emplace_back(Exit{});
   }
-  if (now >= lease_ends_at_) on_agent_gone(now);
+  watch_lease(now);
   if (now >= offer_at_) offer_held_signals(now);
   if (now >= sweep_at_) {
     sweep_at_ = kNever;
@@ -209,7 +231,10 @@ void Core::on_tick(Time now) {
   }
 }
 
-Time Core::deadline() const { return std::min({lease_ends_at_, sweep_at_, exit_at_, offer_at_}); }
+Time Core::deadline() const {
+  const Time lease = held_ ? held_->deadline() : needs_lease() ? lease_ends_at_ : kNever;
+  return std::min({lease, sweep_at_, exit_at_, offer_at_});
+}
 
 // Deaths that come of being abandoned are not the ranks' own, and must not be taken for a cause.
 void Core::report(Report message) {

@@ -7,8 +7,8 @@
 #include <set>
 #include <utility>
 
-#include "launcher/clock.h"
 #include "launcher/process/keeper_messages.h"
+#include "launcher/supervisor/lease.h"
 
 namespace dtrain::launch::keeper {
 
@@ -61,11 +61,17 @@ struct KillChild {
 
 /// Kills every child of the attempt.
 struct KillChildren {};
+
+/// Sends SIGSTOP or SIGCONT to every process of the attempt.
+struct SignalAll {
+  int signal = 0;
+};
+
 struct Exit {};
 
 using Action =
     std::variant<Report, LoadTemplate, DropTemplate, SpawnStandby, Spawn, Fork, SendSignal,
-                 OfferSignal, StopGroup, Sweep, KillChild, KillChildren, Exit>;
+                 OfferSignal, StopGroup, Sweep, KillChild, KillChildren, SignalAll, Exit>;
 
 /// The keeper's decisions: how ranks start, and how they and all that they started are ended.
 ///
@@ -95,6 +101,9 @@ class Core {
   void on_child_status(pid_t pid, int wait_status);
   void on_signal_taken(pid_t pid, int signal);
 
+  /// The lease has run out, so the ranks must not be woken.
+  bool is_holding() const { return held_.has_value(); }
+
   /// While this holds, the driver calls `on_reaped` after every event.
   bool is_ending() const { return state_ != State::kKeeping; }
   /// `has_children` counts only those of the attempt.
@@ -120,9 +129,12 @@ class Core {
   void handle(const Stop& stop, Time now);
   void handle(const Kill& kill, Time now);
   void handle(const Deadline& deadline, Time now);
+  void handle(const WatchLease& /*watch*/, Time /*now*/) {}
   void handle(const StartStandby& standby, Time now);
   void handle(const DropStandby& drop, Time now);
 
+  void watch_lease(Time now);
+  bool needs_lease() const { return has_ranks() && state_ != State::kKilling; }
   void report(Report message);
   std::optional<pid_t> take_standby(int local_rank);
   void settle_unforked_ranks();
@@ -147,6 +159,8 @@ class Core {
   std::map<int, std::set<int>> held_signals_;  // by local rank
 
   Time lease_ends_at_ = kNever;
+  Duration patience_{};
+  std::optional<Silence> held_;
   Time sweep_at_ = kNever;
   Time exit_at_ = kNever;
   Time offer_at_ = kNever;

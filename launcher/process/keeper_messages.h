@@ -57,14 +57,19 @@ struct Kill {
   int attempt = 0;
 };
 
-/// The keeper kills everything at this time unless it hears of a later one. That holds even if the
-/// agent is frozen.
+/// The ranks stand still from this time on, unless a later one is heard of. If they stand still and
+/// nothing is heard for `patience`, everything is killed. That holds even if the agent is frozen.
 struct Deadline {
   std::int64_t steady_nanoseconds = 0;
+  int first_attempt = 0;  ///< Ranks of an earlier one are killed.
+  std::int64_t patience_nanoseconds = 0;
 };
 
-using Request =
-    std::variant<StartTemplate, Start, Signal, Stop, Kill, Deadline, StartStandby, DropStandby>;
+/// Comes with a socket on which Deadlines arrive, from a thread that nothing holds up.
+struct WatchLease {};
+
+using Request = std::variant<StartTemplate, Start, Signal, Stop, Kill, Deadline, StartStandby,
+                             DropStandby, WatchLease>;
 
 struct Started {
   int attempt = 0;

@@ -20,7 +20,9 @@ namespace dtrain::launch {
 namespace {
 
 // An sshd, such as a jump host's, starts to drop connections when 10 are logging in at once.
-constexpr std::size_t kMostStartingAtOnce = 10;
+constexpr std::ptrdiff_t kMostStartingAtOnce = 10;
+constexpr Duration kFirstPause = std::chrono::seconds(2);
+constexpr Duration kLongestPause = std::chrono::seconds(10);
 constexpr std::size_t kMostHeldBytes = 16 << 10;
 
 std::string explain(int wait_status, const std::string& complaints, const std::string& program) {
@@ -71,6 +73,9 @@ struct HostStarter::Session {
   int node_rank;
   pid_t pid = 0;  // until it is reaped
   std::optional<NodeId> node;
+  bool is_expected = false;  // until its first agent has ended
+  bool is_dialling = false;
+  Duration pause{};  // before it was last dialled
   std::string problem;
   std::string spec;
   asio::posix::stream_descriptor input;
@@ -90,8 +95,12 @@ HostStarter::HostStarter(asio::io_context& io, Console& console, const Job& job,
       port_(port),
       callbacks_(std::move(callbacks)),
       child_signals_(io, SIGCHLD) {
-  for (int place = 0; place < std::ssize(job.rendezvous().hosts); ++place)
+  const Rendezvous& rendezvous = job.rendezvous();
+  for (int place = 0; place < std::ssize(rendezvous.hosts) + std::ssize(rendezvous.spare_hosts);
+       ++place) {
     sessions_.push_back(std::make_unique<Session>(io, place));
+    sessions_.back()->is_expected = place < std::ssize(rendezvous.hosts);
+  }
   await_exits();
   asio::post(io, [this] { start_more(); });
 }
@@ -102,29 +111,49 @@ HostStarter::~HostStarter() {
 }
 
 void HostStarter::start_more() {
-  while (started_ < sessions_.size() && started_ - settled_ < kMostStartingAtOnce) {
-    Session& session = *sessions_[started_++];
-    try {
-      start(session);
-    } catch (const std::system_error& error) {
-      session.problem = strf("cannot run {}: {}", in_quotes(agent_command(job_, {"host"})[0]),
-                             error.code().message());
-      ++settled_;
-    }
-  }
+  const auto is_dialling = [](const auto& session) { return session->is_dialling; };
+  while (started_ < sessions_.size() &&
+         std::ranges::count_if(sessions_, is_dialling) < kMostStartingAtOnce)
+    dial(*sessions_[started_++]);
   std::vector<std::string> problems;
-  for (std::size_t i = 0; settled_ == sessions_.size() && i < sessions_.size(); ++i) {
-    if (!sessions_[i]->problem.empty())
-      problems.push_back(
-          strf("\n    {}: {}", job_.rendezvous().hosts[i].name, sessions_[i]->problem));
+  for (const auto& session : sessions_) {
+    if (!session->is_expected || session->node) continue;
+    if (session->problem.empty()) return;
+    problems.push_back(
+        strf("\n    {}: {}", job_.rendezvous().host_at(session->node_rank).name, session->problem));
   }
   if (!problems.empty())
     callbacks_.on_unfit(strf("{} of {} cannot run it:{}", problems.size(),
-                             count_of(std::ssize(sessions_), "host"), join(problems, "")));
+                             count_of(std::ssize(job_.rendezvous().hosts), "host"),
+                             join(problems, "")));
+}
+
+void HostStarter::dial(Session& session) {
+  session.is_dialling = true;
+  try {
+    start(session);
+  } catch (const std::system_error& error) {
+    fail(session, strf("cannot run {}: {}", in_quotes(agent_command(job_, {"host"})[0]),
+                       error.code().message()));
+    dial_later(session);
+  }
+}
+
+void HostStarter::dial_later(Session& session) {
+  const bool is_wanted = job_.rendezvous().has_spare_hosts || job_.options().max_restarts > 0;
+  if (session.is_expected || is_stopping_ || !is_wanted) return;
+  session.pause = std::clamp(2 * session.pause, kFirstPause, kLongestPause);
+  session.alarm.set_in(session.pause, [this, &session] { dial(session); });
+}
+
+bool HostStarter::is_expected(int place) const {
+  return place < std::ssize(sessions_) && sessions_[static_cast<std::size_t>(place)]->is_expected;
 }
 
 void HostStarter::start(Session& session) {
-  const Host& host = job_.rendezvous().hosts[static_cast<std::size_t>(session.node_rank)];
+  const Host& host = job_.rendezvous().host_at(session.node_rank);
+  session.held = {};
+  if (session.input.is_open()) session.input.close();
   AgentSpec spec{request_for_host(job_.request, session.node_rank),
                  job_.run,
                  addresses_,
@@ -132,6 +161,9 @@ void HostStarter::start(Session& session) {
                  variables_to_pass_on(job_.machine.environment),
                  {console_.terminal(Stream::kOut), console_.terminal(Stream::kErr)}};
   spec.request.rendezvous.port = port_;
+  // Only the first host of the first attempt must have what a resumed run goes on from.
+  if (!session.is_expected)
+    spec.request.rendezvous.node_rank = session.node_rank + std::ssize(sessions_);
   session.spec = encode_agent_spec(spec);
 
   auto [read_end, write_end] = make_pipe();
@@ -159,6 +191,7 @@ void HostStarter::start(Session& session) {
   session.alarm.set_in(from_seconds(limit), [this, &session, limit] {
     kill_child(session.pid);
     fail(session, strf("no answer within {}", format_seconds(limit)));
+    start_more();
   });
 }
 
@@ -171,15 +204,15 @@ void HostStarter::pass_on(Session& session, Stream stream, std::string_view byte
 }
 
 void HostStarter::on_joined(int node_rank, NodeId node) {
-  if (node_rank >= std::ssize(sessions_)) return;
-  Session& session = *sessions_[static_cast<std::size_t>(node_rank)];
-  if (session.pid == 0 || session.node || !session.problem.empty()) return;
+  Session& session = *sessions_[static_cast<std::size_t>(node_rank) % sessions_.size()];
+  if (!std::exchange(session.is_dialling, false)) return;
+  session.pause = {};
+  session.problem.clear();
   session.alarm.cancel();
   session.node = node;
   session.sources.err->write(session.held.err);
   session.input.native_non_blocking(false);
   forward_stdin();
-  ++settled_;
   start_more();
 }
 
@@ -238,27 +271,39 @@ void HostStarter::on_exit(Session& session, int wait_status) {
     session.streams[stream].reset();
     session.sources[stream].reset();
   }
-  if (session.node) on_prompting(*session.node, /*is_prompting=*/false);
-  if (session.node) return callbacks_.on_disconnected(*session.node, "its ssh connection ended");
-  fail(session, explain(wait_status, session.held.err, remote_program(job_)));
+  if (const std::optional<NodeId> node = session.node) {
+    on_prompting(*node, /*is_prompting=*/false);
+    callbacks_.on_disconnected(*node, "its ssh connection ended");
+    session.node.reset();
+    session.is_expected = false;
+    if (stdin_reader_ == &session) stdin_reader_ = nullptr;
+  } else {
+    fail(session, explain(wait_status, session.held.err, remote_program(job_)));
+    start_more();
+  }
+  dial_later(session);
 }
 
 void HostStarter::fail(Session& session, const std::string& problem) {
+  if (!std::exchange(session.is_dialling, false)) return;
   session.alarm.cancel();
-  if (!session.problem.empty()) return;
-  session.problem = problem;
-  ++settled_;
-  start_more();
+  if (std::exchange(session.problem, problem).empty() && !session.is_expected) {
+    console_.say(strf("{} is not ready, and will be dialled again: {}",
+                      job_.rendezvous().host_at(session.node_rank).name, problem));
+  }
 }
 
-void HostStarter::hang_up(NodeId node) {
-  for (const auto& session : sessions_) {
-    if (session->node == node && session->pid != 0) kill_child(session->pid);
-  }
+bool HostStarter::hang_up(NodeId node) {
+  const auto found =
+      std::ranges::find_if(sessions_, [&](const auto& one) { return one->node == node; });
+  if (found == sessions_.end()) return false;
+  if ((*found)->pid != 0) kill_child((*found)->pid);
+  return (*found)->is_expected;
 }
 
 void HostStarter::stop_starting() {
   started_ = sessions_.size();
+  is_stopping_ = true;
   for (const auto& session : sessions_) {
     if (session->node) continue;
     end_child(std::exchange(session->pid, 0));

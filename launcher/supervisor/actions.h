@@ -27,7 +27,8 @@ struct Say {
 
 /// A line for events.jsonl.
 struct Record {
-  using Fields = std::vector<std::pair<std::string, std::variant<std::int64_t, std::string>>>;
+  using Fields =
+      std::vector<std::pair<std::string, std::variant<std::int64_t, double, std::string>>>;
 
   std::string event;
   int attempt = 0;

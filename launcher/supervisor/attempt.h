@@ -66,6 +66,7 @@ class Attempt {
   int node_count() const { return static_cast<int>(spans_.size()); }
   bool includes(NodeId node) const { return spans_.contains(node); }
   bool is_in_full_swing() const { return state_ == State::kRunning && ended_ == 0; }
+  bool is_being_killed() const { return state_ >= State::kKilling; }
   bool is_over() const { return state_ == State::kOver; }
 
   /// What holds the job up, while it is stalled and left running. Otherwise empty.

@@ -14,6 +14,11 @@ std::string not_saved(std::int64_t step, const std::string& reason) {
 
 }  // namespace
 
+void Commits::adopt(const KnownCheckpoints& known, int next_attempt) {
+  for (const auto& [folder, checkpoint] : known) known_[folder] = checkpoint;
+  last_ticket_ = std::int64_t{next_attempt} << 32;
+}
+
 bool Commits::would_keep_snapshots(const std::vector<Node>& nodes) const {
   return std::ranges::equal(nodes, line_up_, {}, &Node::id);
 }
@@ -39,7 +44,9 @@ void Commits::handle(NodeId node, const runtime::SnapshotReady& ready) {
   if (snapshot.ranks < ready.world_size) return;
   const Snapshot& whole = committed_[ready.id.series] = std::move(pending_.extract(key).mapped());
   tell(whole.nodes, runtime::CommitSnapshot{whole.id});
-  if (ready.is_for_disk) begin_save(whole);
+  // After a change of nodes, the latest checkpoint may be on only one of them.
+  if (ready.is_for_disk || copies_.is_recovering(whole.id.folder())) begin_save(whole);
+  copies_.on_committed(whole.id, whole.step, whole.nodes);
 }
 
 void Commits::begin_save(const Snapshot& snapshot) {
@@ -59,6 +66,7 @@ void Commits::handle(NodeId node, const runtime::SaveEnded& ended) {
     if (committed != committed_.end() && committed->second.id == save.snapshot.id)
       committed->second.is_on_disk = true;
   }
+  if (ended.is_saved && ended.is_home) copies_.on_saved(node, {save.snapshot.id.folder(), step});
   if (ended.is_saved && !ended.folder.empty()) {
     known_[ended.folder] = {step, hosts_.at(node)};
     actions_.emplace_back(
@@ -79,7 +87,9 @@ void Commits::on_node_lost(NodeId node) {
     return entry.second.nodes.contains(node);
   };
   for (const auto& [series, snapshot] : committed_) {
-    if (snapshot.is_on_disk || !snapshot.nodes.contains(node) || is_being_saved(snapshot)) continue;
+    if (snapshot.is_on_disk || !snapshot.nodes.contains(node) || is_being_saved(snapshot) ||
+        copies_.has_copy(snapshot.id.folder()))
+      continue;
     actions_.emplace_back(Say{strf("the snapshot of step {} is gone: {}", snapshot.step, reason)});
   }
   std::erase_if(pending_, is_held_there);

@@ -3,7 +3,7 @@
 #include <map>
 #include <set>
 
-#include "launcher/supervisor/actions.h"
+#include "launcher/supervisor/copies.h"
 
 namespace dtrain::launch {
 
@@ -14,8 +14,12 @@ namespace dtrain::launch {
 /// before it go, so a whole snapshot exists at every moment.
 class Commits {
  public:
-  /// Appends to `actions`, in every later call.
-  Commits(KnownCheckpoints known, Actions& actions) : known_(std::move(known)), actions_(actions) {}
+  /// Tells `copies` of what is committed and saved, and appends to `actions`, in every later call.
+  Commits(KnownCheckpoints known, Copies& copies, Actions& actions)
+      : known_(std::move(known)), copies_(copies), actions_(actions) {}
+
+  /// Goes on from another coordinator, to which answers may still be on their way.
+  void adopt(const KnownCheckpoints& known, int next_attempt);
 
   /// Whether an attempt on `nodes` would find the snapshots of the last one.
   bool would_keep_snapshots(const std::vector<Node>& nodes) const;
@@ -59,6 +63,7 @@ class Commits {
   void tell(const std::set<NodeId>& nodes, const SnapshotCommand& command);
 
   KnownCheckpoints known_;
+  Copies& copies_;
   Actions& actions_;
   int attempt_ = -1;
   std::vector<NodeId> line_up_;

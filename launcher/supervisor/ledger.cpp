@@ -39,7 +39,7 @@ void Ledger::note_failure(const Failure& failure) {
 }
 
 Accounts Ledger::close(Time now) const {
-  Accounts accounts{.wall_seconds = to_seconds(now - job_began_)};
+  Accounts accounts{.wall_seconds = to_seconds(now - job_began_), .losses = earlier_losses_};
   const auto has_work = [](const Entry& entry) { return entry.work.has_value(); };
   const auto first = std::ranges::find_if(entries_, has_work);
   for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
@@ -47,7 +47,8 @@ Accounts Ledger::close(Time now) const {
     double repeated = 0;
     if (entry->work) {
       const double reached = entry->work->restored + entry->work->added;
-      accounts.useful_seconds = std::max(reached - first->work->restored, 0.0);
+      accounts.useful_seconds =
+          std::max(reached - first_restored_.value_or(first->work->restored), 0.0);
       if (!entry->work->steps)
         accounts.saving_seconds = accounts.saving_seconds.value_or(0) + entry->work->saving;
       const auto heir = std::find_if(next, entries_.end(), has_work);
@@ -60,6 +61,25 @@ Accounts Ledger::close(Time now) const {
     accounts.losses.back().seconds = to_seconds(recovered - entry->steps_ended) + repeated;
   }
   return accounts;
+}
+
+Ledger::Balance Ledger::balance(Time now) const {
+  Balance balance{to_seconds(now - job_began_), first_restored_, close(now).losses};
+  for (const Entry& entry : entries_) {
+    if (entry.work && !balance.first_restored) balance.first_restored = entry.work->restored;
+  }
+  // Rank 0 tells of its work only when it ends, but the first attempt of a run restores nothing.
+  if (!balance.first_restored && !entries_.empty() && entries_[0].attempt == 0)
+    balance.first_restored = 0;
+  return balance;
+}
+
+void Ledger::adopt(const Balance& balance, Time lost_at, std::optional<Accounts::Loss> loss) {
+  job_began_ = lost_at - from_seconds(balance.wall_seconds);
+  first_restored_ = balance.first_restored;
+  earlier_losses_ = balance.losses;
+  entries_.clear();
+  if (loss) entries_.push_back({loss->attempt, lost_at, lost_at, std::nullopt, loss});
 }
 
 }  // namespace dtrain::launch

@@ -22,6 +22,16 @@ class Ledger {
 
   Accounts close(Time now) const;
 
+  /// What another coordinator needs in order to go on with the accounts.
+  struct Balance {
+    double wall_seconds = 0;
+    std::optional<double> first_restored;  ///< The time of the steps from before the job.
+    std::vector<Accounts::Loss> losses;
+  };
+  Balance balance(Time now) const;
+  /// Goes on from a coordinator that was lost at `lost_at`, when it had that balance.
+  void adopt(const Balance& balance, Time lost_at, std::optional<Accounts::Loss> loss);
+
  private:
   struct Entry {
     int attempt = 0;
@@ -33,6 +43,8 @@ class Ledger {
   };
 
   Time job_began_;
+  std::optional<double> first_restored_;
+  std::vector<Accounts::Loss> earlier_losses_;
   std::vector<Entry> entries_;
 };
 

@@ -9,7 +9,7 @@
 #include "dtrain/phase.h"
 #include "launcher/plan/placement.h"
 #include "launcher/plan/stream.h"
-#include "runtime/snapshot/messages.h"
+#include "runtime/copy/messages.h"
 
 // What the supervisor and a node's agent say to each other. Each message names its attempt, so one
 // that arrives late cannot be mistaken for news of the next.
@@ -27,6 +27,22 @@ struct StartRanks {
   bool may_restart = false;  ///< Another attempt may follow, so a standby is worth its memory.
   /// Set by the driver if rank 0 is to host the store. An empty address is the coordinator's.
   std::optional<StoreRoute> ranks_own_store;
+  std::vector<runtime::Recovery> recoveries;
+};
+
+/// The installed modules that a rank has imported, by name and in order.
+struct RankImports {
+  int attempt = 0;
+  std::vector<std::string> modules;
+  std::int64_t memory_bytes = 0;
+};
+
+/// Has a spare get ready to take a place in the next attempt. To a node with ranks it says only
+/// that there may be one.
+struct StandBy {
+  Placement likely_placement;
+  RankImports imports;
+  std::string outside_address;  ///< As in StartRanks.
 };
 
 /// For the ranks themselves, not their children.
@@ -64,7 +80,7 @@ using SnapshotCommand =
     std::variant<runtime::CommitSnapshot, runtime::SaveSnapshot, runtime::AbandonSave>;
 
 using NodeCommand = std::variant<StartRanks, SignalRanks, InspectRanks, ProfileRanks, StopRanks,
-                                 KillRanks, SnapshotCommand>;
+                                 KillRanks, SnapshotCommand, runtime::CopyCommand, StandBy>;
 
 struct RankStarted {
   int attempt = 0;
@@ -221,6 +237,12 @@ struct StandbyReady {
   std::int64_t memory_bytes = 0;
 };
 
+/// How far the second copy of the state lags behind.
+struct CopyStatus {
+  std::int64_t step = 0;
+  double age_seconds = 0;  ///< Since the ranks were at that step.
+};
+
 /// Answers StopRanks and KillRanks, once the node has no process of the attempt left.
 struct NodeQuiet {
   int attempt = 0;
@@ -230,6 +252,6 @@ using SnapshotReport = std::variant<runtime::SnapshotReady, runtime::SaveEnded>;
 
 using NodeReport = std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,
                                 runtime::RestoreEnded, SnapshotReport, RankFailing, NodePrompting,
-                                RankProfiled, StandbyReady>;
+                                RankProfiled, StandbyReady, RankImports, runtime::CopyReport>;
 
 }  // namespace dtrain::launch

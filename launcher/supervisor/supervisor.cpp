@@ -19,6 +19,8 @@ constexpr Duration kFirstBackoff = 50ms;
 // While nodes are missing, say so soon after a change, and now and then.
 constexpr Duration kTellAfterChange = 1s;
 constexpr Duration kTellAgain = 30s;
+// The nodes of a job that has lost its coordinator call its address more often than this.
+constexpr Duration kTimeToReturn = 1s;
 
 Failure gathering_failure(std::string how, int exit_code) {
   return {.kind = FailureKind::kRendezvous,
@@ -34,27 +36,90 @@ Supervisor::Supervisor(SupervisorOptions options, Time now)
       roster_(options_.membership.min_nodes, options_.membership.max_nodes,
               options_.membership.expected),
       watchdog_(options_.hangs),
-      commits_(options_.known_checkpoints, actions_),
+      copies_(options_.keeps_copies, actions_),
+      commits_(options_.known_checkpoints, copies_, actions_),
       ledger_(now),
+      next_attempt_(options_.first_attempt),
       phase_began_(now),
       not_before_(now),
       tell_at_(now + kTellAfterChange) {}
 
-std::optional<std::string> Supervisor::on_join(const Node& node, Time now) {
+std::optional<std::string> Supervisor::on_join(const Node& node, Time now,
+                                               const Succession* succession) {
   if (is_ending_ || interrupt_) return "the job is ending";
+  if (options_.membership.max_nodes == 1 && options_.membership.expected.empty() &&
+      roster_.size() == 1)
+    return "the job already has its 1 node";
   if (auto refusal = roster_.add(node)) return refusal;
+  if (succession != nullptr) adopt(*succession, now);
   const MembershipOptions& membership = options_.membership;
-  if (membership.max_nodes > 1) record("node_joined", {{"host", node.host}, {"ranks", node.ranks}});
+  if (membership.nodes_can_return || membership.max_nodes > 1)
+    record("node_joined", {{"host", node.host}, {"ranks", node.ranks}});
+  copies_.on_join(node, /*is_spare=*/attempt_.has_value());
+  has_state_changed_ = has_state_changed_ || attempts_ > 0;
   last_join_ = now;
   tell_at_ = std::min(tell_at_, now + kTellAfterChange);
-  if (attempt_ && attempt_->node_count() < membership.max_nodes) {
+  if (attempt_ && std::ssize(roster_.line_up()) > attempt_->node_count()) {
     grow_at_ = std::min(grow_at_,
                         roster_.size() >= membership.max_nodes ? now : now + membership.last_call);
   } else if (attempt_) {
     actions_.emplace_back(Say{printable(node.host) + " has joined, and stands by as a spare"});
+    for (const Node& running : std::exchange(may_restart_, true) ? std::vector<Node>() : line_up_)
+      actions_.emplace_back(Command{running.id, StandBy{}});
+    warm_spares();
   }
   advance(now);
   return std::nullopt;
+}
+
+void Supervisor::adopt(const Succession& succession, Time now) {
+  const JobState& state = succession.state;
+  // A node that comes late may still know of an attempt that the others never heard of.
+  const int last_attempt = std::max(state.next_attempt - 1, 0);
+  next_attempt_ = std::max(next_attempt_, state.next_attempt);
+  has_state_changed_ = true;
+  if (attempts_ > 0) return;
+  const bool is_first = !adoption_;
+  if (is_first) {
+    adoption_.emplace(LeaseTerms{options_.timeouts.heartbeat},
+                      options_.membership.authority == Authority::Basis::kElection);
+  }
+  if (!adoption_.value().on_return(succession, now)) return;
+  const bool costs_restart = state.takeover == JobState::Takeover::kCostsRestart;
+  restarts_ = state.restarts + (costs_restart ? 1 : 0);
+  for (const std::string& name : state.left_out) roster_.leave_out(name);
+  copies_.adopt(next_attempt_);
+  commits_.adopt(state.known_checkpoints, next_attempt_);
+  ledger_.adopt(state.accounts, now - from_seconds(succession.seconds_since_heard),
+                state.is_attempt_on
+                    ? std::optional(Accounts::Loss{last_attempt, 0, FailureKind::kNodeLost})
+                    : std::nullopt);
+  if (!is_first || !state.has_begun) return;
+  if (state.is_attempt_on) {
+    record("attempt_failed", {{"rank", 0},
+                              {"host", succession.coordinator},
+                              {"kind", name_of(FailureKind::kNodeLost)},
+                              {"detail", "was lost with the coordinator: " + succession.reason}});
+  }
+  record("coordinator_replaced", {{"host", succession.coordinator}, {"detail", succession.reason}});
+  actions_.emplace_back(Say{
+      strf("taking over the job from the coordinator on {}{}", printable(succession.coordinator),
+           costs_restart ? strf("; restart {} of {}", restarts_, options_.max_restarts) : ""),
+      /*to_all_nodes=*/true});
+}
+
+JobState Supervisor::state(Time now) const {
+  using Takeover = JobState::Takeover;
+  const MembershipOptions& membership = options_.membership;
+  const bool has_begun = attempts_ > 0 || (adoption_ && adoption_->has_begun());
+  const bool is_elected = membership.authority == Authority::Basis::kElection;
+  const bool has_restart = restarts_ < options_.max_restarts;
+  Takeover takeover = has_restart ? Takeover::kCostsRestart : Takeover::kNone;
+  if (is_elected ? !has_begun || roster_.size() > membership.min_nodes : has_restart && !has_begun)
+    takeover = Takeover::kFree;
+  if (!options_.may_be_taken_over || is_ending_ || interrupt_) takeover = Takeover::kNone;
+  return {takeover,       has_begun,        attempt_.has_value(), next_attempt_,       restarts_,
+          roster_.size(), commits_.known(), roster_.left_out(),   ledger_.balance(now)};
 }
 
 void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
@@ -64,22 +129,57 @@ void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
     ledger_.note_work(*ended->end.work, now);
   }
   if (const auto* const snapshot = std::get_if<SnapshotReport>(&report);
-      snapshot != nullptr && !has_ended_)
+      snapshot != nullptr && !has_ended_) {
     commits_.on_report(node, *snapshot);
+    const auto* const save = std::get_if<runtime::SaveEnded>(snapshot);
+    has_state_changed_ = has_state_changed_ || (save != nullptr && save->is_home);
+  }
+  if (const auto* const copy = std::get_if<runtime::CopyReport>(&report);
+      copy != nullptr && !has_ended_)
+    copies_.on_report(node, *copy, now);
   if (attempt_) attempt_->on_report(node, report, now);
+  on_spares_report(node, report);
   advance(now);
+}
+
+void Supervisor::on_spares_report(NodeId node, const NodeReport& report) {
+  if (!attempt_) return;
+  if (const auto* const imports = std::get_if<RankImports>(&report)) {
+    imports_ = *imports;
+    warm_spares();
+  }
+  const auto* const ready = std::get_if<StandbyReady>(&report);
+  if (ready == nullptr || attempt_->includes(node)) return;
+  for (const Node& spare : roster_.all()) {
+    if (spare.id == node)
+      record("spare_ready",
+             {{"host", spare.host}, {"pid", ready->pid}, {"memory_bytes", ready->memory_bytes}});
+  }
+}
+
+void Supervisor::warm_spares() {
+  const int nodes = static_cast<int>(line_up_.size());
+  for (const Node& node : roster_.all()) {
+    if (!attempt_ || attempt_->includes(node.id)) continue;
+    const Placement last{next_attempt_, nodes - 1, nodes, std::max(world_size_ - node.ranks, 0),
+                         world_size_};
+    actions_.emplace_back(Command{node.id, StandBy{last, imports_}});
+  }
 }
 
 void Supervisor::on_node_lost(NodeId node, const std::string& reason, Time now) {
   if (has_ended_) return;
   commits_.on_node_lost(node);
+  copies_.on_node_lost(node);
   on_node_broken(node, reason, now);
 }
 
 void Supervisor::on_node_broken(NodeId node, const std::string& reason, Time now) {
   if (has_ended_) return;
   leavers_.erase(node);
-  if (const auto lost = roster_.remove(node); lost && options_.membership.max_nodes > 1) {
+  if (const auto lost = roster_.remove(node);
+      lost && (options_.membership.max_nodes > 1 || options_.membership.nodes_can_return)) {
+    has_state_changed_ = has_state_changed_ || attempts_ > 0;
     actions_.emplace_back(Say{strf("lost the node {}: {}", printable(lost->host), reason)});
     record("node_lost", {{"host", lost->host}, {"detail", reason}});
     tell_at_ = now + kTellAfterChange;
@@ -96,6 +196,7 @@ void Supervisor::on_node_interrupted(NodeId node, int signal, Time now) {
   const auto leaver = roster_.remove(node);
   if (!leaver) return;
   leavers_[node] = signal;
+  has_state_changed_ = true;
   actions_.emplace_back(
       Say{strf("{} is leaving the job on {}", printable(leaver->host), signal_name(signal))});
   record("node_left", {{"host", leaver->host}});
@@ -109,9 +210,11 @@ void Supervisor::on_interrupt(int signal, Time now) {
     if (!interrupt_->is_escalated_by(signal, now)) return;
     if (attempt_) return attempt_->kill(now);
     commits_.give_up("it was interrupted");
+    copies_.give_up();
     return advance(now);
   }
   interrupt_ = {signal, now};
+  has_state_changed_ = true;
   record("interrupted", {{"signal", signal_name(signal)}});
   if (is_ending_) {
     actions_.emplace_back(Say{"the job ends once its checkpoint is saved (Ctrl-C gives that up)"});
@@ -152,29 +255,33 @@ void Supervisor::on_tick(Time now) {
 
 Time Supervisor::deadline() const {
   if (has_ended_) return kNever;
-  if (saves_due_at_ != kNever) return saves_due_at_;
-  if (attempt_) return std::min(attempt_->deadline(), grow_at_);
-  if (roster_.size() >= nodes_needed()) return start_time();
-  return std::min(tell_at_, phase_began_ + options_.membership.join_timeout);
+  const Time copies = copies_.deadline();
+  if (attempt_) return std::min({attempt_->deadline(), grow_at_, copies});
+  if (saves_due_at_ != kNever || copies != kNever) return std::min(saves_due_at_, copies);
+  return has_enough_nodes() ? start_time() : std::min(tell_at_, gathering_ends_at());
 }
 
 void Supervisor::advance(Time now) {
   if (has_ended_) return;
-  if (now >= saves_due_at_) commits_.give_up("it took too long");
+  if (now >= saves_due_at_) {
+    commits_.give_up("it took too long");
+    copies_.give_up();
+  }
   if (attempt_ && now >= grow_at_) {
     grow_at_ = kNever;
     // Once a rank has finished, the job is about to, and starting over would only lose its work.
-    if (attempt_->is_in_full_swing() && roster_.size() > attempt_->node_count()) {
+    if (attempt_->is_in_full_swing() && std::ssize(roster_.line_up()) > attempt_->node_count()) {
       actions_.emplace_back(
           Say{strf("growing to {}", count_of(std::ssize(roster_.line_up()), "node"))});
       attempt_->stop(SIGTERM, now);
     }
   }
   if (attempt_ && attempt_->is_over()) end_attempt(now);
-  if (!commits_.is_saving()) saves_due_at_ = kNever;
+  copies_.advance(now);
+  if (!commits_.is_saving() && !copies_.is_writing()) saves_due_at_ = kNever;
   if (!is_ending_) dismiss_leavers(now);
   if (!attempt_ && !is_ending_) gather(now);
-  if (is_ending_ && save_snapshots(now)) conclude(now);
+  if (is_ending_ && secure_state(now)) conclude(now);
 }
 
 /// Returns whether that is done. Ranks that have succeeded have saved all that they wanted to.
@@ -185,21 +292,42 @@ bool Supervisor::save_snapshots(Time now) {
   return false;
 }
 
+/// Returns whether the newest state is on the disks of two nodes, as far as that can be done.
+bool Supervisor::secure_state(Time now) {
+  if (!save_snapshots(now)) return false;
+  if (is_ending_ && !succeeded_ && copies_.is_recovering() && roster_.size() > 0) {
+    if (!copies_.list_holdings(now, options_.timeouts.heartbeat)) return false;
+    copies_.save_from_copies(roster_.line_up().at(0).id);
+  }
+  if (!copies_.is_writing()) return true;
+  saves_due_at_ = std::min(saves_due_at_, now + options_.timeouts.save);
+  return false;
+}
+
 void Supervisor::start_attempt(Time now) {
   const std::vector<Node> nodes = roster_.line_up();
   const bool keeps_snapshots = commits_.would_keep_snapshots(nodes);
-  if (!keeps_snapshots && !save_snapshots(now)) return;
-  const int number = options_.first_attempt + attempts_++;
+  if (!leavers_.empty() || (!keeps_snapshots && !save_snapshots(now))) return;
+  if ((!keeps_snapshots || copies_.is_recovering()) &&
+      !copies_.list_holdings(now, options_.timeouts.heartbeat))
+    return;
+  const bool is_first_of_job = attempts_++ == 0 && !adoption_;
+  const int number = next_attempt_++;
   phase_began_ = now;
   saves_due_at_ = kNever;
+  has_state_changed_ = true;
+  roster_.note_places(line_up_ = nodes);
   actions_.emplace_back(ResetStore{});
   ledger_.begin_attempt(number, now);
   commits_.begin_attempt(number, nodes);
   StartRanks start{{.attempt = number}, keeps_snapshots, commits_.known()};
-  start.may_restart = restarts_ < options_.max_restarts ||
-                      options_.membership.min_nodes < options_.membership.max_nodes;
+  start.recoveries = copies_.begin_attempt(number, nodes, is_first_of_job);
+  start.may_restart = may_restart_ =
+      restarts_ < options_.max_restarts ||
+      options_.membership.min_nodes < std::max(options_.membership.max_nodes, roster_.size());
   attempt_.emplace(std::move(start), nodes, options_.timeouts, watchdog_, actions_, now);
   world_size_ = attempt_->world_size();
+  warm_spares();
 }
 
 int Supervisor::nodes_needed() const {
@@ -208,19 +336,38 @@ int Supervisor::nodes_needed() const {
                   attempts_ == 0 ? static_cast<int>(membership.expected.size()) : 0);
 }
 
+bool Supervisor::has_enough_nodes() const {
+  return roster_.size() >= nodes_needed() && (attempts_ > 0 || roster_.has_all_expected());
+}
+
+// Hosts that are being started have a time limit each, which gives the better explanation.
+Time Supervisor::gathering_ends_at() const {
+  const MembershipOptions& membership = options_.membership;
+  return attempts_ == 0 && !membership.expected.empty() ? kNever
+                                                        : phase_began_ + membership.join_timeout;
+}
+
 Time Supervisor::start_time() const {
   const MembershipOptions& membership = options_.membership;
-  const bool more_may_come = roster_.size() < membership.max_nodes && membership.expected.empty();
-  return more_may_come ? std::max(not_before_, last_join_ + membership.last_call) : not_before_;
+  bool more_may_come = roster_.size() < membership.max_nodes && membership.expected.empty();
+  Time earliest = not_before_;
+  if (attempts_ == 0 && adoption_) {
+    more_may_come = !adoption_->have_all_returned() || (more_may_come && !adoption_->has_begun());
+    earliest = adoption_->safe_from();
+  } else if (attempts_ == 0 && more_may_come && options_.may_be_taken_over) {
+    earliest = phase_began_ + kTimeToReturn;
+  }
+  return more_may_come ? std::max(earliest, last_join_ + membership.last_call) : earliest;
 }
 
 void Supervisor::gather(Time now) {
   const MembershipOptions& membership = options_.membership;
-  if (roster_.size() >= nodes_needed()) {
-    if (now >= start_time()) start_attempt(now);
-  } else if (attempts_ > 0 && !membership.nodes_can_return) {
+  if (has_enough_nodes() && now >= start_time()) return start_attempt(now);
+  copies_.stop_listing();
+  if (has_enough_nodes()) return;
+  if (attempts_ > 0 && !membership.nodes_can_return) {
     finish(gathering_failure("too few nodes are left: " + roster_.describe(nodes_needed()), 1));
-  } else if (now >= phase_began_ + membership.join_timeout) {
+  } else if (now >= gathering_ends_at()) {
     finish(gathering_failure(
         strf("after {}, only {}", format_seconds(to_seconds(membership.join_timeout)),
              roster_.describe(nodes_needed())),
@@ -237,6 +384,8 @@ void Supervisor::end_attempt(Time now) {
   succeeded_ = attempt_->has_succeeded();
   young_deaths_ = failure && now - phase_began_ < kYoung ? young_deaths_ + 1 : 0;
   attempt_.reset();
+  copies_.end_attempt();
+  has_state_changed_ = true;
   phase_began_ = now;
   tell_at_ = now + kTellAfterChange;
   grow_at_ = kNever;
@@ -255,15 +404,16 @@ void Supervisor::end_attempt(Time now) {
 
 void Supervisor::plan_restart(const Failure& failure, Time now) {
   const MembershipOptions& membership = options_.membership;
-  const bool has_enough_nodes = roster_.size() >= membership.min_nodes;
-  if (failure.kind == FailureKind::kNodeLost && has_enough_nodes) {
+  strikes_.note(failure, line_up_);
+  if (failure.kind == FailureKind::kNodeLost && has_enough_nodes()) {
+    judge_host();
     actions_.emplace_back(
         Say{strf("going on with {}", count_of(std::ssize(roster_.line_up()), "node")),
             /*to_all_nodes=*/true});
     return;
   }
-  if (failure.permanent || restarts_ == options_.max_restarts ||
-      (!has_enough_nodes && !membership.nodes_can_return))
+  if (failure.permanent || restarts_ >= options_.max_restarts ||
+      (!has_enough_nodes() && !membership.nodes_can_return))
     return finish(failure);
   const int doublings = std::min(young_deaths_ - kImmediateRestarts - 1, 30);
   const Duration backoff =
@@ -273,12 +423,25 @@ void Supervisor::plan_restart(const Failure& failure, Time now) {
       strf("{} {}; restart {} of {}{}", failure.subject(), failure.detail(), ++restarts_,
            options_.max_restarts, backoff > 0s ? " in " + format_seconds(to_seconds(backoff)) : ""),
       /*to_all_nodes=*/true});
+  judge_host();
 }
 
-// A leaver holds a part of the last snapshot, so it stays until that is on the disk.
+void Supervisor::judge_host() {
+  const std::string& name = strikes_.name();
+  if (!strikes_.is_out(/*is_last_try=*/restarts_ > 0 && restarts_ == options_.max_restarts) ||
+      !roster_.can_do_without(name) || !roster_.leave_out(name))
+    return;
+  record("node_left_out", {{"host", name}});
+  actions_.emplace_back(Say{strf("leaving out {}, which was the root cause {} times in a row",
+                                 printable(name), strikes_.count()),
+                            /*to_all_nodes=*/true});
+}
+
+// A leaver holds a part of the last snapshot, so it stays until others have that on their disks.
 void Supervisor::dismiss_leavers(Time now) {
   std::erase_if(leavers_, [this, now](const auto& leaver) {
-    if (commits_.took_part(leaver.first) && (attempt_ || !save_snapshots(now))) return false;
+    if (commits_.took_part(leaver.first) && (attempt_ || !secure_state(now))) return false;
+    copies_.on_node_lost(leaver.first);
     actions_.emplace_back(
         Dismiss{leaver.first, verdict(Verdict::Status::kStopped, 128 + leaver.second)});
     return true;
@@ -286,12 +449,15 @@ void Supervisor::dismiss_leavers(Time now) {
 }
 
 Verdict Supervisor::verdict(Verdict::Status status, int exit_code) const {
-  return {
-      .status = status, .exit_code = exit_code, .restarts = restarts_, .world_size = world_size_};
+  return {.status = status,
+          .exit_code = exit_code,
+          .restarts = restarts_,
+          .world_size = world_size_,
+          .left_out = roster_.left_out()};
 }
 
 void Supervisor::finish(std::optional<Failure> failure) {
-  is_ending_ = true;
+  is_ending_ = has_state_changed_ = true;
   failure_ = std::move(failure);
 }
 
@@ -307,8 +473,9 @@ void Supervisor::conclude(Time now) {
 }
 
 void Supervisor::record(const std::string& event, Record::Fields fields) {
-  actions_.emplace_back(
-      Record{event, options_.first_attempt + std::max(attempts_ - 1, 0), std::move(fields)});
+  actions_.emplace_back(Record{event,
+                               std::max(next_attempt_ - 1, adoption_ ? 0 : options_.first_attempt),
+                               std::move(fields)});
 }
 
 }  // namespace dtrain::launch

@@ -6,10 +6,11 @@
 #include <utility>
 #include <vector>
 
+#include "launcher/supervisor/adoption.h"
 #include "launcher/supervisor/attempt.h"
 #include "launcher/supervisor/commits.h"
 #include "launcher/supervisor/interrupt.h"
-#include "launcher/supervisor/ledger.h"
+#include "launcher/supervisor/strikes.h"
 
 namespace dtrain::launch {
 
@@ -18,11 +19,12 @@ struct MembershipOptions {
   int max_nodes = 1;
   /// Hosts that the launcher starts itself. The first attempt waits for all of them.
   std::vector<std::string> expected;
-  /// Whether a lost node is worth waiting for, as it is when nodes bring their own launchers.
+  /// Whether a lost node is worth waiting for, as it is unless it is the job's only one.
   bool nodes_can_return = false;
   Duration join_timeout = std::chrono::minutes(10);
   /// How long to wait for more nodes after one has joined, if there is room for more.
   Duration last_call = std::chrono::seconds(3);
+  Authority::Basis authority = Authority::Basis::kSoleCoordinator;
 };
 
 struct SupervisorOptions {
@@ -33,6 +35,8 @@ struct SupervisorOptions {
   HangPolicy hangs;
   int first_attempt = 0;  ///< A resumed run goes on counting.
   KnownCheckpoints known_checkpoints;
+  bool keeps_copies = false;
+  bool may_be_taken_over = false;
 };
 
 /// The one brain of a job: it holds the nodes, the attempt number, the restart budget and the
@@ -47,8 +51,10 @@ class Supervisor {
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
 
-  /// Returns why not, if the node cannot join.
-  std::optional<std::string> on_join(const Node& node, Time now);
+  /// Returns why not, if the node cannot join. One that has lost an earlier coordinator of this job
+  /// brings a `succession`, and the job goes on from that.
+  std::optional<std::string> on_join(const Node& node, Time now,
+                                     const Succession* succession = nullptr);
   void on_report(NodeId node, const NodeReport& report, Time now);
   void on_node_lost(NodeId node, const std::string& reason, Time now);
 
@@ -71,17 +77,36 @@ class Supervisor {
   /// What holds the job up, while it is stalled and left running.
   std::string stall() const { return attempt_ ? attempt_->stall() : ""; }
 
+  std::optional<CopyStatus> copy_status(Time now) const { return copies_.status(now); }
+
+  /// The ranks of earlier attempts have no right to run.
+  int first_live_attempt() const {
+    return attempt_ && !attempt_->is_being_killed() ? attempt_->number() : next_attempt_;
+  }
+  bool has_started_an_attempt() const { return attempts_ > 0; }
+
+  JobState state(Time now) const;
+  /// Whether the nodes are to be told of `state`, before any further action is carried out.
+  bool take_state_change() { return std::exchange(has_state_changed_, false); }
+
   Time deadline() const;
   Actions take_actions() { return std::exchange(actions_, {}); }
 
  private:
   void advance(Time now);
+  void adopt(const Succession& succession, Time now);
   void gather(Time now);
+  bool has_enough_nodes() const;
   int nodes_needed() const;
+  Time gathering_ends_at() const;
   Time start_time() const;
   void end_attempt(Time now);
   void plan_restart(const Failure& failure, Time now);
+  void judge_host();
   bool save_snapshots(Time now);
+  bool secure_state(Time now);
+  void warm_spares();
+  void on_spares_report(NodeId node, const NodeReport& report);
   void start_attempt(Time now);
   void dismiss_leavers(Time now);
   void finish(std::optional<Failure> failure);
@@ -95,8 +120,14 @@ class Supervisor {
   std::map<NodeId, int> leavers_;  // and their signals
   Watchdog watchdog_;
   std::optional<Attempt> attempt_;
+  std::vector<Node> line_up_;  // of the latest attempt
+  Copies copies_;
   Commits commits_;
   Ledger ledger_;
+  Strikes strikes_;
+  std::optional<Adoption> adoption_;
+  RankImports imports_;
+  int next_attempt_;
   int attempts_ = 0;
   int restarts_ = 0;
   int world_size_ = 0;
@@ -109,9 +140,11 @@ class Supervisor {
   std::optional<Interrupt> interrupt_;
   Time saves_due_at_ = kNever;  // while they are all that the job waits for
   std::optional<Failure> failure_;
+  bool may_restart_ = false;  // as the nodes have been told
   bool succeeded_ = false;
   bool is_ending_ = false;  // the verdict is settled, and only saves may be left
   bool has_ended_ = false;
+  bool has_state_changed_ = false;
 };
 
 }  // namespace dtrain::launch

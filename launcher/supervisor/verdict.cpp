@@ -82,4 +82,14 @@ std::string describe(const Failure& failure, int restarts) {
   return join(lines, "\n");
 }
 
+std::string describe(const Verdict& verdict) {
+  std::vector<std::string> lines;
+  if (verdict.failure) lines.push_back(describe(*verdict.failure, verdict.restarts));
+  if (!verdict.left_out.empty()) {
+    lines.push_back(strf("{}left out, for being the root cause again and again: {}",
+                         verdict.failure ? "  " : "", printable(join(verdict.left_out, ", "))));
+  }
+  return join(lines, "\n");
+}
+
 }  // namespace dtrain::launch

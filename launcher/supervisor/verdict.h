@@ -79,6 +79,7 @@ struct Verdict {
   std::optional<Failure> failure;
   Accounts accounts;
   bool is_refused = false;  ///< The job could not resume its run, and leaves no trace in it.
+  std::vector<std::string> left_out;  ///< Hosts that kept being the root cause.
 };
 
 const char* name_of(Verdict::Status status);
@@ -88,6 +89,9 @@ std::string describe_ranks(const std::vector<int>& ranks);
 
 /// The lines of a report that say who is at fault, and what speaks for that.
 std::string describe_cause(const Failure& failure);
+
+/// What a job ends by saying: why it failed, and which hosts it left out. It may be empty.
+std::string describe(const Verdict& verdict);
 
 /// The report that a failed job ends with.
 std::string describe(const Failure& failure, int restarts);

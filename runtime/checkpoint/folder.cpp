@@ -156,6 +156,24 @@ void CheckpointFolder::publish(const fs::path& staging, const Manifest& manifest
   if (is_swapped) fs::remove_all(staging, error);
 }
 
+void CheckpointFolder::write(std::int64_t step,
+                             const std::function<Manifest(const fs::path&)>& fill) const {
+  const fs::path staging = begin(step);
+  try {
+    publish(staging, fill(staging));
+  } catch (const std::exception&) {
+    std::error_code ignored;
+    fs::remove_all(staging, ignored);
+    throw;
+  }
+}
+
+void CheckpointFolder::keep_only(std::int64_t step) const {
+  for (const Entry& entry : list()) {
+    if (entry.step != step) discard(entry.path);
+  }
+}
+
 void CheckpointFolder::prune(std::int64_t step, std::int64_t keep) const {
   std::vector<Entry> all = list();
   std::erase_if(all, [&](const Entry& entry) { return entry.step > step; });

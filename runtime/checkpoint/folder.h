@@ -41,6 +41,12 @@ class CheckpointFolder {
   /// checkpoint is either complete and on the disk, or not there.
   void publish(const fs::path& staging, const Manifest& manifest) const;
 
+  /// Both of those around `fill`, which leaves nothing behind if it throws.
+  void write(std::int64_t step, const std::function<Manifest(const fs::path& staging)>& fill) const;
+
+  /// Removes every checkpoint but that of `step`.
+  void keep_only(std::int64_t step) const;
+
   /// Points the link `best` at the best checkpoint up to `step`, and then removes all but that one
   /// and the last `keep`. If anything cannot be read, nothing is removed.
   void prune(std::int64_t step, std::int64_t keep) const;

@@ -27,6 +27,7 @@ Piece read_piece(const std::string& name, const formats::Array& array, const Sor
   if (!places.contains(name)) return piece;
   const SortedJson& place = places[name];
   piece.is_spare = place.value("spare", false);
+  piece.is_shared = place.value("shared", false);
   if (!place.contains("offset")) return piece;
   place.at("shape").get_to(piece.type.shape);
   place.at("order").get_to(piece.type.order);
@@ -36,9 +37,20 @@ Piece read_piece(const std::string& name, const formats::Array& array, const Sor
   return piece;
 }
 
-std::vector<Piece> without_spares(std::vector<Piece> pieces) {
-  std::erase_if(pieces, [](const Piece& piece) { return piece.is_spare; });
-  return pieces;
+bool is_selected(const Piece& piece, Selection selection) {
+  switch (selection) {
+    case Selection::kAll:
+      return true;
+    case Selection::kStored:
+      return !piece.is_spare;
+    case Selection::kOwn:
+      return !piece.is_spare && !piece.is_shared;
+    case Selection::kShared:
+      return piece.is_shared;
+    case Selection::kOwnAndShared:
+      return !piece.is_spare || piece.is_shared;
+  }
+  return false;
 }
 
 Manifest index_of(const std::string& file, const FileChecksums& checksums,
@@ -63,12 +75,13 @@ RankFileLayout lay_out(const std::vector<Piece>& pieces) {
   formats::SafetensorsHeader header;
   SortedJson places = SortedJson::object();
   for (const Piece& piece : pieces) {
-    const auto& [name, type, region, is_spare] = piece;
+    const auto& [name, type, region, is_spare, is_shared] = piece;
     header.arrays[name] = {type.element, is_a_plain_tensor(piece) ? type.shape : region.shape, 0,
                            count_bytes(type, region)};
     if (!is_a_plain_tensor(piece))
       places[name] = {{"shape", type.shape}, {"order", type.order}, {"offset", region.offset}};
     if (is_spare) places[name]["spare"] = true;
+    if (is_shared) places[name]["shared"] = true;
   }
   header.metadata[kPlacesKey] = places.dump(-1, ' ', false, SortedJson::error_handler_t::replace);
 
@@ -84,7 +97,7 @@ RankFileLayout lay_out(const std::vector<Piece>& pieces) {
 
 std::string rank_file_name(int rank) { return strf("rank-{:05}.safetensors", rank); }
 
-RankFile::RankFile(int rank, const fs::path& path)
+RankFile::RankFile(int rank, const fs::path& path, Selection selection)
     : name_(rank_file_name(rank)), file_(open_file(path, O_RDONLY)) {
   const MappedFile content(path);
   bytes_ = content.bytes().size();
@@ -92,18 +105,21 @@ RankFile::RankFile(int rank, const fs::path& path)
   try {
     const SortedJson places = SortedJson::parse(header.metadata[kPlacesKey]);
     for (const auto& [name, array] : header.arrays) {
-      pieces_.push_back(read_piece(name, array, places));
+      Piece piece = read_piece(name, array, places);
+      if (!is_selected(piece, selection)) continue;
+      piece.is_spare = false;
+      pieces_.push_back(std::move(piece));
       positions_.push_back(array.offset);
     }
   } catch (const SortedJson::exception&) {
     throw std::runtime_error(name_ + " does not say where its pieces belong");
   }
-  stored_layout_ = lay_out(without_spares(pieces_));
+  stored_layout_ = lay_out(pieces_);
 }
 
 Manifest RankFile::index() const { return index_of(name_, {bytes_}, pieces_, positions_); }
 
-Manifest RankFile::copy_to(const std::function<void(std::string_view)>& write) const {
+Manifest RankFile::copy_to(const ByteSink& write) const {
   // This much stays in the cache from being read until it is checksummed and written.
   constexpr std::size_t kBufferBytes = 512 << 10;
   Checksummer checksums(stored_layout_.bytes);
@@ -114,11 +130,9 @@ Manifest RankFile::copy_to(const std::function<void(std::string_view)>& write) c
     buffer.clear();
   };
 
-  const std::vector<Piece> stored = without_spares(pieces_);
   for (const std::size_t i : in_file_order(stored_layout_.positions)) {
-    const auto source = std::ranges::lower_bound(pieces_, stored[i].name, {}, &Piece::name);
-    std::uint64_t position = positions_[static_cast<std::size_t>(source - pieces_.begin())];
-    for (std::uint64_t left = count_bytes(source->type, source->region); left > 0;) {
+    std::uint64_t position = positions_[i];
+    for (std::uint64_t left = count_bytes(pieces_[i].type, pieces_[i].region); left > 0;) {
       if (buffer.size() >= kBufferBytes) flush();
       const std::size_t count = std::min<std::uint64_t>(left, kBufferBytes - buffer.size());
       buffer.resize(buffer.size() + count);
@@ -129,7 +143,22 @@ Manifest RankFile::copy_to(const std::function<void(std::string_view)>& write) c
     }
   }
   flush();
-  return index_of(name_, checksums.result(), stored, stored_layout_.positions);
+  return index_of(name_, checksums.result(), pieces_, stored_layout_.positions);
+}
+
+void RankFile::send_to(Connection& peer) const {
+  peer.write(stored_layout_.header);
+  // Pieces that are neighbours in both files go together.
+  std::uint64_t first = 0;
+  std::uint64_t end = 0;
+  for (const std::size_t i : in_file_order(stored_layout_.positions)) {
+    if (positions_[i] != end) {
+      peer.write_from(file_.get(), first, end - first);
+      first = positions_[i];
+    }
+    end = positions_[i] + count_bytes(pieces_[i].type, pieces_[i].region);
+  }
+  peer.write_from(file_.get(), first, end - first);
 }
 
 }  // namespace dtrain::runtime

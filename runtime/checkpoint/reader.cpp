@@ -124,7 +124,7 @@ void reading(const std::string& name, const std::function<void()>& read) {
   } catch (const DamagedCheckpoint&) {
     throw;
   } catch (const ConnectionError& error) {
-    throw PeerError(strf("cannot read {} from the first node: {}", name, error.what()));
+    throw PeerError(strf("cannot read {} from another node: {}", name, error.what()));
   } catch (const std::runtime_error& error) {
     throw InputError(strf("{} cannot be read: {}", name, error.what()));
   }

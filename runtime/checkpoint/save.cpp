@@ -14,12 +14,9 @@ namespace {
 // All nodes are told to save at the same moment, so one that has not called by then never will.
 constexpr std::chrono::seconds kTimeToCall(60);
 
-/// The save was given up from outside, by someone who has the reason.
-class Abandoned : public std::exception {};
-
 Manifest write_rank_file(int rank, const fs::path& source, const fs::path& staging,
                          const std::stop_token& stop) {
-  const RankFile snapshot(rank, source);
+  const RankFile snapshot(rank, source, Selection::kStored);
   Manifest index;
   replace_file(staging / rank_file_name(rank), Durability::kPowerLoss, [&](const ByteSink& write) {
     index = snapshot.copy_to([&](std::string_view bytes) {
@@ -39,17 +36,6 @@ std::vector<std::future<Manifest>> write_rank_files(const SaveRequest& request,
   for (const auto& [rank, source] : request.snapshots)
     files.push_back(std::async(std::launch::async, write_rank_file, rank, source, staging, stop));
   return files;
-}
-
-void receive_file(Connection& node, const fs::path& path, std::uint64_t bytes) {
-  replace_file(path, Durability::kPowerLoss, [&](const ByteSink& write) {
-    std::string block;
-    for (std::uint64_t left = bytes; left > 0; left -= block.size()) {
-      block.resize(std::min<std::uint64_t>(left, 1 << 20));
-      node.read(block);
-      write(block);
-    }
-  });
 }
 
 Manifest receive_delivery(CheckpointServer::Delivery& delivery, const fs::path& staging) {
@@ -93,6 +79,7 @@ class Assembly {
   Assembly& operator=(const Assembly&) = delete;
 
   void write(const std::stop_token& stop) {
+    request_.fence->pass(stop);
     staging_ = folder_.begin(request_.info.step);
     accept_deliveries(stop);
     const std::stop_callback cut_off(stop, [this] {
@@ -100,6 +87,7 @@ class Assembly {
     });
     for (auto& file : write_rank_files(request_, staging_, stop)) manifest_.merge(file.get());
     for (std::future<Manifest>& part : parts_) manifest_.merge(part.get());
+    request_.fence->pass(stop);
     folder_.publish(staging_, manifest_);
   }
 
@@ -160,7 +148,7 @@ void deliver(const SaveRequest& request, Connection& home, const std::stop_token
     return;
   }
   for (const auto& [rank, path] : request.snapshots) {
-    const RankFile snapshot(rank, path);
+    const RankFile snapshot(rank, path, Selection::kStored);
     home.send({{"rank", rank}, {"bytes", snapshot.bytes_to_store()}});
     const Manifest index = snapshot.copy_to([&](std::string_view bytes) { home.write(bytes); });
     home.send({{"index", write_manifest(index)}});
@@ -168,6 +156,11 @@ void deliver(const SaveRequest& request, Connection& home, const std::stop_token
 }
 
 }  // namespace
+
+void receive_file(Connection& node, const fs::path& path, std::uint64_t bytes) {
+  replace_file(path, Durability::kPowerLoss,
+               [&](const ByteSink& write) { node.read(bytes, write); });
+}
 
 SaveResult save_at_home(const SaveRequest& request, CheckpointServer* server,
                         const std::stop_token& stop) {

@@ -2,6 +2,7 @@
 
 #include <stop_token>
 
+#include "runtime/checkpoint/fence.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/server.h"
 
@@ -17,6 +18,7 @@ struct SaveRequest {
   fs::path folder;  ///< As the home calls it.
   std::int64_t keep = 1;
   std::map<int, fs::path> snapshots;  ///< By rank.
+  std::shared_ptr<const Fence> fence = std::make_shared<Fence>();
 };
 
 struct SaveResult {
@@ -24,6 +26,9 @@ struct SaveResult {
   /// What to tell the user. It is empty if all went well, or if another node knows the cause.
   std::string warning;
 };
+
+/// Writes the next `bytes` from another node as a file that survives a power cut.
+void receive_file(Connection& node, const fs::path& path, std::uint64_t bytes);
 
 /// `server` may be null if all ranks are on this node.
 SaveResult save_at_home(const SaveRequest& request, CheckpointServer* server,

@@ -1,9 +1,5 @@
 #include "runtime/checkpoint/server.h"
 
-#include <netdb.h>
-#include <netinet/tcp.h>
-#include <sys/socket.h>
-
 #include <condition_variable>
 #include <mutex>
 
@@ -15,40 +11,7 @@
 namespace dtrain::runtime {
 namespace {
 
-using namespace std::chrono_literals;
-
-// What a connection may cost before it has shown the token.
-constexpr std::size_t kStrangersMessageBytes = 4096;
-constexpr std::chrono::milliseconds kTimeToIntroduce = 10s;
-
 constexpr std::size_t kMostBytesPerRequest = 4 << 20;
-
-UniqueFd listen_on(const std::string& address) {
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
-  errno = EADDRNOTAVAIL;
-  for (const std::string& candidate :
-       address.empty() ? std::vector<std::string>{"::", "0.0.0.0"} : std::vector{address}) {
-    addrinfo* found = nullptr;
-    if (::getaddrinfo(candidate.c_str(), "0", &hints, &found) != 0) continue;
-    const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
-    UniqueFd socket(::socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    const int on = 1;
-    const int off = 0;
-    ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    ::setsockopt(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
-    if (::bind(socket.get(), found->ai_addr, found->ai_addrlen) == 0 &&
-        ::listen(socket.get(), SOMAXCONN) == 0)
-      return socket;
-  }
-  throw_errno("cannot listen for other nodes' checkpoints on " + in_quotes(address));
-}
-
-std::uint16_t port_of(int socket) {
-  sockaddr_in6 address{};  // the port is at the same place for IPv4
-  socklen_t size = sizeof address;
-  ::getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size);
-  return ntohs(address.sin6_port);
-}
 
 /// A name that a client gave must not lead out of the checkpoint folder.
 std::string plain_name(const Json& value, std::string_view prefix = "") {
@@ -93,15 +56,14 @@ Connection ServerEndpoint::call(Json request) const {
 
 struct CheckpointServer::Shared {
   void serve(Connection client) {
-    const std::optional<Json> request =
-        client.try_receive(kTimeToIntroduce, kStrangersMessageBytes);
-    if (!request || !equal_in_constant_time(request->at("token").get<std::string>(), token)) return;
-    if (request->contains("checkpoint"))
-      return serve_reads(client, folder / plain_name(request->at("checkpoint"), "step-"));
-    const std::int64_t ticket = request->at("ticket");
+    const Json request = client.receive_from_stranger();
+    if (!equal_in_constant_time(request.at("token").get<std::string>(), token)) return;
+    if (request.contains("checkpoint"))
+      return serve_reads(client, folder / plain_name(request.at("checkpoint"), "step-"));
+    const std::int64_t ticket = request.at("ticket");
     const std::scoped_lock lock(mutex);
     if (ticket > closed_ticket)
-      deliveries.emplace(ticket, Delivery{std::move(client), request->at("ranks")});
+      deliveries.emplace(ticket, Delivery{std::move(client), request.at("ranks")});
     arrived.notify_all();
   }
 
@@ -115,34 +77,11 @@ struct CheckpointServer::Shared {
 
 CheckpointServer::CheckpointServer(const fs::path& folder, const std::string& address,
                                    const std::string& host)
-    : listener_(listen_on(address)), shared_(std::make_shared<Shared>()) {
-  endpoint_ = {host, port_of(listener_.get()), random_id() + random_id()};
-  shared_->folder = folder;
-  shared_->token = endpoint_.token;
-  acceptor_ = std::jthread([this](const std::stop_token& stop) {
-    while (!stop.stop_requested()) {
-      UniqueFd socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-      try {
-        if (!socket) throw_errno("cannot accept");
-        std::thread([shared = shared_, client = Connection(std::move(socket))]() mutable {
-          try {
-            shared->serve(std::move(client));
-          } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the client has gone
-          }
-        }).detach();
-      } catch (const std::system_error&) {
-        // Descriptors or threads have run out, and some may soon be free again.
-        if (!stop.stop_requested()) std::this_thread::sleep_for(10ms);
-      }
-    }
-  });
-}
+    : shared_(std::make_shared<Shared>(folder, random_id() + random_id())),
+      listener_(address, std::bind_front(&Shared::serve, shared_)),
+      endpoint_{host, listener_.port(), shared_->token} {}
 
-CheckpointServer::~CheckpointServer() {
-  acceptor_.request_stop();
-  ::shutdown(listener_.get(), SHUT_RDWR);
-  close_ticket(std::numeric_limits<std::int64_t>::max());
-}
+CheckpointServer::~CheckpointServer() { close_ticket(std::numeric_limits<std::int64_t>::max()); }
 
 std::optional<CheckpointServer::Delivery> CheckpointServer::accept_delivery(
     std::int64_t ticket, std::chrono::seconds patience, const std::stop_token& stop) {

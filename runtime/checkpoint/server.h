@@ -3,10 +3,9 @@
 #include <chrono>
 #include <memory>
 #include <stop_token>
-#include <thread>
 
 #include "runtime/checkpoint/reader.h"
-#include "runtime/connection.h"
+#include "runtime/listener.h"
 
 // A checkpoint folder's home is the node of rank 0. Other nodes need not see that folder: they
 // deliver their files to a server there, and ranks read from it the bytes that they need.
@@ -54,10 +53,9 @@ class CheckpointServer {
  private:
   struct Shared;
 
-  ServerEndpoint endpoint_;
-  UniqueFd listener_;
   std::shared_ptr<Shared> shared_;  // connections' threads may outlive the server
-  std::jthread acceptor_;
+  Listener listener_;
+  ServerEndpoint endpoint_;
 };
 
 /// The files of one checkpoint, read through its home's server.

@@ -8,6 +8,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "runtime/wire.h"
+
 namespace dtrain::runtime {
 
 /// A slot stays mapped between snapshots, since faulting its pages in costs more than filling them.
@@ -80,6 +82,8 @@ Json SnapshotClient::exchange_opening(Json request, const fs::path& folder, std:
   if (reply.contains("error")) throw std::runtime_error(reply.value("error", ""));
 
   if (reply.contains("known")) known_ = {reply["known"].at("step"), reply["known"].at("host")};
+  if (reply.contains("recovery"))
+    recovery_ = wire::decode<RecoveryOffer>(decode_path(reply["recovery"]).native());
   if (!reply.contains("committed")) return reply;
   const Json& found = reply["committed"];
   committed_ = {found.at("number"),

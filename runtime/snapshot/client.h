@@ -5,7 +5,7 @@
 #include "runtime/channel.h"
 #include "runtime/checkpoint/rank_file.h"
 #include "runtime/checkpoint/server.h"
-#include "runtime/snapshot/messages.h"
+#include "runtime/copy/recovery.h"
 
 namespace dtrain::runtime {
 
@@ -51,9 +51,10 @@ class SnapshotClient {
                     const Json& listen);
   void open(const Home& home, const Place& place);
 
-  /// These two are as they were at the opening.
+  /// These three are as they were at the opening.
   const std::optional<Committed>& committed() const { return committed_; }
   const std::optional<KnownCheckpoint>& known_checkpoint() const { return known_; }
+  const std::optional<RecoveryOffer>& recovery() const { return recovery_; }
 
   bool has_free_slot();
 
@@ -86,6 +87,7 @@ class SnapshotClient {
   Channel& channel_;
   std::optional<Committed> committed_;
   std::optional<KnownCheckpoint> known_;
+  std::optional<RecoveryOffer> recovery_;
   std::int64_t last_number_ = 0;
   std::map<int, std::unique_ptr<Slot>> slots_;
   std::vector<int> free_slots_;

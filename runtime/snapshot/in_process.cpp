@@ -1,9 +1,5 @@
 #include "runtime/snapshot/in_process.h"
 
-#include <netdb.h>
-#include <sys/socket.h>
-
-#include <array>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -61,23 +57,6 @@ class InProcessChannel final : public Channel {
   std::vector<std::function<void()>> posted_;
   SnapshotStore store_;
 };
-
-/// This machine's address on the route to `host`; empty if there is none. No packet is sent.
-std::string own_address_towards(const std::string& host) {
-  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
-  addrinfo* found = nullptr;
-  if (::getaddrinfo(host.c_str(), "1", &hints, &found) != 0) return "";
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
-  const UniqueFd socket(::socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  sockaddr_storage storage{};
-  auto* const own = reinterpret_cast<sockaddr*>(&storage);
-  socklen_t size = sizeof storage;
-  std::array<char, NI_MAXHOST> text{};
-  if (::connect(socket.get(), found->ai_addr, found->ai_addrlen) == 0 &&
-      ::getsockname(socket.get(), own, &size) == 0)
-    ::getnameinfo(own, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-  return text.data();
-}
 
 bool is_loopback(const std::string& address) {
   return address.starts_with("127.") || address == "::1";

@@ -11,6 +11,9 @@ struct SnapshotId {
   std::int64_t number = 0;  ///< Greater than that of any earlier snapshot of the series.
 
   bool operator==(const SnapshotId&) const = default;
+
+  /// The key of the checkpoint folder, which unlike the series outlasts a change of nodes.
+  std::string folder() const { return series.substr(0, series.find('-')); }
 };
 
 /// All of this node's ranks have copied their part.
@@ -45,6 +48,7 @@ struct SaveEnded {
   bool is_saved = false;
   std::string warning;
   std::string folder;  ///< Set by the node that has the checkpoint, if it is in the run directory.
+  bool is_home = false;
 };
 
 /// The ranks have agreed on whether they can go on from what they found.

@@ -25,7 +25,7 @@ std::vector<SlotTable::Loan> SlotTable::lend() {
       const Slot& slot = entry.second;
       return slot.client == client || (slot.snapshot != 0 && slot.rank == rank);
     });
-    for (; in_use < kSlotsPerRank; ++in_use) {
+    for (; in_use < kSlotsPerRank + (held_.empty() ? 0 : 1); ++in_use) {
       // One that the same rank has used before already has memory of the right size.
       const auto used = std::ranges::find_if(slots_, [&](const auto& entry) {
         return entry.second.is_free() && entry.second.rank == rank;
@@ -71,7 +71,15 @@ void SlotTable::drop(bool also_committed) {
 
 void SlotTable::end_reading(std::int64_t snapshot) {
   being_read_.extract(snapshot);
-  if (snapshot == committed_ || being_read_.contains(snapshot)) return;
+  free_if_unused(snapshot);
+}
+
+void SlotTable::let_go(std::int64_t snapshot) {
+  if (held_.erase(snapshot) > 0) free_if_unused(snapshot);
+}
+
+void SlotTable::free_if_unused(std::int64_t snapshot) {
+  if (snapshot == committed_ || being_read_.contains(snapshot) || held_.contains(snapshot)) return;
   for (auto& [id, slot] : slots_) {
     if (slot.snapshot == snapshot) slot.snapshot = 0;
   }
@@ -89,7 +97,8 @@ std::vector<int> SlotTable::take_free_slots() {
 void SlotTable::free_unless(std::int64_t first_kept, std::int64_t last_kept) {
   for (auto& [id, slot] : slots_) {
     const bool is_kept = slot.snapshot >= first_kept && slot.snapshot <= last_kept;
-    if (!is_kept && !being_read_.contains(slot.snapshot)) slot.snapshot = 0;
+    if (!is_kept && !being_read_.contains(slot.snapshot) && !held_.contains(slot.snapshot))
+      slot.snapshot = 0;
   }
 }
 

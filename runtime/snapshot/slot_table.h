@@ -12,7 +12,7 @@ namespace dtrain::runtime {
 ///
 /// A slot is free, lent to a client to be filled, or holds one rank's part of a snapshot. It stays
 /// so while that snapshot is pending, is the committed one, or is being saved. A rank has two
-/// slots, so it can fill one while the other is committed.
+/// slots, so it can fill one while the other is committed, and a third while a snapshot is held.
 class SlotTable {
  public:
   struct Loan {
@@ -44,6 +44,10 @@ class SlotTable {
   void begin_reading(std::int64_t snapshot) { being_read_.insert(snapshot); }
   void end_reading(std::int64_t snapshot);
 
+  /// So does one that is held, for the sake of its copy on another node.
+  void hold(std::int64_t snapshot) { held_.insert(snapshot); }
+  void let_go(std::int64_t snapshot);
+
   /// Forgets the free slots, whose memory can then go.
   std::vector<int> take_free_slots();
 
@@ -56,6 +60,7 @@ class SlotTable {
     bool is_free() const { return !client && snapshot == 0; }
   };
 
+  void free_if_unused(std::int64_t snapshot);
   void free_unless(std::int64_t first_kept, std::int64_t last_kept);
 
   std::map<int, int> clients_;  // and their ranks
@@ -63,6 +68,7 @@ class SlotTable {
   int next_slot_ = 0;
   std::int64_t committed_ = 0;
   std::multiset<std::int64_t> being_read_;
+  std::set<std::int64_t> held_;
 };
 
 }  // namespace dtrain::runtime

@@ -10,6 +10,7 @@
 #include "runtime/checkpoint/folder.h"
 #include "runtime/rank_environment.h"
 #include "runtime/snapshot/in_process.h"
+#include "runtime/wire.h"
 
 namespace dtrain::runtime {
 namespace {
@@ -144,7 +145,7 @@ bool CheckpointStorage::holds_on_rank_0(bool condition) const {
 bool CheckpointStorage::holds_state() {
   if (!client_) return false;
   if (can_restore_from_memory()) return true;
-  bool is_on_disk = client_->known_checkpoint().has_value();
+  bool is_on_disk = client_->known_checkpoint() || client_->recovery();
   try {
     if (ranks_.rank() == 0 && !is_on_disk)
       is_on_disk = !CheckpointFolder(home_.folder).list().empty();
@@ -161,7 +162,8 @@ std::optional<CheckpointStorage::Restored> CheckpointStorage::restore(const Load
   try {
     std::optional<Restored> restored;
     if (client_)
-      restored = can_restore_from_memory() ? restore_from_memory(load) : restore_from_disk(load);
+      restored = can_restore_from_memory() ? restore_from_memory(load) : restore_from_copies(load);
+    if (client_ && !restored) restored = restore_from_disk(load);
     tell_agent(true);
     return restored;
   } catch (const InputError&) {
@@ -183,6 +185,55 @@ CheckpointStorage::Restored CheckpointStorage::restore_from_memory(const Load& l
       [&] { load({std::move(manifest), std::make_unique<LocalFiles>(paths)}, name); });
   if (damage) throw std::runtime_error(strf("{} is damaged: {}", name, *damage));
   return {committed.info, holds_on_rank_0(committed.is_saved)};
+}
+
+std::optional<CheckpointStorage::Restored> CheckpointStorage::restore_from_copies(
+    const Load& load) {
+  if (!has_agent_) return std::nullopt;
+  const std::optional<RecoveryOffer>& offer = client_->recovery();
+  const std::vector<std::string> offers = ranks_.all_gather(offer ? "yes" : "");
+  if (offers[0].empty()) return std::nullopt;
+  std::string index;
+  load_together([&] {
+    if (ranks_.rank() != 0) return;
+    reading("the copy of the state", [&] {
+      if (bring_home(std::ranges::count(offers, "") == 0))
+        index = wire::encode(index_own_pieces(offer.value()));
+    });
+  });
+  index = ranks_.broadcast(index);
+  if (index.empty()) return std::nullopt;
+
+  auto manifest = wire::decode<Manifest>(index);
+  const CheckpointInfo info = manifest.info;
+  const std::string name = strf("the copy of step {}", info.step);
+  const auto damage = load_together([&] {
+    std::optional<CheckpointReader> reader;
+    reading(name, [&] { reader.emplace(open_recovered(offer.value(), std::move(manifest))); });
+    load(std::move(reader.value()), name);
+  });
+  if (damage) throw std::runtime_error(strf("{} is damaged: {}", name, *damage));
+  return Restored{info, /*is_saved=*/false};
+}
+
+/// Fetches what rank 0's node lacks. Returns whether the snapshot is newer than every checkpoint.
+bool CheckpointStorage::bring_home(bool all_have_offer) const {
+  const RecoveryOffer& offer = client_->recovery().value();
+  const auto& [key, snapshot, checkpoint] = offer.recovery;
+  const CheckpointFolder folder(home_.folder);
+  const std::vector<CheckpointFolder::Entry> here = folder.list();
+  const std::int64_t step_here = here.empty() ? -1 : here[0].step;
+  const bool lacks_checkpoint =
+      checkpoint && checkpoint->step > step_here && (checkpoint->replaces_older || here.empty());
+  if (all_have_offer && snapshot &&
+      snapshot->step > (lacks_checkpoint ? checkpoint->step : step_here)) {
+    bring_metrics_home(offer, source_of_metrics(*snapshot));
+    return true;
+  }
+  if (!lacks_checkpoint) return false;
+  bring_metrics_home(offer, checkpoint->node);
+  Peer(checkpoint->node, offer.key).fetch_checkpoint({key, checkpoint->step}, folder);
+  return false;
 }
 
 std::optional<CheckpointStorage::Restored> CheckpointStorage::restore_from_disk(const Load& load) {

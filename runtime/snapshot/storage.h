@@ -70,6 +70,8 @@ class CheckpointStorage {
   bool holds_on_rank_0(bool condition) const;
   bool can_restore_from_memory() const;
   Restored restore_from_memory(const Load& load);
+  std::optional<Restored> restore_from_copies(const Load& load);
+  bool bring_home(bool all_have_offer) const;
   std::optional<Restored> restore_from_disk(const Load& load);
   std::unique_ptr<CheckpointFiles> files_of(const Offer& offer) const;
   void refuse_if_any_are_missing(const std::vector<std::string>& complaints) const;

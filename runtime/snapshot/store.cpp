@@ -1,8 +1,5 @@
 #include "runtime/snapshot/store.h"
 
-#include <mutex>
-#include <thread>
-
 #include <nlohmann/json.hpp>
 
 #include "dtrain/random_id.h"
@@ -29,6 +26,7 @@ struct SnapshotStore::Series {
     std::int64_t keep = 1;
     int attempt = 0;
     bool is_saved = false;
+    std::chrono::steady_clock::time_point taken_at;
   };
 
   std::string id;
@@ -52,21 +50,13 @@ struct SnapshotStore::Client {
   Series::Snapshot pattern;
 };
 
-/// Lets a save's thread report back, if the store is still there.
-struct SnapshotStore::Mailbox {
-  std::mutex mutex;
-  std::function<void(std::function<void()>)> post;
-};
-
 SnapshotStore::SnapshotStore(Callbacks callbacks)
-    : callbacks_(std::move(callbacks)), mailbox_(std::make_shared<Mailbox>()) {
-  mailbox_->post = callbacks_.post;
-}
+    : callbacks_(std::move(callbacks)), background_(callbacks_.post) {}
 
-SnapshotStore::~SnapshotStore() {
+SnapshotStore::~SnapshotStore() { abandon_saves(); }
+
+void SnapshotStore::abandon_saves() {
   for (auto& save : saves_) save.second.request_stop();
-  const std::scoped_lock lock(mailbox_->mutex);
-  mailbox_->post = nullptr;
 }
 
 void SnapshotStore::begin_attempt(Attempt attempt) {
@@ -100,7 +90,7 @@ SnapshotStore::Series& SnapshotStore::find_series(const Json& request) {
   for (const auto& [known_id, series] : series_) {
     if (is_home && series->is_home && series->folder == folder) id = known_id;
   }
-  if (id.empty()) id = random_id();
+  if (id.empty()) id = key_of_folder(folder, attempt_.run_dir) + "-" + random_id();
   auto& series = series_[id];
   if (!series) series = std::make_unique<Series>(Series{id, folder, is_home});
   return *series;
@@ -122,6 +112,11 @@ void SnapshotStore::open(int client, const Json& request) {
   (clients_[client] = std::make_unique<Client>(opening))->series = series.id;
 
   Json reply = describe(series);
+  if (callbacks_.on_open) {
+    const std::string offer =
+        callbacks_.on_open(SnapshotId{series.id}.folder(), series.folder, series.is_home);
+    if (!offer.empty()) reply["recovery"] = encode_path(offer);
+  }
   try {
     if (rank == 0) reply["first_number"] = series.last_first_number += kNumbersPerClient;
     if (rank == 0 && request.contains("listen")) {
@@ -140,7 +135,7 @@ void SnapshotStore::open(int client, const Json& request) {
 
 Json SnapshotStore::describe(const Series& series) const {
   Json reply{{"type", "opened"}, {"series", series.id}};
-  if (const auto known = attempt_.known.find(within_run(series.folder));
+  if (const auto known = attempt_.known.find(within_run(series.folder, attempt_.run_dir));
       known != attempt_.known.end())
     reply["known"] = {{"step", known->second.step}, {"host", known->second.host}};
   const std::int64_t number = series.table.committed();
@@ -168,6 +163,7 @@ void SnapshotStore::accept_snapshot(int client, const Json& message) {
   snapshot.info.step = message.at("step");
   snapshot.info.step_seconds = message.at("step_seconds");
   snapshot.info.score = score_in(message);
+  snapshot.taken_at = std::chrono::steady_clock::now();
   const bool is_for_disk = message.at("save");
   const std::int64_t number = message.at("number");
   const int slot = message.at("slot");
@@ -201,28 +197,25 @@ void SnapshotStore::execute(const SaveSnapshot& save) {
     return callbacks_.on_save_ended({save.ticket, false, "a node no longer has its snapshot"});
   Series& series = *found->second;
   const Series::Snapshot& snapshot = series.snapshots.at(save.id.number);
-  SaveRequest request{save.ticket, snapshot.info, series.folder, snapshot.keep};
+  SaveRequest request{save.ticket, snapshot.info, series.folder, snapshot.keep, {}, fence_};
   std::vector<std::shared_ptr<MemoryFile>> memory;
   for (const auto& [rank, slot] : series.table.slots_of(save.id.number))
     request.snapshots[rank] = memory.emplace_back(series.slots.at(slot))->path();
   series.table.begin_reading(save.id.number);
   series.being_saved.insert(save.id.number);
 
-  // The thread owns all that it uses, because a disk that hangs must not keep the launcher alive.
   std::promise<void> done;
   const std::shared_future<void> before = std::exchange(series.last_save, done.get_future());
-  auto write = [this, save, request, memory, before, done = std::move(done), mailbox = mailbox_,
-                is_home = series.is_home, server = series.server, home = series.home,
+  auto write = [request, memory, before, done = std::move(done), is_home = series.is_home,
+                server = series.server, home = series.home,
                 stop = saves_[save.ticket].get_token()]() mutable {
     if (before.valid()) before.wait();
-    const SaveResult result =
-        is_home ? save_at_home(request, server.get(), stop) : save_from_afar(request, home, stop);
-    const std::scoped_lock lock(mailbox->mutex);
-    if (mailbox->post) mailbox->post([this, save, result] { end_save(save, result); });
-    done.set_value();
+    done.set_value_at_thread_exit();
+    return is_home ? save_at_home(request, server.get(), stop)
+                   : save_from_afar(request, home, stop);
   };
   try {
-    std::thread(std::move(write)).detach();
+    background_.run(std::move(write), std::bind_front(&SnapshotStore::end_save, this, save));
   } catch (const std::system_error& error) {
     series.last_save = before;
     end_save(save, {false, strf("the checkpoint of step {} is not saved: cannot start a thread: {}",
@@ -240,7 +233,8 @@ void SnapshotStore::end_save(const SaveSnapshot& save, const SaveResult& result)
   SaveEnded ended{save.ticket, result.is_saved, result.warning};
   if (const auto found = series_.find(save.id.series); found != series_.end()) {
     Series& series = *found->second;
-    if (series.is_home) ended.folder = within_run(series.folder);
+    if (series.is_home) ended.folder = within_run(series.folder, attempt_.run_dir);
+    ended.is_home = series.is_home;
     if (result.is_saved && series.snapshots.contains(save.id.number))
       series.snapshots[save.id.number].is_saved = true;
     series.being_saved.extract(save.id.number);
@@ -276,14 +270,46 @@ void SnapshotStore::tidy(const std::string& id) {
   if (!series.is_closed || series.table.has_clients()) return;
   for (const int slot : series.table.take_free_slots()) series.slots.erase(slot);
   const std::int64_t committed = series.table.committed();
-  if (!series.table.has_pending() && series.being_saved.empty() &&
-      (committed == 0 || series.snapshots.at(committed).is_saved))
-    series_.erase(id);
+  if (series.table.has_pending() || !series.being_saved.empty() ||
+      (committed != 0 && !series.snapshots.at(committed).is_saved))
+    return;
+  const auto closed = series_.extract(id);
+  if (committed != 0 && callbacks_.on_closed) callbacks_.on_closed(closed.key());
 }
 
-std::string SnapshotStore::within_run(const fs::path& folder) const {
-  const fs::path relative = folder.lexically_relative(attempt_.run_dir.lexically_normal());
-  return relative.empty() || *relative.begin() == ".." ? "" : relative.native();
+std::vector<SnapshotId> SnapshotStore::list_committed() const {
+  std::vector<SnapshotId> ids;
+  ids.reserve(series_.size());
+  for (const auto& [id, series] : series_) ids.push_back({id, series->table.committed()});
+  std::erase_if(ids, [](const SnapshotId& id) { return id.number == 0; });
+  return ids;
+}
+
+std::optional<fs::path> SnapshotStore::home_folder(const std::string& series) const {
+  const auto found = series_.find(series);
+  if (found == series_.end() || !found->second->is_home) return std::nullopt;
+  return found->second->folder;
+}
+
+std::optional<SnapshotPart> SnapshotStore::hold(const SnapshotId& id) {
+  const auto found = series_.find(id.series);
+  if (found == series_.end() || found->second->table.committed() != id.number) return std::nullopt;
+  Series& series = *found->second;
+  const Series::Snapshot& snapshot = series.snapshots.at(id.number);
+  SnapshotPart part{id, snapshot.attempt, snapshot.info};
+  part.taken_at = snapshot.taken_at;
+  for (const auto& [rank, slot] : series.table.slots_of(id.number))
+    part.files[rank] = series.slots.at(slot);
+  series.table.hold(id.number);
+  lend_slots(series);
+  return part;
+}
+
+void SnapshotStore::let_go(const SnapshotId& id) {
+  const auto found = series_.find(id.series);
+  if (found == series_.end()) return;
+  found->second->table.let_go(id.number);
+  lend_slots(*found->second);
 }
 
 }  // namespace dtrain::runtime

@@ -4,7 +4,9 @@
 #include <future>
 #include <memory>
 
+#include "runtime/background.h"
 #include "runtime/checkpoint/save.h"
+#include "runtime/copy/shelf.h"
 #include "runtime/snapshot/messages.h"
 #include "runtime/snapshot/slot_table.h"
 
@@ -24,8 +26,11 @@ class SnapshotStore {
     std::function<void(int client, const Json&)> send;
     std::function<void(const SnapshotReady&)> on_ready;
     std::function<void(const SaveEnded&)> on_save_ended;
-    /// Has the store's own thread run the function. Other threads call it, until the store is gone.
-    std::function<void(std::function<void()>)> post;
+    Background::Post post;
+    /// Returns what else to tell the rank that opens a folder, if anything.
+    std::function<std::string(const std::string& key, const fs::path& folder, bool is_home)>
+        on_open;
+    std::function<void(const std::string& series)> on_closed;
   };
 
   explicit SnapshotStore(Callbacks callbacks);
@@ -55,10 +60,19 @@ class SnapshotStore {
   /// Frees a committed snapshot that no restart will ask for.
   void release(const SnapshotId& id);
 
+  void abandon_saves();
+  void guard_saves_with(std::shared_ptr<const Fence> fence) { fence_ = std::move(fence); }
+
+  std::vector<SnapshotId> list_committed() const;
+  /// Nothing unless this node is the home of the series.
+  std::optional<fs::path> home_folder(const std::string& series) const;
+  /// Keeps ranks from reusing this node's part of a committed snapshot, until `let_go`.
+  std::optional<SnapshotPart> hold(const SnapshotId& id);
+  void let_go(const SnapshotId& id);
+
  private:
   struct Series;
   struct Client;
-  struct Mailbox;
 
   void open(int client, const Json& request);
   Series& find_series(const Json& request);
@@ -67,14 +81,14 @@ class SnapshotStore {
   void end_save(const SaveSnapshot& save, const SaveResult& result);
   void lend_slots(Series& series);
   void tidy(const std::string& id);
-  std::string within_run(const fs::path& folder) const;
 
   Callbacks callbacks_;
   Attempt attempt_;
   std::map<std::string, std::unique_ptr<Series>> series_;
   std::map<int, std::unique_ptr<Client>> clients_;
   std::map<std::int64_t, std::stop_source> saves_;  // by ticket
-  std::shared_ptr<Mailbox> mailbox_;
+  std::shared_ptr<const Fence> fence_ = std::make_shared<Fence>();
+  Background background_;
 };
 
 }  // namespace dtrain::runtime

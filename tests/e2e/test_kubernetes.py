@@ -151,9 +151,20 @@ def publish(cluster, pods):
         cluster.sandbox.publish(host, f"{host}.{pod['spec']['subdomain']}")
 
 
-def test_the_manifests_pods_train_together(cluster, pods, start_pod, tmp_path):
+def is_live(cluster, pod):
+    """Whether the pod passes its liveness probe, which comes from outside it."""
+    probe = pod["spec"]["containers"][0]["livenessProbe"]["httpGet"]
+    address = cluster.sandbox.address[pod["spec"]["hostname"]]
+    fetch = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1], timeout=60)"
+    url = f"http://{address}:{probe['port']}{probe['path']}"
+    return cluster.sandbox.run("control", sys.executable, "-c", fetch, url).returncode == 0
+
+
+def test_the_manifests_pods_wait_for_their_names_and_train(cluster, pods, start_pod, tmp_path):
+    coordinator, member = start_pod(pods[0]), start_pod(pods[1])
+    for job, pod in zip((coordinator, member), pods):
+        job.wait_for(lambda pod=pod: is_live(cluster, pod), "the liveness probe")
     publish(cluster, pods)
-    member, coordinator = start_pod(pods[1]), start_pod(pods[0])
     assert "accuracy" in coordinator.finish().stdout
     assert "warning" not in coordinator.stderr + member.finish().stderr
     events = read_json_lines(tmp_path / "runs" / "dtrain" / "events.jsonl")
@@ -161,7 +172,7 @@ def test_the_manifests_pods_train_together(cluster, pods, start_pod, tmp_path):
     assert (started[0][1], started[-1][1]) == tuple(PODS)
 
 
-@pytest.mark.parametrize("lost", [1])
+@pytest.mark.parametrize("lost", [0, 1])
 def test_a_pod_that_is_replaced_rejoins_the_job(cluster, pods, start_pod, tmp_path, lost):
     publish(cluster, pods)
     endless = ["--nproc-per-node=1", "train.epochs=100000"]

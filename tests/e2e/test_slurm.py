@@ -5,7 +5,9 @@ import re
 import shlex
 import shutil
 import sys
+import time
 
+import psutil
 import pytest
 import yaml
 from harness import DTRAIN, PROGRAMS, ROOT, SMOKE, read_json_lines, wait_until
@@ -64,6 +66,10 @@ class Batch:
 
     def events(self, name):
         return [e for e in read_json_lines(self.run_dir / "events.jsonl") if e["event"] == name]
+
+    def is_frozen(self):
+        ours = [one for one in self._submission.processes() if one.name().startswith("dtrain")]
+        return {one.status() for one in ours} == {psutil.STATUS_STOPPED}
 
     def wait_for(self, condition, what):
         def met_or_ended():
@@ -246,4 +252,20 @@ def test_a_job_that_the_user_ends_saves_and_is_not_requeued(sbatch, slurm, comma
         slurm.run(DTRAIN, "stop", job.run_dir, host="n1")
     job.finish(state)
     assert job.requeues == 0
+    assert "next attempt" not in job.output
     assert f"stopped after step {job.events('checkpoint_saved')[-1]['step']}," in job.output
+
+
+def test_a_suspended_job_goes_on_without_a_restart(sbatch, slurm):
+    flags = ["--nproc-per-node=1", "--heartbeat-timeout=2"]
+    job = sbatch([], *flags, SMOKE, "train.epochs=100000")
+    job.wait_until_training()
+    slurm.run("scontrol", "suspend", job.id)
+    # SLURM sends SIGTSTP, and SIGSTOP two seconds later.
+    wait_until(job.is_frozen, "every process to stop")
+    time.sleep(3)  # The gap itself is the fault, and must outlast the heartbeat timeout.
+    epochs = job.output.count("accuracy")
+    slurm.run("scontrol", "resume", job.id)
+    job.wait_for(lambda: job.output.count("accuracy") > epochs + 3, "more epochs")
+    assert [event["attempt"] for event in job.events("worker_started")] == [0, 0]
+    assert job.events("attempt_failed") == []

@@ -53,7 +53,10 @@ class AgentStory final : public scenario::Story {
         {"exited", [&] { core_.on_report(keeper::Exited{attempt, rank}); }},
         {"paused", [&] { core_.on_report(keeper::Paused{attempt, rank}); }},
         {"template-gone",
-         [&] { core_.on_report(keeper::TemplateGone{attempt, "", event.integer("worked") == 1}); }},
+         [&] {
+           core_.on_report(keeper::TemplateGone{attempt, "ended", event.integer("worked") == 1});
+         }},
+        {"stand-by", [&] { core_.on_command(StandBy{}); }},
         {"quiet", [&] { core_.on_report(keeper::Quiet{attempt}); }},
         {"asked", [&] { core_.on_asked(event.integer("probes") > 0, now); }},
         {"measured", [&] {
@@ -76,6 +79,10 @@ class AgentStory final : public scenario::Story {
             },
             [](const keeper::Request& one) { return "keeper: " + describe_request(one); },
             [](const SnapshotCommand&) { return Text("pass on to the snapshots"); },
+            [](const runtime::CopyCommand&) { return Text("pass on to the copies"); },
+            [](const WarmUp& one) {
+              return Text(one.with_template ? "warm up a template" : "warm up");
+            },
             [](const OrderStop& one) {
               return Text(one.order == StopOrder::kAtOnce ? "order: at once" : "order: save first");
             },

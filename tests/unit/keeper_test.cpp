@@ -42,7 +42,9 @@ class KeeperStory final : public scenario::Story {
         {"lease",
          [&] {
            const Time end = now + from_seconds(event.number("seconds", 0));
-           core_.on_request(Deadline{end.time_since_epoch().count()}, now);
+           core_.on_request(Deadline{end.time_since_epoch().count(), event.integer("first"),
+                                     from_seconds(8).count()},
+                            now);
          }},
         {"agent-gone", [&] { core_.on_agent_gone(now); }},
         {"spawned", [&] { core_.on_spawned(rank, pid); }},
@@ -52,6 +54,7 @@ class KeeperStory final : public scenario::Story {
         {"refused", [&] { core_.on_template_gone(""); }},
         {"exit", [&] { core_.on_child_status(pid, W_EXITCODE(1, 0)); }},
         {"pause", [&] { core_.on_child_status(pid, W_STOPCODE(SIGSTOP)); }},
+        {"resume", [&] { core_.on_child_status(pid, __W_CONTINUED); }},
         {"taken", [&] { core_.on_signal_taken(pid, event.signal()); }},
         {"reaped", [&] { core_.on_reaped(event.integer("children") > 0); }}};
     verbs.at(event.verb)();
@@ -63,29 +66,31 @@ class KeeperStory final : public scenario::Story {
   std::vector<std::string> take_actions() override {
     return scenario::describe_each(
         core_.take_actions(),
-        Overloaded{[](const Report& report) { return "report: " + describe_report(report); },
-                   [](const LoadTemplate&) { return std::string("load the template"); },
-                   [](const DropTemplate&) { return std::string("drop the template"); },
-                   [](const Spawn& one) { return strf("spawn rank {}", one.local_rank); },
-                   [](const SpawnStandby& one) {
-                     return strf("spawn a standby for rank {}", one.local_rank);
-                   },
-                   [](const KillChild& one) { return strf("kill {}", one.pid); },
-                   [](const Fork& one) { return strf("fork rank {}", one.local_rank); },
-                   [](const SendSignal& one) {
-                     return strf("send {} to {}", signal_name(one.signal), one.pid);
-                   },
-                   [](const OfferSignal& one) {
-                     return strf("offer {} to {}", signal_name(one.signal), one.pid);
-                   },
-                   [](const StopGroup& one) {
-                     return strf("stop group {} with {}", one.leader, signal_name(one.signal));
-                   },
-                   [](const Sweep& one) {
-                     return strf("sweep, sparing {}", count_of(std::ssize(one.spared), "group"));
-                   },
-                   [](const KillChildren&) { return std::string("kill the children"); },
-                   [](const Exit&) { return std::string("exit"); }});
+        Overloaded{
+            [](const Report& report) { return "report: " + describe_report(report); },
+            [](const LoadTemplate&) { return std::string("load the template"); },
+            [](const DropTemplate&) { return std::string("drop the template"); },
+            [](const Spawn& one) { return strf("spawn rank {}", one.local_rank); },
+            [](const SpawnStandby& one) {
+              return strf("spawn a standby for rank {}", one.local_rank);
+            },
+            [](const KillChild& one) { return strf("kill {}", one.pid); },
+            [](const Fork& one) { return strf("fork rank {}", one.local_rank); },
+            [](const SendSignal& one) {
+              return strf("send {} to {}", signal_name(one.signal), one.pid);
+            },
+            [](const OfferSignal& one) {
+              return strf("offer {} to {}", signal_name(one.signal), one.pid);
+            },
+            [](const StopGroup& one) {
+              return strf("stop group {} with {}", one.leader, signal_name(one.signal));
+            },
+            [](const Sweep& one) {
+              return strf("sweep, sparing {}", count_of(std::ssize(one.spared), "group"));
+            },
+            [](const KillChildren&) { return std::string("kill the children"); },
+            [](const SignalAll& one) { return strf("send {} to all", signal_name(one.signal)); },
+            [](const Exit&) { return std::string("exit"); }});
   }
 
   Core core_;

@@ -19,14 +19,26 @@ class MemberStory final : public scenario::Story {
            core_ = Core(
                {{.came_through_ssh = event.integer("ssh") == 1}, "", std::chrono::seconds(10)});
          }},
-        {"connected", [&] { core_.on_connected(now); }},
-        {"welcome", [&] { receive(protocol::Welcome{.heartbeat_timeout = 10}); }},
+        {"connected", [&] { core_.on_connected("", now); }},
+        {"welcome",
+         [&] {
+           receive(protocol::Welcome{
+               .job = {.state = {.takeover = event.integer("restart_left") == 1
+                                                 ? JobState::Takeover::kCostsRestart
+                                                 : JobState::Takeover::kNone}},
+               .heartbeat_timeout = 10});
+         }},
         {"refusal", [&] { receive(protocol::Refusal{}); }},
-        {"pong", [&] { receive(protocol::Pong{from_seconds(event.number("sent", 0)).count()}); }},
+        {"pong",
+         [&] {
+           receive(protocol::Pong{from_seconds(event.number("sent", 0)).count(),
+                                  from_seconds(event.number("term", 8)).count(),
+                                  event.integer("first")});
+         }},
         {"command", [&] { receive(NodeCommand(StartRanks{})); }},
         {"notice", [&] { receive(protocol::Notice{}); }},
         {"farewell", [&] { receive(protocol::Farewell{stopped}); }},
-        {"closed", [&] { core_.on_closed("", event.integer("final") == 1); }},
+        {"closed", [&] { core_.on_closed("", event.integer("final") == 1, now); }},
         {"report", [&] { core_.on_report(NodeQuiet{}); }},
         {"broken", [&] { core_.on_broken("", 1, now); }},
         {"interrupt", [&] { core_.on_interrupt(event.signal(), now); }},
@@ -54,6 +66,11 @@ class MemberStory final : public scenario::Story {
                    },
                    [](const ReleaseOutput&) { return Text("release the output"); },
                    [](const Say&) { return Text("tell the user"); },
+                   [](const Orphaned& one) {
+                     const bool saw_it = one.handover && one.handover->succession.saw_it_end;
+                     return strf("look for the next coordinator{}",
+                                 saw_it ? ", having seen this one end" : "");
+                   },
                    [](const End& one) {
                      return strf("end {} exit={}", name_of(one.verdict.status),
                                  one.verdict.exit_code);

@@ -18,15 +18,46 @@ std::string describe_snapshot_command(const SnapshotCommand& command) {
       command);
 }
 
+std::string describe_copy_command(const runtime::CopyCommand& command) {
+  using namespace runtime;
+  return std::visit(
+      Overloaded{
+          [](const ListHoldings& one) { return strf("list holdings as ticket {}", one.ticket); },
+          [](const CopySnapshot& one) {
+            return strf("copy {} to node {} as ticket {}", one.id.number, one.to.host, one.ticket);
+          },
+          [](const CopyCheckpoint& one) {
+            return strf("fetch checkpoint {} from node {} as ticket {}", one.checkpoint.step,
+                        one.from.host, one.ticket);
+          },
+          [](const SaveFromCopies& one) {
+            return strf("save {} from copies as ticket {}", one.snapshot.step, one.ticket);
+          },
+          [](const DropOlderCopies& one) { return strf("drop those before {}", one.id.number); },
+          [](const DropCopy& one) { return strf("drop {}", one.id.number); }},
+      command);
+}
+
+std::string describe_recoveries(const std::vector<runtime::Recovery>& recoveries) {
+  std::string text;
+  for (const auto& [folder, snapshot, checkpoint] : recoveries) {
+    if (!snapshot) continue;
+    text += strf(", from step {} on", snapshot->step);
+    for (const auto& source : snapshot->sources) text += strf(" node {}", source.node.host);
+  }
+  return text;
+}
+
 std::string describe_command(const NodeCommand& command) {
   return std::visit(
       Overloaded{[](const StartRanks& start) {
-                   return strf("start attempt {} from rank {} of {}{}", start.placement.attempt,
+                   return strf("start attempt {} from rank {} of {}{}{}", start.placement.attempt,
                                start.placement.first_rank, start.placement.world_size,
                                start.known_checkpoints.empty()
                                    ? ""
                                    : strf(", knowing of step {}",
-                                          start.known_checkpoints.begin()->second.step));
+                                          start.known_checkpoints.begin()->second.step),
+                               describe_recoveries(start.recoveries));
                  },
                  [](const SignalRanks& order) { return "pass on " + signal_name(order.signal); },
                  [](const InspectRanks& order) {
@@ -37,6 +68,8 @@ std::string describe_command(const NodeCommand& command) {
                  [](const ProfileRanks&) { return std::string("profile"); },
                  [](const StopRanks& stop) { return "stop with " + signal_name(stop.signal); },
                  [](const KillRanks&) { return std::string("kill"); },
+                 [](const StandBy&) { return std::string("stand by"); },
+                 [](const runtime::CopyCommand& order) { return describe_copy_command(order); },
                  [](const SnapshotCommand& order) { return describe_snapshot_command(order); }},
       command);
 }
@@ -46,6 +79,7 @@ std::string describe_verdict(const Verdict& verdict) {
                           verdict.exit_code, verdict.restarts);
   if (const auto& failure = verdict.failure)
     text += strf(" cause={} kind={}", failure->rank.value_or(-1), name_of(failure->kind));
+  if (!verdict.left_out.empty()) text += " without " + join(verdict.left_out, ", ");
   return text;
 }
 
@@ -60,6 +94,15 @@ class SupervisorStory final : public scenario::Story {
     } else if (event.verb == "join") {
       if (supervisor_->on_join({event.integer("node"), "host", event.integer("ranks")}, now))
         has_refused_ = true;
+    } else if (event.verb == "return") {
+      const Succession account{
+          {JobState::Takeover::kCostsRestart, true, true, event.integer("next"),
+           event.integer("restarts"), event.integer("of")},
+          "",
+          "",
+          0,
+          event.integer("saw_end") == 1};
+      supervisor_->on_join({event.integer("node"), "host", 1}, now, &account);
     } else if (event.verb == "leave") {
       supervisor_->on_node_interrupted(event.integer("node"), event.signal(), now);
     } else if (event.verb == "lost") {
@@ -80,6 +123,7 @@ class SupervisorStory final : public scenario::Story {
     }
     if (event.integer("every") > 0)
       options.hangs.interval = std::chrono::seconds(event.integer("every"));
+    options.keeps_copies = event.integer("copies") == 1;
     const int nodes = event.integer("nodes", 1);
     options.membership = {.min_nodes = event.integer("min", nodes),
                           .max_nodes = event.integer("max", nodes),
@@ -102,7 +146,25 @@ class SupervisorStory final : public scenario::Story {
     }
     if (event.verb == "saved" || event.verb == "unsaved") {
       return SnapshotReport(runtime::SaveEnded{event.integer("ticket"), event.verb == "saved",
-                                               event.text("warning"), event.text("folder")});
+                                               event.text("warning"), event.text("folder"),
+                                               !event.text("folder").empty()});
+    }
+    if (event.verb == "copied")
+      return runtime::CopyReport(runtime::CopyEnded{event.integer("ticket"), event.text("problem"),
+                                                    event.number("rest", 0)});
+    if (event.verb == "holds") {
+      runtime::Holdings holdings{event.integer("ticket"), {event.text("node"), 1}};
+      // Each part is a step and a rank, as in 5:0. Node n runs rank n.
+      for (const std::string& part : split(event.text("parts"), ',')) {
+        const int step = std::stoi(part);
+        holdings.parts.push_back({{"series", step},
+                                  0,
+                                  step,
+                                  2,
+                                  {std::stoi(split(part, ':').at(1))},
+                                  part.ends_with(event.text("node"))});
+      }
+      return runtime::CopyReport(holdings);
     }
     if (event.verb == "paused") return RankPaused{attempt, event.integer("rank"), event.signal()};
     if (event.verb == "progress" || event.verb == "stacks") {

@@ -83,7 +83,10 @@ struct LaunchOptions {
   bool learns_hang_timeout = false;  ///< `hang_timeout`, if set, is then the least that it may be.
   ProgressSource progress_from = ProgressSource::kAuto;
 
+  bool no_copies = false;
+
   bool has_fixed_hang_timeout() const { return hang_timeout && !learns_hang_timeout; }
+  bool uses_etcd() const { return rdzv_backend.starts_with("etcd"); }
   bool has_hosts() const { return !hostfile.empty() || !hosts.empty(); }
 };
 

@@ -161,6 +161,8 @@ void add_failure_options(Table& table, LaunchOptions& o) {
             "The longest pause before a restart, once attempts keep dying young.");
   table.add("no_standby", "", boolean(o.no_standby),
             "Keep no second Python per rank, with its imports done, for the next restart.");
+  table.add("no_copies", "", boolean(o.no_copies),
+            "Keep no copy of each node's snapshots and checkpoints on another node.");
   table.add("hang_timeout", "SECONDS|auto", hang_timeout(o),
             "Fail the attempt when no rank makes progress for this long; auto learns how long from "
             "the job's own pauses, and auto:SECONDS sets the least that it may learn.");
@@ -228,14 +230,17 @@ void add_node_options(Table& table, LaunchOptions& o) {
             "The coordinator's address; by default 127.0.0.1.");
   table.add("master_port", "PORT", integer(o.master_port, {.max = 65535}),
             "Its port; by default 29500, or a free one where no other launcher needs it.");
-  table.add("rdzv_backend", "static|c10d",
-            limited_to(o.rdzv_backend, {"static", "c10d"}, "dtrain hosts its own store"),
-            "With c10d, node ranks are dealt out and an endpoint's port defaults to 29400.");
-  table.add("rdzv_endpoint", "HOST[:PORT]", parsed_by(o.rdzv_endpoint, parse_endpoint),
-            "In place of --master-addr and --master-port.");
+  table.add("rdzv_backend", "static|c10d|etcd",
+            limited_to(o.rdzv_backend, {"static", "c10d", "etcd", "etcd-v2"},
+                       "dtrain loads no Python plug-ins"),
+            "With c10d, node ranks are dealt out and an endpoint's port defaults to 29400; with "
+            "etcd, the nodes also elect their coordinator.");
+  table.add("rdzv_endpoint", "HOST[:PORT]", parsed_by(o.rdzv_endpoint, parse_endpoints),
+            "In place of --master-addr and --master-port; or etcd's addresses, with commas.");
   table.add("rdzv_id", "ID", text(o.rdzv_id), "Names the job; nodes with another id are refused.");
   table.add("rdzv_conf", "KEY=VALUE,...", parsed_by(o.rdzv_conf, parse_rendezvous_tuning),
-            "join_timeout, last_call_timeout and is_host.");
+            "join_timeout, last_call_timeout and is_host; for etcd also ttl, etcd_prefix, "
+            "protocol, ca_cert, ssl_cert and ssl_cert_key.");
   table.add("local_addr", "ADDRESS", text(o.local_addr),
             "This node's own address, where the route would choose another.");
   table.add("secret_file", "FILE", path(o.secret_file),

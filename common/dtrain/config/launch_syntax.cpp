@@ -48,6 +48,12 @@ Endpoint parse_endpoint(const std::string& text) {
   return endpoint;
 }
 
+std::vector<Endpoint> parse_endpoints(const std::string& text) {
+  std::vector<Endpoint> endpoints;
+  std::ranges::transform(split(text, ','), std::back_inserter(endpoints), parse_endpoint);
+  return endpoints;
+}
+
 int StreamChoice::of(int local_rank) const {
   const auto found = by_local_rank.find(local_rank);
   return found == by_local_rank.end() ? for_all : found->second;
@@ -95,7 +101,14 @@ RendezvousTuning parse_rendezvous_tuning(const std::string& text) {
       {"keep_alive_interval", &interval},
       {"keep_alive_max_attempt", &misses},
       {"read_timeout", &unneeded},
-      {"close_timeout", &unneeded}};
+      {"close_timeout", &unneeded},
+      {"ttl", &tuning.etcd.ttl}};
+  // torchrun's two back ends for etcd name the files differently.
+  const std::map<std::string, std::string*> words{
+      {"etcd_prefix", &tuning.etcd.prefix},        {"protocol", &tuning.etcd.protocol},
+      {"ca_cert", &tuning.etcd.ca_cert},           {"cacert", &tuning.etcd.ca_cert},
+      {"ssl_cert", &tuning.etcd.ssl_cert},         {"cert", &tuning.etcd.ssl_cert},
+      {"ssl_cert_key", &tuning.etcd.ssl_cert_key}, {"key", &tuning.etcd.ssl_cert_key}};
   for (const std::string& entry : split(text, ',')) {
     const std::size_t equals = entry.find('=');
     if (equals == std::string::npos) reject("a list of key=value", text);
@@ -105,13 +118,18 @@ RendezvousTuning parse_rendezvous_tuning(const std::string& text) {
       const double seconds = parse_number(value).value_or(-1);
       if (seconds < 0 || seconds > 1e7) reject(strf("{}=NUMBER", key), entry);
       *number->second = seconds;
+    } else if (const auto word = words.find(key); word != words.end()) {
+      *word->second = key == "protocol" ? to_lower(value) : value;
+      if (key == "protocol" && *word->second != "http" && *word->second != "https")
+        reject("protocol=http or protocol=https", entry);
     } else if (key == "is_host") {
       tuning.is_host = parse_boolean(value);
       if (!tuning.is_host) reject("is_host=true or is_host=false", entry);
     } else if (key != "store_type" || value != "tcp") {
       throw InputError(
           strf("has {}, which dtrain cannot honour; it knows join_timeout, last_call_timeout, "
-               "heartbeat_timeout and is_host",
+               "heartbeat_timeout and is_host, and for etcd ttl, etcd_prefix, protocol, ca_cert, "
+               "ssl_cert and ssl_cert_key",
                in_quotes(entry)));
     }
   }

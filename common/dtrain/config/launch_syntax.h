@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 // The small languages inside launch options. Each parser throws InputError with a message that
 // follows the option's name, so it serves to check a value as well as to read it.
@@ -24,6 +25,8 @@ struct Endpoint {
 
 /// `host`, `host:port` or `[v6]:port`.
 Endpoint parse_endpoint(const std::string& text);
+/// One or more of those, with commas.
+std::vector<Endpoint> parse_endpoints(const std::string& text);
 
 /// Which streams of which ranks --redirects or --tee applies to.
 struct StreamChoice {
@@ -43,12 +46,25 @@ StreamChoice parse_stream_choice(const std::string& text);
 /// A signal that can be handled.
 int parse_signal(const std::string& text);
 
+/// How etcd is reached. The last three are files.
+struct EtcdTuning {
+  std::optional<double> ttl;
+  std::string prefix;
+  std::string protocol;
+  std::string ca_cert;
+  std::string ssl_cert;
+  std::string ssl_cert_key;
+
+  bool operator==(const EtcdTuning&) const = default;
+};
+
 /// What --rdzv-conf can set.
 struct RendezvousTuning {
   std::optional<double> join_timeout;
   std::optional<double> last_call_timeout;
   std::optional<double> heartbeat_timeout;
   std::optional<bool> is_host;
+  EtcdTuning etcd;
 };
 
 /// `key=value,...` with torchrun's keys.

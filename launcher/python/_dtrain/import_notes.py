@@ -123,6 +123,7 @@ class Observer:
         self._runs_own_code = False
         self._is_noting = False
         self._has_met_obstacle = False
+        self._tells_names = True
         for note in repeated or [{"files": self._files}]:
             self._send(note)
 
@@ -183,7 +184,11 @@ class Observer:
         return self._send({**note, "files": self._files})
 
     def _send(self, note: Note) -> None:
-        self._tell("imported", note=marshal.dumps(note).hex())
+        # A spare on another node is told only names, so those end where more would be needed.
+        if note.get("variables") or not note.get("name", "").isascii():
+            self._tells_names = False
+        name = {"module": note["name"]} if self._tells_names and "name" in note else {}
+        self._tell("imported", note=marshal.dumps(note).hex(), **name)
         if note["files"] is self._files:
             self._files = {}
 

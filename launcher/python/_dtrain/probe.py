@@ -51,7 +51,10 @@ def start() -> None:
     if standby_socket is not None:
         from _dtrain import standby
 
-        repeated = standby.await_turn(int(standby_socket))
+        repeated, changes = standby.await_turn(int(standby_socket))
+        path = os.environ.pop("DTRAIN_STACKS_FILE", path)
+        log_folder = os.path.dirname(path)
+        launch_variables.update({name: value for name, value in changes.items() if value})
     with harmless:
         stacks_file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         # This handler is in C, so it answers even while some thread holds the interpreter.

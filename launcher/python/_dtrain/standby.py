@@ -1,12 +1,15 @@
 """The next attempt's process: it repeats the running rank's imports, and waits for its turn.
 
-The agent sends it batches of notes as wire frames, and at last an empty frame. It answers each
-batch with its pid and, if it is of no use, the reason.
+The agent sends it batches of notes as wire frames. It answers each batch with its pid and, if it is
+of no use, the reason. A spare has no rank to take notes from, and gets `=` and a module's name in
+place of each. The last frame is `!`, a sign for what becomes of standard input, and the variables
+that differ from those that were foreseen, in hexadecimal.
 """
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import gc
 import importlib
 import importlib.machinery
@@ -17,7 +20,7 @@ import sys
 from _dtrain import TYPE_CHECKING, harmless, import_notes, user_signals
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterator, Sequence
     from typing import NoReturn
 
     from _dtrain.import_notes import Note
@@ -46,10 +49,33 @@ def _set_variables(values: dict[str, str | None]) -> None:
             os.environ[name] = value
 
 
+@contextlib.contextmanager
+def _noting_reads(names: set[str]) -> Iterator[None]:
+    """Collects the names of the variables that are read through os.environ."""
+    kind = type(os.environ)
+    read = kind.__getitem__
+
+    def read_and_note(self: os._Environ[str], name: str) -> str:
+        names.add(os.fsdecode(name))
+        return read(self, name)
+
+    kind.__getitem__ = read_and_note  # type: ignore[assignment, method-assign]
+    try:
+        yield
+    finally:
+        kind.__getitem__ = read  # type: ignore[method-assign]
+
+
 class Standby:
     def __init__(self) -> None:
         self.notes: list[Note] = []
         self._own_variables: dict[str, str | None] = {}
+        self.variables_read: set[str] = set()
+
+    def follow_name(self, name: str) -> None:
+        note: Note = {"name": name, "path": sys.path[:], "variables": {}, "files": {}}
+        self.follow(note)
+        note["files"][note["file"]] = import_notes.stamp_of(note["file"])
 
     def follow(self, note: Note) -> None:
         self.notes.append(note)
@@ -63,14 +89,16 @@ class Standby:
         sys.meta_path.insert(guard_at, OwnCodeGuard)
         before = import_notes.Surroundings()
         try:
-            importlib.import_module(note["name"])
+            with _noting_reads(self.variables_read):
+                importlib.import_module(note["name"])
         except (Exception, SystemExit) as error:
             raise Unfit(f"importing {note['name']} failed with {error!r}") from None
         finally:
             sys.meta_path.remove(OwnCodeGuard)
         if disturbance := before.find_disturbance():
             raise Unfit(f"importing {note['name']} {disturbance}")
-        if import_notes.file_of(note["name"]) != note["file"]:
+        file = import_notes.file_of(note["name"])
+        if note.setdefault("file", file) != file:
             raise Unfit(f"{note['name']} is no longer {note['file']}")
         # A package may add to the path, at either end.
         added = [entry for entry in sys.path if entry not in note["path"]]
@@ -119,25 +147,49 @@ def _set_oom_score(score: str) -> str:
     return ""
 
 
-def _start_afresh() -> NoReturn:
+def _start_afresh(changes: dict[str, str | None]) -> NoReturn:
     with open("/proc/self/environ", "rb") as file:
-        variables = dict(entry.split(b"=", 1) for entry in file.read().split(b"\0")[:-1])
-    del variables[b"DTRAIN_STANDBY_FD"]
-    os.execve(sys.executable, import_notes.command_line(), variables)
+        variables = {**_variables_in(file.read()), **changes, "DTRAIN_STANDBY_FD": None}
+    kept = {name: value for name, value in variables.items() if value is not None}
+    os.execve(sys.executable, import_notes.command_line(), kept)
 
 
-def await_turn(agent: int) -> list[Note]:
-    """Returns the notes that it has followed. If they do not hold, Python starts over."""
+def _variables_in(entries: bytes) -> dict[str, str | None]:
+    parts = (entry.partition("=") for entry in os.fsdecode(entries).split("\0")[:-1])
+    return {name: value if equals else None for name, equals, value in parts}
+
+
+def _take_input(sign: str, launchers_input: int) -> None:
+    if sign != "=":
+        source = launchers_input if sign == "+" else os.open(os.devnull, os.O_RDONLY)
+        os.dup2(source, 0)
+        # The old object has made up its mind on whether it can seek.
+        sys.stdin = open(  # noqa: SIM115
+            0, encoding=sys.stdin.encoding, errors=sys.stdin.errors, closefd=False
+        )
+        sys.__stdin__ = sys.stdin  # type: ignore[misc, assignment]
+    os.close(launchers_input)
+
+
+def await_turn(agent: int) -> tuple[list[Note], dict[str, str | None]]:
+    """Returns the notes that it has followed, and the variables that have changed meanwhile.
+
+    If the notes do not hold, or an import has read such a variable, Python starts over.
+    """
+    os.set_inheritable(agent + 1, False)
     os.set_inheritable(agent, False)
     own_score = _set_oom_score("1000")  # if memory runs out, the kernel should choose this process
     atexit.register(gc.unfreeze)  # so that files which the program leaves open are flushed
     standby = Standby()
     problem = ""
     with user_signals.Withheld():
-        while batch := _receive(agent):
+        while not (batch := _receive(agent)).startswith("!"):
             try:
                 for note in batch.split() if not problem else []:
-                    standby.follow(marshal.loads(bytes.fromhex(note)))
+                    if note.startswith("="):
+                        standby.follow_name(note[1:])
+                    else:
+                        standby.follow(marshal.loads(bytes.fromhex(note)))
                 # Or each collection before the first step, as Accelerate makes, would take 0.2 s.
                 gc.collect()
                 gc.freeze()
@@ -146,7 +198,10 @@ def await_turn(agent: int) -> list[Note]:
             _reply(agent, problem)
     os.close(agent)
     _set_oom_score(own_score)
-    if problem or not standby.is_up_to_date():
-        _start_afresh()
+    _take_input(batch[1], agent + 1)
+    changes = _variables_in(bytes.fromhex(batch[2:]))
+    if problem or standby.variables_read & changes.keys() or not standby.is_up_to_date():
+        _start_afresh(changes)
     standby.put_variables_back()
-    return standby.notes
+    _set_variables(changes)
+    return standby.notes, changes

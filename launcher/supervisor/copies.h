@@ -1,0 +1,122 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "launcher/clock.h"
+#include "launcher/supervisor/actions.h"
+
+namespace dtrain::launch {
+
+/// The supervisor's account of the second copy of the state. It does no I/O.
+///
+/// In a round, each node sends its part of the committed snapshot to the next node. Only when all
+/// have done so may they let the snapshot of the round before go. So at every moment one snapshot
+/// is whole even without any one node. After a loss, it is the nodes that say what is left.
+class Copies {
+ public:
+  /// Appends to `actions`, in every later call. Unless `is_enabled`, it never does anything.
+  Copies(bool is_enabled, Actions& actions) : is_enabled_(is_enabled), actions_(actions) {}
+
+  /// Answers to an earlier coordinator may still be on their way.
+  void adopt(int next_attempt);
+
+  void on_join(const Node& node, bool is_spare);
+  void on_node_lost(NodeId node);
+  void on_report(NodeId node, const runtime::CopyReport& report, Time now);
+
+  void on_committed(const runtime::SnapshotId& id, std::int64_t step, std::set<NodeId> nodes);
+  void on_saved(NodeId home, const runtime::HeldCheckpoint& checkpoint);
+
+  /// Whether some folder's newest state is only in copies.
+  bool is_recovering() const { return has_lost_a_part_ || !recovering_.empty(); }
+  bool is_recovering(const std::string& folder) const { return recovering_.contains(folder); }
+  bool has_copy(const std::string& folder) const;
+
+  /// Asks the nodes what they hold, and returns whether all have answered, or had time to.
+  bool list_holdings(Time now, Duration patience);
+  /// What they hold may change before it is needed.
+  void stop_listing();
+  /// Returns what its ranks are to restore, if holdings were listed for it.
+  std::vector<runtime::Recovery> begin_attempt(int number, const std::vector<Node>& nodes,
+                                               bool is_first_of_job);
+  void end_attempt() { is_attempt_on_ = false; }
+
+  /// Follows `list_holdings`, and has each snapshot that is only in copies saved, once.
+  void save_from_copies(NodeId saver);
+  bool is_writing() const { return !writes_.empty(); }
+  void give_up();
+
+  void advance(Time now);
+  Time deadline() const;
+  std::optional<CopyStatus> status(Time now) const;
+
+ private:
+  struct Snapshot {
+    runtime::SnapshotId id;
+    std::int64_t step = 0;
+    std::set<NodeId> nodes;
+    Time committed_at = kNever;  // until the next `advance`
+  };
+
+  struct Round {
+    Snapshot snapshot;
+    std::int64_t ticket = 0;
+    std::set<NodeId> awaited;
+    std::set<NodeId> involved;
+  };
+
+  /// A checkpoint on its way to a node's disk.
+  struct Write {
+    NodeId node = 0;
+    std::optional<NodeId> home;  // none if it is made from copies
+    runtime::HeldCheckpoint checkpoint;
+  };
+
+  struct Folder {
+    std::optional<Snapshot> uncopied;
+    std::optional<Round> round;
+    std::optional<Snapshot> copied;
+    Time rests_until;
+    bool has_failed = false;
+    std::optional<Write> next_write;
+  };
+
+  struct Member {
+    std::string host;
+    std::optional<runtime::CopyEndpoint> endpoint;
+    std::int64_t listing = 0;  // the ticket that it was last asked with
+  };
+
+  void handle(NodeId node, const runtime::Holdings& holdings, Time now);
+  void handle(NodeId node, const runtime::CopyEnded& ended, Time now);
+  void end_write(const Write& write, const runtime::CopyEnded& ended);
+  std::optional<NodeId> holder_for(NodeId node) const;
+  Time deadline_of(const Folder& folder) const;
+  void begin_round(Folder& folder);
+  void drop_round(Folder& folder);
+  void begin_write(Folder& folder);
+  void ask(NodeId node);
+  void tell(NodeId node, const runtime::CopyCommand& command);
+  void warn(NodeId node, const std::string& what);
+
+  bool is_enabled_;
+  Actions& actions_;
+  int attempt_ = 0;
+  std::int64_t last_ticket_ = 0;
+  std::map<NodeId, Member> members_;
+  std::vector<NodeId> line_up_;
+  std::map<std::string, Folder> folders_;
+  std::map<std::int64_t, Write> writes_;  // by ticket
+
+  std::int64_t first_fresh_listing_ = 0;  // 0 unless holdings are being listed
+  Time listing_due_at_ = kNever;
+  std::map<NodeId, runtime::Holdings> holdings_;
+  std::set<std::string> recovering_;
+  bool is_attempt_on_ = false;
+  bool has_lost_a_part_ = false;
+  bool has_saved_from_copies_ = false;
+  bool has_warned_ = false;
+};
+
+}  // namespace dtrain::launch

@@ -1,0 +1,196 @@
+#include "runtime/copy/shelf.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+#include <set>
+
+#include "dtrain/run_directory.h"
+#include "runtime/checkpoint/folder.h"
+#include "runtime/digest.h"
+
+namespace dtrain::runtime {
+namespace {
+
+constexpr std::size_t kKeyDigits = 16;
+
+bool is_key(std::string_view text) {
+  return text.size() == kKeyDigits &&
+         text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+}  // namespace
+
+std::string within_run(const fs::path& folder, const fs::path& run_dir) {
+  const fs::path relative = folder.lexically_relative(run_dir.lexically_normal());
+  return relative.empty() || *relative.begin() == ".." ? "" : relative.native();
+}
+
+std::string key_of_folder(const fs::path& folder, const fs::path& run_dir) {
+  const std::string relative = within_run(folder, run_dir);
+  return digest_of(relative.empty() ? folder.native() : relative).substr(0, kKeyDigits);
+}
+
+fs::path metrics_beside(const fs::path& folder, const fs::path& run_dir) {
+  const bool is_of_a_fold = within_run(folder, run_dir).starts_with("fold-");
+  return RunDirectory(is_of_a_fold ? folder.parent_path() : run_dir).metrics();
+}
+
+void Shelf::move_to(const fs::path& run_dir) {
+  const fs::path usual = RunDirectory(run_dir).checkpoints().lexically_normal();
+  const std::scoped_lock lock(mutex_);
+  run_dir_ = run_dir;
+  folders_.try_emplace(key_of_folder(usual, run_dir), Folder{usual, /*is_trusted=*/true});
+}
+
+void Shelf::note_folder(const std::string& key, const fs::path& folder, bool is_home) {
+  const std::scoped_lock lock(mutex_);
+  Folder& known = folders_[key];
+  if (is_home) {
+    known = {folder, /*is_trusted=*/true, /*is_home=*/true};
+    metrics_.erase(key);
+  } else if (!known.is_trusted) {
+    known = {folder, !within_run(folder, run_dir_).empty()};
+  }
+}
+
+void Shelf::put(SnapshotPart part) {
+  if (find(part.id, part.files.begin()->first)) return;
+  const std::scoped_lock lock(mutex_);
+  parts_.push_back(std::move(part));
+}
+
+std::optional<SnapshotPart> Shelf::find(const SnapshotId& id, int rank) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = std::ranges::find_if(
+      parts_, [&](const SnapshotPart& part) { return part.id == id && part.files.contains(rank); });
+  return found == parts_.end() ? std::nullopt : std::optional(*found);
+}
+
+std::vector<SnapshotId> Shelf::remove_if(const std::function<bool(const SnapshotId&)>& matches) {
+  const std::scoped_lock lock(mutex_);
+  std::vector<SnapshotId> own;
+  std::map<int, std::shared_ptr<MemoryFile>> freed;
+  std::erase_if(parts_, [&](const SnapshotPart& part) {
+    if (!matches(part.id)) return false;
+    if (part.is_own) own.push_back(part.id);
+    if (!part.is_own) freed.insert(part.files.begin(), part.files.end());
+    return true;
+  });
+  if (!freed.empty()) used_memory_ = std::move(freed);
+  if (parts_.empty()) used_memory_.clear();
+  return own;
+}
+
+std::vector<HeldPart> Shelf::list_parts() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<HeldPart> listed;
+  for (const SnapshotPart& part : parts_) {
+    const std::chrono::duration<double> age = std::chrono::steady_clock::now() - part.taken_at;
+    listed.push_back({part.id,
+                      part.attempt,
+                      part.info.step,
+                      part.info.world_size,
+                      {},
+                      part.has_shared,
+                      age.count()});
+    for (const auto& file : part.files) listed.back().ranks.push_back(file.first);
+  }
+  return listed;
+}
+
+std::shared_ptr<MemoryFile> Shelf::take_memory(int rank) {
+  const std::scoped_lock lock(mutex_);
+  const auto used = used_memory_.extract(rank);
+  // Another owner is a thread that still serves the earlier content.
+  if (used && used.mapped().use_count() == 1) return used.mapped();
+  return std::make_shared<MemoryFile>("dtrain-copy", "");
+}
+
+fs::path Shelf::run_dir() const {
+  const std::scoped_lock lock(mutex_);
+  return run_dir_;
+}
+
+fs::path Shelf::copies_folder(const std::string& key) const {
+  if (!is_key(key)) throw std::invalid_argument("a peer has named a folder that is no key");
+  return RunDirectory(run_dir()).copies() / key;
+}
+
+std::optional<fs::path> Shelf::ranks_folder(const std::string& key) const {
+  const std::scoped_lock lock(mutex_);
+  return folders_.contains(key) ? std::optional(folders_.at(key).path) : std::nullopt;
+}
+
+fs::path Shelf::own_folder(const std::string& key) const { return folders_of(key).front(); }
+
+std::vector<fs::path> Shelf::folders_of(const std::string& key) const {
+  std::vector<fs::path> folders{copies_folder(key)};
+  const std::scoped_lock lock(mutex_);
+  if (folders_.contains(key) && folders_.at(key).is_trusted)
+    folders.insert(folders.begin(), folders_.at(key).path);
+  return folders;
+}
+
+std::vector<HeldCheckpoint> Shelf::list_checkpoints() const {
+  std::set<std::string> keys;
+  for (const fs::path& entry : read_directory(RunDirectory(run_dir()).copies())) {
+    if (is_key(entry.filename().native())) keys.insert(entry.filename());
+  }
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& folder : folders_) keys.insert(folder.first);
+  }
+  std::vector<HeldCheckpoint> listed;
+  for (const std::string& key : keys) {
+    for (const fs::path& folder : folders_of(key)) {
+      const auto entries = CheckpointFolder(folder).list();
+      if (!entries.empty()) listed.push_back({key, entries[0].step});
+    }
+  }
+  return listed;
+}
+
+std::optional<fs::path> Shelf::find_checkpoint(const HeldCheckpoint& checkpoint) const {
+  for (const fs::path& folder : folders_of(checkpoint.folder)) {
+    fs::path path = CheckpointFolder(folder).path_of(checkpoint.step);
+    if (is_present(path)) return path;
+  }
+  return std::nullopt;
+}
+
+std::uint64_t Shelf::count_metrics(const std::string& key, int attempt) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = metrics_.find(key);
+  return found != metrics_.end() && found->second.attempt == attempt ? found->second.text.size()
+                                                                     : 0;
+}
+
+void Shelf::put_metrics(const std::string& key, int attempt, std::uint64_t position,
+                        std::string_view bytes) {
+  const std::scoped_lock lock(mutex_);
+  Metrics& metrics = metrics_[key];
+  if (attempt < metrics.attempt || position > metrics.text.size()) return;
+  metrics.attempt = attempt;
+  metrics.text.replace(position, std::string::npos, bytes);
+}
+
+std::string Shelf::read_metrics(const std::string& key, std::uint64_t position) const {
+  fs::path file = RunDirectory(copies_folder(key)).metrics();
+  const auto from_position = [position](std::string_view text) {
+    return std::string(text.substr(std::min<std::size_t>(position, text.size())));
+  };
+  std::unique_lock lock(mutex_);
+  if (metrics_.contains(key)) return from_position(metrics_.at(key).text);
+  const Folder folder = folders_.contains(key) ? folders_.at(key) : Folder{};
+  lock.unlock();
+  if (folder.is_home || (folder.is_trusted && !is_present(file)))
+    file = metrics_beside(folder.path, run_dir());
+  if (!is_present(file)) return "";
+  // A rank may cut the file at any moment, which rules out mapping it.
+  std::string text(std::max(fs::file_size(file), position) - position, '\0');
+  text.resize(read_at(open_file(file, O_RDONLY).get(), position, text, file));
+  return text;
+}
+
+}  // namespace dtrain::runtime

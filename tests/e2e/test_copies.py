@@ -1,0 +1,154 @@
+"""State outlives its node. The nodes share no folder, and a lost one takes its disk with it."""
+
+import json
+import signal
+import socket
+
+import psutil
+import pytest
+from fleet import SECRET, Fleet, await_copy, last_attempt
+from harness import DTRAIN, PATIENCE, SMOKE, free_port
+from reference import largest_difference, weights
+from workloads import ONE_THREAD, WORKLOADS, assert_no_bit_changed
+
+pytestmark = pytest.mark.usefixtures("runs")
+# It saves no checkpoint by itself.
+UNSAVED = [
+    ONE_THREAD,
+    SMOKE,
+    "optimizer={zero: true, lr: 1e-4}",
+    "train={epochs: 1000000, log_every: 1}",
+    "eval.every_epochs=1000000",
+]
+
+
+def steps_of(job):
+    return [line["step"] for line in job.metrics("train")]
+
+
+@pytest.mark.parametrize("kind", ["worker", "fsdp"])
+def test_a_warm_spare_takes_a_lost_nodes_place(start, launch, tmp_path, kind):
+    fleet = Fleet(start, tmp_path, *WORKLOADS[kind].arguments)
+    coordinator, member, spare = fleet.add_in_turn(3)
+    await_copy(coordinator)
+    if kind != "worker":
+        coordinator.wait_for(lambda: coordinator.events("spare_ready"), "the spare's imports")
+    warm = {process.pid for process in spare.processes()}
+    fleet.lose(member)
+    await_copy(coordinator, attempt=1)
+    assert len(warm) == 3  # the launcher, the keeper, and the template or the standby
+    if kind != "worker":
+        assert coordinator.pid_of(1, attempt=1) in warm
+    assert "warning" not in coordinator.stderr.replace("Warning", "").replace("warnings", "")
+    assert_no_bit_changed(launch, WORKLOADS[kind], coordinator, ranks=2)
+    spare.finish(143)
+
+
+def test_a_job_that_shrinks_goes_on_from_the_copy(start, launch, tmp_path):
+    fleet = Fleet(start, tmp_path, *UNSAVED, nodes="1:2", ranks=2)
+    coordinator, member = fleet.add_in_turn(2)
+    await_copy(coordinator)
+    fleet.lose(member)
+    coordinator.wait_for_output("resuming after step")
+    (restored,) = coordinator.events("copy_restored")
+    assert f"going on from the copy of step {restored['step']}, which is " in coordinator.stderr
+    assert f"resuming after step {restored['step']}" in coordinator.stdout
+    assert 0 < restored["age_seconds"] < PATIENCE
+    coordinator.signal(signal.SIGTERM)
+    steps = steps_of(coordinator.finish(143))
+    assert steps == list(range(1, len(steps) + 1))
+    ending = [*UNSAVED, f"train.max_steps={len(steps) + 1}"]
+    ended = launch(1, "--resume", *ending, run_dir=coordinator.run_dir).finish()
+    assert largest_difference(weights(ended), weights(launch(1, *ending).finish())) < 1e-4
+
+
+def test_a_job_that_cannot_go_on_saves_the_copy(start, launch, tmp_path):
+    fleet = Fleet(start, tmp_path, *UNSAVED)
+    coordinator, member = fleet.add_in_turn(2)
+    await_copy(coordinator)
+    fleet.lose(member)
+    assert coordinator.finish(1).summary["root_cause"]["kind"] == "node_lost"
+    (saved,) = coordinator.events("checkpoint_saved")
+    ending = [*UNSAVED, f"train.max_steps={saved['step'] + 3}"]
+    ended = launch(2, "--resume", *ending, run_dir=coordinator.run_dir).finish()
+    assert f"resuming after step {saved['step']}" in ended.stdout
+    assert largest_difference(weights(ended), weights(launch(2, *ending).finish())) == 0
+
+
+def test_a_run_whose_first_disk_is_gone_resumes_from_the_copied_checkpoint(start, tmp_path):
+    fleet = Fleet(start, tmp_path, *UNSAVED)
+    coordinator, member = fleet.add_in_turn(2)
+    coordinator.wait_for(lambda: steps_of(coordinator), "a step")
+    coordinator.signal(signal.SIGTERM)
+    step = coordinator.finish(143).events("checkpoint_copied")[-1]["step"]
+    fleet.lose(coordinator)
+    member.finish(143)
+    first = fleet.add("--resume", disk=member.run_dir.parent)
+    first.wait_for_output("waiting")
+    fleet.add("--resume")
+    first.wait_for(lambda: len(steps_of(first)) > step, "more steps")
+    assert f"resuming after step {step}" in first.stdout
+    assert steps_of(first)[: step + 1] == list(range(1, step + 2))
+
+
+def test_nodes_that_share_a_folder_copy_no_checkpoint(launch, tmp_path):
+    place = ["--nnodes=2", f"--master-port={free_port()}"]
+    nodes = [
+        launch(1, *place, f"--node-rank={n}", SMOKE, run_dir=tmp_path / "shared", env=SECRET)
+        for n in (0, 1)
+    ]
+    for node in nodes:
+        node.finish()
+    assert nodes[0].events("checkpoint_copied")
+    assert not (tmp_path / "shared" / "copies").exists()
+
+
+def test_status_tells_the_copys_age_and_its_port_wants_the_secret(start, launch):
+    place = ["--nnodes=2", f"--master-port={free_port()}"]
+    coordinator, member = (
+        launch(1, *place, f"--node-rank={n}", *UNSAVED, env=SECRET) for n in (0, 1)
+    )
+    await_copy(coordinator)
+    copy = json.loads(start(DTRAIN, "status", "--json", coordinator.run_dir).finish().stdout)[
+        "copy"
+    ]
+    assert 0 < copy["step"] <= steps_of(coordinator)[-1]
+    assert copy["age_seconds"] >= 0
+    assert (
+        "copy on other nodes: step" in start(DTRAIN, "status", coordinator.run_dir).finish().stdout
+    )
+
+    connections = psutil.Process(member.process.pid).net_connections()
+    (address,) = [one.laddr for one in connections if one.status == "LISTEN"]
+    assert address.ip == "127.0.0.1"
+    with socket.create_connection(address, PATIENCE) as stranger:
+        stranger.sendall(b'{"nonce": "1"}\n{"proof": "a guess"}\n')
+        assert [list(json.loads(line)) for line in stranger.makefile()] == [["nonce"]]
+
+
+@pytest.mark.parametrize(("flags", "env"), [([], {}), (["--no-copies"], SECRET)])
+def test_there_are_no_copies_without_a_secret_or_if_unwanted(start, tmp_path, flags, env):
+    fleet = Fleet(start, tmp_path, *flags, SMOKE)
+    nodes = [fleet.add(env=env) for _ in range(2)]
+    for node in nodes:
+        assert node.finish().events("copy_ready") == []
+        assert not (node.run_dir / "copies").exists()
+
+
+def test_a_host_that_keeps_failing_is_left_out(start, tmp_path):
+    script = '[ -n "$BAD" ] && exit 3; [ $WORLD_SIZE = 1 ] || sleep 1000'
+    fleet = Fleet(
+        start, tmp_path, "--max-restarts=5", "--no-python", "sh", "-c", script, nodes="1:2"
+    )
+    coordinator = fleet.add("--rdzv-conf=last_call_timeout=100")
+    coordinator.wait_for(lambda: coordinator.events("node_joined"), "the coordinator")
+    named = ["unshare", "-ru", "sh", "-c", 'hostname lemon && exec "$@"', "-"]
+    bad = fleet.add("--env=BAD=1", prefix=named)
+    summary = coordinator.finish().summary
+    assert (summary["left_out"], summary["restarts"], last_attempt(coordinator)) == (
+        ["lemon"],
+        3,
+        3,
+    )
+    for node in (coordinator, bad.finish()):
+        assert "left out, for being the root cause again and again: lemon" in node.stderr
