@@ -42,7 +42,7 @@ add_test(NAME unit COMMAND unit-tests --gtest_brief=1)
 dtrain_executable(store-load ${PROJECT_SOURCE_DIR}/scripts/benchmarks/store_load.cpp)
 target_link_libraries(store-load PRIVATE dtrain_store)
 
-foreach(kind IN ITEMS slow failing)
+foreach(kind IN ITEMS slow failing stalling)
   add_library(${kind}-disk MODULE e2e/programs/${kind}_disk.cpp)
   dtrain_compile_options(${kind}-disk)
   target_link_libraries(${kind}-disk PRIVATE ${CMAKE_DL_LIBS})

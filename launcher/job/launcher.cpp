@@ -56,6 +56,34 @@ class Launcher {
         patience_(node_.frontend.io()) {}
 
   Verdict run(const AgentSpec* spec) {
+    spec != nullptr ? begin_as_member(spec)
+                    : await_name(Clock::now() + from_seconds(rendezvous().join_timeout));
+    return node_.frontend.run();
+  }
+
+ private:
+  // Kubernetes gives a pod its name some time after starting it. A launcher that is to listen on
+  // that name, or to tell from it whether it is the coordinator, cannot do without it.
+  void await_name(Time deadline) {
+    const std::string& name = rendezvous().host;
+    const bool needs_name = rendezvous().role == Rendezvous::Role::kEither
+                                ? !is_this_machine(name, node_.job.machine.host)
+                                : rendezvous().nodes.max == 1 && rendezvous().hosts.empty();
+    if (!needs_name || !resolve_host(name).empty()) return take_first_role();
+    const std::string patience = format_seconds(rendezvous().join_timeout);
+    if (Clock::now() >= deadline) {
+      throw InputError(
+          strf("the coordinator's name {} did not resolve within {}: no such host; check "
+               "--master-addr or --rdzv-endpoint",
+               in_quotes(name), patience));
+    }
+    if (std::exchange(problem_, "no such host").empty())
+      say(strf("waiting up to {} for the coordinator's name {} to resolve", patience,
+               in_quotes(name)));
+    retry_.set_in(250ms, [this, deadline] { await_name(deadline); });
+  }
+
+  void take_first_role() {
     const Rendezvous::Role role = rendezvous().role;
     const bool may_coordinate = role == Rendezvous::Role::kCoordinator ||
                                 (role == Rendezvous::Role::kEither &&
@@ -65,11 +93,9 @@ class Launcher {
     } catch (const store::AddressInUse&) {
       if (role == Rendezvous::Role::kCoordinator) throw;  // or else another launcher here was first
     }
-    if (!coordinator_) begin_as_member(spec);
-    return node_.frontend.run();
+    if (!coordinator_) begin_as_member(nullptr);
   }
 
- private:
   const Rendezvous& rendezvous() const { return node_.job.rendezvous(); }
   void say(const std::string& message) { node_.frontend.console().say(message); }
 

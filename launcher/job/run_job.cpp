@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "dtrain/error.h"
 #include "dtrain/text.h"
@@ -90,31 +89,6 @@ std::string describe_hosts(const Job& job) {
   return text;
 }
 
-// Kubernetes gives a pod its name some time after starting it. A launcher that is to listen on that
-// name, or to tell from it whether it is the coordinator, cannot do without it.
-void await_name(const Job& job) {
-  const Rendezvous& rendezvous = job.rendezvous();
-  const bool needs_name = rendezvous.role == Rendezvous::Role::kEither
-                              ? !is_this_machine(rendezvous.host, job.machine.host)
-                              : rendezvous.nodes.max == 1;
-  const Time deadline = Clock::now() + from_seconds(rendezvous.join_timeout);
-  for (bool is_first = true; needs_name && resolve_host(rendezvous.host).empty();
-       is_first = false) {
-    if (Clock::now() >= deadline) {
-      throw InputError(
-          strf("the coordinator's name {} did not resolve within {}: no such host; check "
-               "--master-addr or --rdzv-endpoint",
-               in_quotes(rendezvous.host), format_seconds(rendezvous.join_timeout)));
-    }
-    if (is_first) {
-      write_all(STDERR_FILENO,
-                strf("dtrain: waiting up to {} for the coordinator's name {} to resolve\n",
-                     format_seconds(rendezvous.join_timeout), in_quotes(rendezvous.host)));
-    }
-    std::this_thread::sleep_for(std::chrono::milliseconds(250));
-  }
-}
-
 }  // namespace
 
 Verdict run_job(Job job, const std::function<void()>& rank_main) {
@@ -122,7 +96,6 @@ Verdict run_job(Job job, const std::function<void()>& rank_main) {
     raise_descriptor_limit();
     return take_part(nullptr, std::move(job));
   }
-  await_name(job);
   const TerminalModeGuard terminal_mode;
   const KeeperProcess keeper(job.forks ? rank_main : nullptr);
   raise_descriptor_limit();

@@ -133,6 +133,9 @@ class Cluster:
         )
         run(*self.enter(name), NFT, "-f", "-", input=f"table inet cut {{\n{chains}}}\n")
 
+    def reconnect(self, name):
+        run(*self.enter(name), NFT, "delete", "table", "inet", "cut")
+
     def close(self):
         for server in self._servers.values():
             server.kill()

@@ -66,4 +66,4 @@ class Etcd:
 
     def notice(self, key):
         text = self._ask("get", "--print-value-only", key).stdout
-        return json.loads(text)
+        return json.loads(text or "{}")

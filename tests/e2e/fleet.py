@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import shutil
 import signal
+import time
 
 import psutil
 from harness import DTRAIN, free_port, read_json_lines
@@ -18,15 +19,15 @@ class Fleet:
         self._start = start
         self._folder = folder
         self._numbers = itertools.count()
-        self._name = f"job{free_port()}"
+        self.name = f"job{free_port()}"
         (folder / "runs").mkdir(exist_ok=True)
-        endpoint = etcd.endpoint if etcd else f"127.0.0.1:{self._name[3:]}"
+        endpoint = etcd.endpoint if etcd else f"127.0.0.1:{self.name[3:]}"
         self._flags = [
             f"--nnodes={nodes}",
             f"--nproc-per-node={ranks}",
             f"--rdzv-backend={'etcd' if etcd else 'c10d'}",
             f"--rdzv-endpoint={endpoint}",
-            f"--rdzv-id={self._name}",
+            f"--rdzv-id={self.name}",
             f"--rdzv-conf=last_call_timeout=1{tuning}",
             "--run-dir=runs/run",
         ]
@@ -35,7 +36,7 @@ class Fleet:
 
     def add(self, *flags, disk=None, prefix=(), env=SECRET):
         """Starts a node. Its `run_dir` is where its run directory is seen from outside."""
-        disk = disk or self._folder / f"{self._name}-disk{next(self._numbers)}"
+        disk = disk or self._folder / f"{self.name}-disk{next(self._numbers)}"
         disk.mkdir(exist_ok=True)
         own_disk = ["unshare", "-rm", "sh", "-c", 'mount --bind "$0" runs && exec "$@"', disk]
         command = [*prefix, *own_disk, DTRAIN, "launch", *self._flags, *flags, *self._arguments]
@@ -52,17 +53,25 @@ class Fleet:
         return self.nodes[-count:]
 
     def lose(self, node, keeps_disk=False):
-        """Everything on it ends at once, as in a power cut, but its connections close."""
-        signal_all([node], signal.SIGSTOP)
+        """Everything on it ends at once, and its connections close. Returns the time of that."""
+        processes = node.processes()
+        killed = time.time()
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            _signal(processes, number)
         node.clean_up()
         node.wait_until_nothing_is_left()
         self.nodes.remove(node)
         if not keeps_disk:
             shutil.rmtree(node.run_dir.parent)
+        return killed
 
 
 def signal_all(jobs, number):
-    for process in [process for job in jobs for process in job.processes()]:
+    _signal([process for job in jobs for process in job.processes()], number)
+
+
+def _signal(processes, number):
+    for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
 

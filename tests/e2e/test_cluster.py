@@ -1,12 +1,15 @@
 """Several hosts with their own networks, through a real ssh and sshd."""
 
 import contextlib
+import shutil
 import signal
 
 import pytest
-from cluster import Cluster, why_no_cluster
+from cluster import Cluster, run, why_no_cluster
+from fleet import await_copy
 from harness import DTRAIN, SMOKE, wait_until
 from safetensors.numpy import load_file
+from workloads import WORKLOADS
 
 pytestmark = pytest.mark.skipif(why_no_cluster() is not None, reason=str(why_no_cluster()))
 
@@ -111,3 +114,46 @@ def test_a_killed_launcher_leaves_nothing_on_any_host(cluster, launch_on):
     job.wait_for_output("up", 2)
     job.signal(signal.SIGKILL)
     wait_until_clean(cluster, *cluster.address)
+
+
+def test_a_node_on_a_second_address_reaches_the_store(cluster, launch_on):
+    run(*cluster.enter("n2"), "ip", "address", "add", "10.77.0.102/24", "dev", "net0")
+    place = ["--nnodes=2", f"--master-addr={cluster.address['n1']}"]
+    nodes = [
+        launch_on("n1", *place, "--node-rank=0", *FIFTEEN_STEPS, env=SECRET),
+        launch_on(
+            "n2", *place, "--node-rank=1", "--local-addr=10.77.0.102", *FIFTEEN_STEPS, env=SECRET
+        ),
+    ]
+    nodes[1].process.wait()
+    assert "2 ranks" in nodes[0].finish().stdout
+    nodes[1].finish()
+
+
+def test_a_spare_host_restores_what_rank_0s_host_took_with_it(cluster, launch_on, launch, tmp_path):
+    (tmp_path / "cluster-run").mkdir()
+    on_own_disk = tmp_path / "on-own-disk"
+    on_own_disk.write_text(
+        f"""#!/bin/sh
+        disk={tmp_path}/disk-$(hostname); mkdir -p $disk
+        exec unshare -m sh -c "mount --bind $disk {tmp_path}/cluster-run && exec {DTRAIN} agent"
+        """
+    )
+    on_own_disk.chmod(0o755)
+    workload = WORKLOADS["worker"]
+    flags = ["--hosts=n[1-3]", "--nnodes=2", f"--remote-dtrain={on_own_disk}"]
+    job = launch_on("head", *flags, *workload.arguments)
+    await_copy(job)
+    job.wait_for(lambda: len(job.events("node_joined")) == 3, "the spare")
+    cluster.kill_everything_on("n1")
+    shutil.rmtree(tmp_path / "disk-n1-unresolvable")
+    await_copy(job, attempt=1)
+    job.signal(signal.SIGTERM)
+    saved = job.finish(143).events("checkpoint_saved")[-1]
+    assert saved["host"] == "n3"
+    arguments = [*workload.arguments, *workload.ending_after(saved["step"] + 3)]
+    shutil.copytree(
+        tmp_path / "disk-n3-unresolvable", job.run_dir, symlinks=True, dirs_exist_ok=True
+    )
+    ended = launch(2, "--resume", *arguments, run_dir=job.run_dir).finish()
+    workload.assert_same(ended, launch(2, *arguments).finish(), 2)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from harness import DTRAIN, SMOKE, wait_until
 
@@ -12,6 +13,7 @@ FAKE_SSH = """#!/bin/sh
 echo "$@" >> ssh-calls
 case $1 in
   down) echo "ssh: connect to host down port 22: No route to host" >&2; exit 255 ;;
+  rebooting) [ -e off ] && exit 255 ;;
   bare) exec sh -c "/nowhere/dtrain agent" ;;
   silent) exec sleep 1000 ;;
   future) head -c8 >/dev/null; printf '\\143\\0\\0\\0\\0\\0\\0\\0' | sh -c "$2"; exit ;;
@@ -166,3 +168,40 @@ def test_localhost_needs_no_ssh_and_a_dry_run_asks_no_host(start):
     assert "2 ranks" in job.stdout
     plan = start(DTRAIN, "launch", "--dry-run", "--hosts=n[1-2].invalid:2", SMOKE).finish().stdout
     assert (plan.count("\nWORLD_SIZE=4"), plan.count("ssh -T")) == (4, 2)
+
+
+def kill_agent_of(job, rank, attempt=0):
+    keeper = psutil.Process(job.pid_of(rank, attempt)).parent()
+    keeper.parent().kill()
+
+
+def hosts_of(job, attempt):
+    job.pid_of(0, attempt), job.pid_of(1, attempt)
+    started = [event for event in job.events("worker_started") if event["attempt"] == attempt]
+    return [event["host"] for event in sorted(started, key=lambda event: event["rank"])]
+
+
+def test_a_spare_host_replaces_a_lost_one_which_is_dialled_again(on_hosts, tmp_path):
+    script = "until [ -e done ]; do sleep 0.05; done"
+    job = on_hosts("rebooting\nb\nspare\ndown\n", "--nnodes=2", *bash(script))
+    assert hosts_of(job, attempt=0) == ["rebooting", "b"]
+    job.wait_for(lambda: len(job.events("node_joined")) == 3, "the spare")
+    job.wait_for_output("down is not ready, and will be dialled again: ssh: connect")
+    (tmp_path / "off").touch()
+    kill_agent_of(job, rank=0)
+    assert hosts_of(job, attempt=1) == ["spare", "b"]
+    job.wait_for_output("rebooting is not ready")
+    (tmp_path / "off").unlink()
+    job.wait_for_output("rebooting has joined, and stands by as a spare")
+    kill_agent_of(job, rank=1, attempt=1)
+    assert hosts_of(job, attempt=2) == ["spare", "rebooting"]
+    (tmp_path / "done").touch()
+    assert job.finish().summary["restarts"] == 0
+
+
+def test_without_a_spare_a_restart_waits_for_the_host(on_hosts, tmp_path):
+    script = "[ $TORCHELASTIC_RESTART_COUNT = 1 ] || sleep 1000"
+    job = on_hosts("a\nb\n", "--max-restarts=1", *bash(script))
+    kill_agent_of(job, rank=1)
+    assert job.finish().summary["restarts"] == 1
+    assert hosts_of(job, attempt=1) == ["a", "b"]

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import socket
 import threading
+import urllib.request
 
 import pytest
 from harness import DTRAIN, PATIENCE, SMOKE, free_port, wait_until
@@ -223,3 +224,24 @@ def test_growing_and_shrinking_spend_no_restart(elastic, tmp_path):
     first.wait_for_output("4: 0 of 1")
     (tmp_path / "done").touch()
     assert first.finish().summary["restarts"] == 0
+
+
+def test_c10d_has_no_use_for_a_node_rank_and_so_takes_any(elastic):
+    nodes = [elastic("2", PLACE, "--node-rank=7") for _ in range(2)]
+    assert sorted(node.finish().stdout for node in nodes) == ["0: 0 of 2\n", "0: 1 of 2\n"]
+
+
+def test_one_node_waits_for_its_name_and_answers_health_checks(shell, runs, port, tmp_path):
+    hosts, switch = tmp_path / "etc-hosts", tmp_path / "etc-nsswitch.conf"
+    hosts.write_text("127.0.0.1 localhost\n")
+    switch.write_text("hosts: files\n")
+    mounts = f"mount --bind {hosts} /etc/hosts && mount --bind {switch} /etc/nsswitch.conf"
+    own_names = ["unshare", "-rm", "sh", "-c", mounts + ' && exec "$@"', "-"]
+    health = {"TORCHELASTIC_HEALTH_CHECK_PORT": str(port)}
+    job = shell(1, UNTIL_DONE, "--master-addr=pod-0.service", prefix=own_names, env=health)
+    job.wait_for_output("waiting up to 600 s for the coordinator's name 'pod-0.service'")
+    assert urllib.request.urlopen(f"http://127.0.0.1:{port}/", timeout=PATIENCE).status == 200
+    with hosts.open("a") as file:
+        file.write("127.0.0.2 pod-0.service\n")
+    (tmp_path / "done").touch()
+    assert job.finish().stdout == "0: 0 of 1\n"

@@ -1,6 +1,7 @@
 """The coordinator is lost with its disk, and is replaced at its address or by an election."""
 
 import signal
+import time
 
 import pytest
 from etcd import Etcd, make_certificates
@@ -120,6 +121,17 @@ def test_a_frozen_coordinator_is_voted_out_and_comes_back_as_a_member(start, tmp
     (tmp_path / "done").touch()
     assert member.finish().summary["restarts"] == 1
     assert "node_lost" not in event_names(coordinator.finish())
+
+
+def test_a_suspension_longer_than_the_lease_costs_no_restart(start, tmp_path):
+    fleet = Fleet(start, tmp_path, "--heartbeat-timeout=2", *UNTIL_DONE, etcd=Etcd(start))
+    coordinator, member = fleet.add_in_turn(2)
+    member.wait_for_output("0: 1 of 2")
+    signal_all(fleet.nodes, signal.SIGSTOP)
+    time.sleep(4)  # The gap is the fault.
+    (tmp_path / "done").touch()
+    signal_all(fleet.nodes, signal.SIGCONT)
+    assert (coordinator.finish().stdout, member.finish().stdout) == ("0: 0 of 2\n", "0: 1 of 2\n")
 
 
 def test_a_job_outlasts_the_loss_of_etcd_and_a_late_node_learns_of_its_end(start, tmp_path):
