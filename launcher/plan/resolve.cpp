@@ -75,13 +75,15 @@ int descriptors_per_rank(const Job& job) {
   constexpr int kStreamsAndLogs = 4;
   constexpr int kChannels = 2;
   constexpr int kSnapshots = 6;  // slots, and the files that they are saved to
-  constexpr int kStandby = 9;
+  constexpr int kCopies = 5;     // a third slot, and those of another node
+  constexpr int kStandby = 10;
   // A plain program needs the most as it starts, when its own ends of the streams are still here.
   if (job.kind != Job::Kind::kWorker && !job.runs_python) {
     const LaunchOptions usual;
     return job.options().tee == usual.tee && job.options().redirects == usual.redirects ? 5 : 7;
   }
-  return kStreamsAndLogs + kChannels + kSnapshots + (job.keeps_standby() ? kStandby : 0);
+  return kStreamsAndLogs + kChannels + kSnapshots + (job.rendezvous().nodes.max > 1 ? kCopies : 0) +
+         (job.keeps_standby() ? kStandby : 0);
 }
 
 /// The coordinator's, for the whole job: a link and an ssh for each node, and the store's clients.
@@ -90,7 +92,7 @@ std::int64_t descriptors_to_coordinate(const Job& job) {
   if (rendezvous.role == Rendezvous::Role::kMember) return 0;
   if (rendezvous.hosts.empty()) return std::int64_t{rendezvous.nodes.min} * (1 + job.ranks);
   const std::int64_t usual = config::parse_integer(job.options().nproc_per_node).value_or(1);
-  std::int64_t count = 0;
+  std::int64_t count = 4 * std::ssize(rendezvous.spare_hosts);
   for (const Host& host : rendezvous.hosts)
     count += 4 + (host.slots.empty() ? usual : std::ssize(host.slots));
   return count;
@@ -215,7 +217,8 @@ Job resolve(JobRequest request, Machine machine) {
   }
   if (rendezvous.nodes.max > 1 && rendezvous.secret.empty()) {
     job.notes.emplace_back(
-        "warning: the job has no secret, so anyone who can reach its port can join it; set "
+        "warning: the job has no secret, so anyone who can reach its port can join it, and its "
+        "state is not copied to other nodes; set "
         "DTRAIN_SECRET or give --secret-file on every node");
   }
   count_ranks(job);

@@ -3,6 +3,7 @@
 // elected.
 #include <deque>
 
+#include "dtrain/text.h"
 #include "launcher/job/member_core.h"
 #include "launcher/supervisor/supervisor.h"
 #include "tests/unit/simulated_node.h"
@@ -66,7 +67,7 @@ class Simulation {
         .keeps_copies = true,
         .may_be_taken_over = basis_ != Basis::kSoleCoordinator};
     const int count = options_.membership.max_nodes + (dice().one_in(4) ? world_.up_to(2) : 0);
-    has_spares_ = count > min;
+    can_go_on_alone_ = count > min || min == 1;
     for (int i = 0; i < count; ++i) {
       Machine& machine = add_machine();
       const Duration late = world_.within(i == 0 ? 0s : dice().one_in(5) ? 40s : 1s);
@@ -130,10 +131,11 @@ class Simulation {
     if (fault == 5) machine.frozen_until = std::max(machine.frozen_until, healed);
     // An address may pass to a replacement while the old coordinator lives, but then nothing short
     // of an election could keep that one from going on with spares of its own.
-    const bool is_replaced = fault == 0 || (fault != 1 && !has_spares_ && dice().one_in(2));
+    const bool is_replaced = fault == 0 || (fault != 1 && !can_go_on_alone_ && dice().one_in(2));
     if (basis_ != Basis::kLoyalty || !is_replaced || coordinators_.empty() ||
         &coordinators_.back().machine != &machine)
       return;
+    if (!replaced_.insert(&machine).second) return;
     Machine& replacement = add_machine();
     replacement.after(world_.within(20s), [this, &replacement] { coordinate(replacement, {}); });
   }
@@ -510,12 +512,13 @@ class Simulation {
   World world_;
   Basis basis_;
   SupervisorOptions options_;
-  bool has_spares_ = false;
+  bool can_go_on_alone_ = false;
   std::deque<Machine> machines_;
   std::deque<Coordinator> coordinators_;
   std::deque<Connection> links_;
   std::map<const Machine*, Connection*> connection_of_;
   std::map<const Machine*, Time> granted_;
+  std::set<const Machine*> replaced_;
   std::set<const Coordinator*> adopters_;
   Time election_ends_at_ = kNever;
   bool has_verdict_ = false;
