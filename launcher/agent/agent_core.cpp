@@ -44,9 +44,14 @@ void Core::handle(const StartRanks& start) {
   has_killed_ = false;
   asked_ = Depth::kProgress;
   measure_at_ = kNever;
-  if (!templates_end_.empty())
-    actions_.emplace_back(Say{std::exchange(templates_end_, "") + "; this attempt gets a new one"});
+  mention_templates_end();
   actions_.emplace_back(Launch{start, std::exchange(needs_template_, false)});
+}
+
+void Core::mention_templates_end() {
+  if (!templates_end_.empty())
+    actions_.emplace_back(
+        Say{std::exchange(templates_end_, "") + "; the next attempt gets a new one"});
 }
 
 void Core::handle(const StandBy& stand_by) {
@@ -60,6 +65,7 @@ void Core::handle(const SignalRanks& signal) {
 
 // An inspection that is under way serves all who ask for no more than it finds.
 void Core::handle(const InspectRanks& inspect) {
+  if (std::exchange(has_been_inspected_, true)) mention_templates_end();
   if (inspect.depth == Depth::kProgress) {
     actions_.emplace_back(ReportProgress{});
   } else if (inspect.depth > asked_) {
@@ -138,7 +144,9 @@ void Core::handle(const keeper::TemplateGone& gone) {
   needs_template_ = gone.had_worked;
   const std::string reason = printable(gone.reason);
   actions_.emplace_back(ReleaseTemplate{});
-  // A scheduler that stops the job signals the template too, and then no attempt follows.
+  // A scheduler that stops the job signals the template too, and then no attempt follows. So this
+  // is told only once the job is seen to go on.
+  has_been_inspected_ = false;
   if (gone.had_worked) templates_end_ = reason;
   if (!gone.had_worked) actions_.emplace_back(Say{cannot_fork_note(reason)});
 }

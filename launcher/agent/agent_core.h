@@ -113,6 +113,7 @@ class Core {
   void handle(const keeper::Leftovers& leftovers);
   void handle(const keeper::Quiet& quiet);
 
+  void mention_templates_end();
   void report_answers();
   void report(NodeReport message) { actions_.emplace_back(std::move(message)); }
   template <class Request>
@@ -124,7 +125,8 @@ class Core {
   std::vector<Action> actions_;
   Placement placement_;
   bool needs_template_;
-  std::string templates_end_;  // to be told if another is ever needed
+  std::string templates_end_;        // that has yet to be told
+  bool has_been_inspected_ = false;  // since then
   bool has_ranks_ = false;
   bool has_killed_ = false;
 

@@ -246,13 +246,9 @@ class Launcher {
     const std::string why =
         strf("this node is the coordinator no longer ({}); its ranks are killed", reason);
     std::optional<protocol::Handover> handover = coordinator_->hand_over(reason);
-    const bool has_begun = node_.agent.has_value();
-    if (!handover && has_begun) {
-      node_.record.reset();
-      return fail(why, 1);
-    }
     coordinator_.reset();
     if (!has_own_directory_ && !needs_temporary_folder(node_.job)) node_.record.reset();
+    if (!handover && node_.agent) return fail(why, 1);
     lose_coordinator(why, std::move(handover));
   }
 
@@ -276,7 +272,7 @@ class Launcher {
 
   void on_interrupt(int signal) {
     if (coordinator_) return coordinator_->on_interrupt(signal);
-    if (member_) return member_->on_interrupt(signal);
+    if (member_ && !is_waiting_) return member_->on_interrupt(signal);
     end({.status = Verdict::Status::kStopped, .exit_code = 128 + signal});
   }
 

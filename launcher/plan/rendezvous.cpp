@@ -70,8 +70,6 @@ void plan_for_hosts(Rendezvous& rendezvous, const LaunchOptions& options, std::v
 
 void plan_for_etcd(Rendezvous& rendezvous, const LaunchOptions& options) {
   const config::EtcdTuning& tuning = rendezvous.etcd_tuning;
-  if (options.rdzv_endpoint.empty())
-    throw InputError("--rdzv-backend etcd needs etcd's address, as in --rdzv-endpoint HOST:2379");
   if (tuning.protocol != "https" &&
       !(tuning.ca_cert + tuning.ssl_cert + tuning.ssl_cert_key).empty())
     throw InputError(
@@ -130,6 +128,8 @@ Rendezvous plan_rendezvous(const LaunchOptions& options, const Environment& envi
   if (options.uses_etcd() && !hosts.empty())
     throw InputError(
         "--rdzv-backend etcd is for one launcher per node, and cannot go with a list of hosts");
+  if (options.uses_etcd() && options.rdzv_endpoint.empty())
+    throw InputError("--rdzv-backend etcd needs etcd's address, as in --rdzv-endpoint HOST:2379");
   config::Endpoint endpoint = given_endpoint(options);
   const auto scheduler = hosts.empty() ? read_scheduler(environment) : std::nullopt;
   if (scheduler && scheduler->count > 0) rendezvous.nodes = {scheduler->count, scheduler->count};

@@ -219,7 +219,7 @@ std::vector<runtime::Recovery> Copies::begin_attempt(int number, const std::vect
     if (recovery.snapshot && plan.has_newer_snapshot()) {
       const std::int64_t step = recovery.snapshot->step;
       actions_.emplace_back(Say{strf("going on from the copy of step {}, which is {} old", step,
-                                     format_seconds(std::ceil(plan.age_seconds * 100) / 100)),
+                                     format_seconds(std::ceil(plan.age_seconds * 10) / 10)),
                                 /*to_all_nodes=*/true});
       actions_.emplace_back(
           Record{"copy_restored", number, {{"step", step}, {"age_seconds", plan.age_seconds}}});

@@ -239,7 +239,7 @@ def test_one_node_waits_for_its_name_and_answers_health_checks(shell, runs, port
     own_names = ["unshare", "-rm", "sh", "-c", mounts + ' && exec "$@"', "-"]
     health = {"TORCHELASTIC_HEALTH_CHECK_PORT": str(port)}
     job = shell(1, UNTIL_DONE, "--master-addr=pod-0.service", prefix=own_names, env=health)
-    job.wait_for_output("waiting up to 600 s for the coordinator's name 'pod-0.service'")
+    job.wait_for_output("waiting up to 10 min 00 s for the coordinator's name 'pod-0.service'")
     assert urllib.request.urlopen(f"http://127.0.0.1:{port}/", timeout=PATIENCE).status == 200
     with hosts.open("a") as file:
         file.write("127.0.0.2 pod-0.service\n")

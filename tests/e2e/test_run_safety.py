@@ -221,7 +221,9 @@ def test_a_new_run_never_adopts_an_old_one_on_a_host(own_disks, config, tmp_path
     assert "holds another run" in own_disks("a", config, "optimizer.lr=0.001").finish(2).stderr
     assert "holds another run" in own_disks("a", "--resume", config).finish(2).stderr
     shutil.rmtree(tmp_path / "runs/x")
-    assert "holds another run" in own_disks("b,a", "--resume", config).finish(2).stderr
+    assert (
+        "holds another run" in own_disks("b,a", "--no-copies", "--resume", config).finish(2).stderr
+    )
     assert content_of(tmp_path / "disk-a") == before
     # The user who asks to resume, with nothing else to resume, means the first host's run.
     shutil.rmtree(tmp_path / "runs/x")
@@ -239,6 +241,12 @@ def test_a_resume_on_hosts_without_the_checkpoints_says_where_they_are(own_disks
     shutil.rmtree(tmp_path / "runs/x")
     own_disks("d", config).finish()
     assert largest_difference(found, load_file(tmp_path / "disk-d/x/model.safetensors")) < 1e-5
+
+
+def test_a_resume_with_another_first_host_fetches_the_checkpoint(own_disks, config, tmp_path):
+    own_disks("a,b", config, "train.max_steps=5").finish()
+    assert "resuming after step 5" in own_disks("c,a", "--resume", config).finish().stdout
+    assert (tmp_path / "disk-c/x/model.safetensors").exists()
 
 
 def test_a_launcher_does_not_join_over_another_run_on_its_own_disk(
