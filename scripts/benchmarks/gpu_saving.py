@@ -15,6 +15,7 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import dtrain
 import torch
@@ -80,8 +81,11 @@ def measure_share(training: Training, steps: int) -> None:
     training.milliseconds(steps, after_step)
     for _ in range(3):
         plain = training.milliseconds(steps, lambda *_: None)
-        share = training.milliseconds(steps, after_step) / plain - 1
-        print(f"a step takes {plain / steps:.1f} ms, and with snapshots {share:.1%} more")
+        snapshots = checkpoints._snapshots
+        with mock.patch.object(snapshots, "take", wraps=snapshots.take) as take:
+            share = training.milliseconds(steps, after_step) / plain - 1
+        taken = f"{take.call_count} snapshots in {steps} steps"
+        print(f"a step takes {plain / steps:.1f} ms, and with {taken} {share:.1%} more")
     checkpoints.close()
 
 
