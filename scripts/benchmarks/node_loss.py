@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 from etcd import Etcd
-from fleet import Fleet, await_copy
+from fleet import Fleet, await_copy, last_attempt
 from harness import DTRAIN, SMOKE, Job
 from workloads import ONE_THREAD, WORKLOADS, assert_no_bit_changed
 
@@ -67,7 +67,7 @@ def lose(kind: str, loses_coordinator: bool) -> float:
         time.sleep(1 + 1.5 * LEASE * loses_coordinator)  # so that looking takes no core
 
         def leaders() -> list[Any]:
-            return [node for node in fleet.nodes if node.events("copy_restored")]
+            return [node for node in fleet.nodes if last_attempt(node) == 1]
 
         (leader,) = fleet.nodes[0].wait_for(leaders, "the next attempt")
         await_copy(leader, attempt=1)

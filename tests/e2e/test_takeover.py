@@ -99,7 +99,7 @@ def test_a_survivor_is_elected(start, launch, tmp_path, kind):
     fleet.lose(coordinator)
     successor = find_successor(fleet)
     await_copy(successor, attempt=1)
-    assert successor.events("copy_restored")
+    assert "resuming after step" in successor.stdout
     successor.signal(signal.SIGTERM)
     for node in fleet.nodes:
         node.finish(143)
