@@ -13,6 +13,8 @@ from _dtrain import TYPE_CHECKING, channel, errors, harmless, imports
 if TYPE_CHECKING:
     from types import ModuleType
 
+    from _dtrain.import_notes import Note
+
 SIGURG = 23
 
 # Where stacks and profiles go, and the launcher's variables as they were before the program ran.
@@ -47,7 +49,7 @@ def start() -> None:
 
             user_signals.drop_echoes()
 
-    repeated = []
+    repeated: list[Note] = []
     if standby_socket is not None:
         from _dtrain import standby
 

@@ -59,7 +59,7 @@ def _noting_reads(names: set[str]) -> Iterator[None]:
         names.add(os.fsdecode(name))
         return read(self, name)
 
-    kind.__getitem__ = read_and_note  # type: ignore[assignment, method-assign]
+    kind.__getitem__ = read_and_note  # type: ignore[method-assign]
     try:
         yield
     finally:
@@ -167,7 +167,7 @@ def _take_input(sign: str, launchers_input: int) -> None:
         sys.stdin = open(  # noqa: SIM115
             0, encoding=sys.stdin.encoding, errors=sys.stdin.errors, closefd=False
         )
-        sys.__stdin__ = sys.stdin  # type: ignore[misc, assignment]
+        sys.__stdin__ = sys.stdin  # type: ignore[misc]
     os.close(launchers_input)
 
 
