@@ -31,7 +31,8 @@ dtrain_executable(unit-tests
   unit/supervisor_test.cpp
   unit/text_test.cpp
   unit/watchdog_test.cpp
-  unit/wire_test.cpp)
+  unit/wire_test.cpp
+  unit/copy_test.cpp)
 target_link_libraries(unit-tests PRIVATE dtrain_policy dtrain_store GTest::gmock_main)
 target_compile_definitions(unit-tests PRIVATE DTRAIN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_compile_options(unit-tests PRIVATE ${unoptimised})

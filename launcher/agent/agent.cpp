@@ -90,7 +90,7 @@ void Agent::attach(Reach reach, Callbacks callbacks) {
   callbacks_ = std::move(callbacks);
 }
 
-void Agent::detach(std::function<void()> on_quiet,
+void Agent::detach(const std::function<void()>& on_quiet,
                    std::function<void(const std::string&)> on_broken) {
   snapshots_.abandon_saves();
   copies_.abandon_all();

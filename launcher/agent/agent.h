@@ -37,7 +37,8 @@ class Agent {
 
   /// The coordinator is lost: kills the ranks and gives up the saves, but keeps the snapshots.
   /// `on_quiet` is called once no rank is left, and `on_broken` as before.
-  void detach(std::function<void()> on_quiet, std::function<void(const std::string&)> on_broken);
+  void detach(const std::function<void()>& on_quiet,
+              std::function<void(const std::string&)> on_broken);
 
   void execute(const NodeCommand& command);
 

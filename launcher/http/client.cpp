@@ -95,14 +95,14 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   }
 
   void start() {
-    resolver_.async_resolve(host_, port_, tcp::resolver::flags(), then([this](const auto& found) {
-                              asio::async_connect(
-                                  socket_, found, then([this](const auto& /*endpoint*/) {
-                                    if (!secure_) return converse(socket_);
-                                    secure_->async_handshake(asio::ssl::stream_base::client,
-                                                             then([this] { converse(*secure_); }));
-                                  }));
-                            }));
+    resolver_.async_resolve(
+        host_, port_, tcp::resolver::numeric_service, then([this](const auto& found) {
+          asio::async_connect(socket_, found, then([this](const auto& /*endpoint*/) {
+                                if (!secure_) return converse(socket_);
+                                secure_->async_handshake(asio::ssl::stream_base::client,
+                                                         then([this] { converse(*secure_); }));
+                              }));
+        }));
   }
 
   void cancel() {

@@ -37,7 +37,7 @@ void Dialer::look_up(std::size_t index) {
     return look_up(index + 1);
   }
   resolver_.async_resolve(
-      host, "", tcp::resolver::flags(),
+      host, "0", tcp::resolver::numeric_service,
       lifetime_.guard([this, index](const error_code&, const tcp::resolver::results_type& found) {
         for (const bool is_v4 : {true, false}) {
           for (const auto& entry : found) {

@@ -68,7 +68,19 @@ void plan_for_hosts(Rendezvous& rendezvous, const LaunchOptions& options, std::v
   }
 }
 
-void plan_for_etcd(Rendezvous& rendezvous, const LaunchOptions& options) {
+void check_etcd_options(const LaunchOptions& options, const config::EtcdTuning& tuning) {
+  if (!options.uses_etcd() && tuning != config::EtcdTuning{})
+    throw InputError(
+        "--rdzv-conf has settings for etcd; add --rdzv-backend etcd, or leave them out");
+  if (options.uses_etcd() && options.has_hosts())
+    throw InputError(
+        "--rdzv-backend etcd is for one launcher per node, and cannot go with a list of hosts");
+  if (options.uses_etcd() && options.rdzv_endpoint.empty())
+    throw InputError("--rdzv-backend etcd needs etcd's address, as in --rdzv-endpoint HOST:2379");
+}
+
+void plan_for_etcd(Rendezvous& rendezvous, const LaunchOptions& options,
+                   const std::optional<SchedulerPlace>& scheduler) {
   const config::EtcdTuning& tuning = rendezvous.etcd_tuning;
   if (tuning.protocol != "https" &&
       !(tuning.ca_cert + tuning.ssl_cert + tuning.ssl_cert_key).empty())
@@ -78,6 +90,7 @@ void plan_for_etcd(Rendezvous& rendezvous, const LaunchOptions& options) {
   for (config::Endpoint& endpoint : rendezvous.etcd)
     endpoint.port = endpoint.port.value_or(kEtcdPort);
   rendezvous.role = Rendezvous::Role::kElected;
+  if (scheduler && rendezvous.job_id.empty()) rendezvous.job_id = scheduler->job_id;
 }
 
 void follow_scheduler(Rendezvous& rendezvous, config::Endpoint& endpoint,
@@ -122,14 +135,7 @@ Rendezvous plan_rendezvous(const LaunchOptions& options, const Environment& envi
   rendezvous.heartbeat_timeout =
       std::max(tuning.heartbeat_timeout.value_or(options.heartbeat_timeout), 0.1);
   rendezvous.etcd_tuning = tuning.etcd;
-  if (!options.uses_etcd() && tuning.etcd != config::EtcdTuning{})
-    throw InputError(
-        "--rdzv-conf has settings for etcd; add --rdzv-backend etcd, or leave them out");
-  if (options.uses_etcd() && !hosts.empty())
-    throw InputError(
-        "--rdzv-backend etcd is for one launcher per node, and cannot go with a list of hosts");
-  if (options.uses_etcd() && options.rdzv_endpoint.empty())
-    throw InputError("--rdzv-backend etcd needs etcd's address, as in --rdzv-endpoint HOST:2379");
+  check_etcd_options(options, tuning.etcd);
   config::Endpoint endpoint = given_endpoint(options);
   const auto scheduler = hosts.empty() ? read_scheduler(environment) : std::nullopt;
   if (scheduler && scheduler->count > 0) rendezvous.nodes = {scheduler->count, scheduler->count};
@@ -138,8 +144,7 @@ Rendezvous plan_rendezvous(const LaunchOptions& options, const Environment& envi
   if (!hosts.empty()) {
     plan_for_hosts(rendezvous, options, std::move(hosts));
   } else if (rendezvous.nodes.max > 1 && options.uses_etcd()) {
-    plan_for_etcd(rendezvous, options);
-    if (scheduler && rendezvous.job_id.empty()) rendezvous.job_id = scheduler->job_id;
+    plan_for_etcd(rendezvous, options, scheduler);
   } else if (rendezvous.nodes.max > 1) {
     if (scheduler) follow_scheduler(rendezvous, endpoint, *scheduler, environment);
     if (endpoint.port == 0)
@@ -147,7 +152,8 @@ Rendezvous plan_rendezvous(const LaunchOptions& options, const Environment& envi
     if (!endpoint.port) endpoint.port = kStaticPort;
   }
   // As in torchrun, these back ends deal out node ranks themselves.
-  if (options.rdzv_backend != "static" && !options.rdzv_endpoint.empty())
+  if (options.rdzv_backend != "static" &&
+      (!options.rdzv_endpoint.empty() || rendezvous.nodes.max == 1))
     rendezvous.node_rank.reset();
   if (rendezvous.node_rank >= rendezvous.nodes.max) {
     throw InputError(

@@ -146,6 +146,7 @@ class Service {
       throw std::runtime_error("a checkpoint of an earlier format is not copied");
     // Files that are open can be sent even if the checkpoint is pruned meanwhile.
     std::vector<UniqueFd> files;
+    files.reserve(manifest.files.size());
     for (const auto& file : manifest.files) files.push_back(open_file(path / file.first, O_RDONLY));
     send_value(client_, text);
     for (auto file = files.begin(); const auto& [name, sums] : manifest.files)
@@ -265,7 +266,7 @@ std::uint32_t Peer::identify(const HeldCheckpoint& checkpoint) {
 
 void Peer::fetch_checkpoint(const HeldCheckpoint& checkpoint, const CheckpointFolder& folder) {
   send_value(connection_, Request(ReadCheckpoint{checkpoint}));
-  const Manifest manifest = parse_manifest(receive_value<std::string>(connection_));
+  Manifest manifest = parse_manifest(receive_value<std::string>(connection_));
   // The names are our own: a file that is not a rank's has no place here.
   std::map<std::string, std::uint64_t> files;
   for (int rank = 0; std::cmp_less(rank, manifest.files.size()); ++rank) {

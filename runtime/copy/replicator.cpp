@@ -134,9 +134,13 @@ void Replicator::handle(const CopyCheckpoint& copy) {
                     home.identify(copy.checkpoint))
       return CopyEnded{};
     const CheckpointFolder folder(shelf->copies_folder(folder_key));
+    // The metrics come first, so that no copy of a checkpoint is ever without its lines.
+    const std::string metrics = home.fetch_metrics(folder_key);
+    shelf->extend_metrics(folder_key, metrics);
+    fs::create_directories(folder.root());
+    keep_metrics_beside(folder, *shelf, metrics);
     home.fetch_checkpoint(copy.checkpoint, folder);
     folder.keep_only(step);
-    keep_metrics_beside(folder, *shelf, home.fetch_metrics(folder_key));
     return CopyEnded{};
   });
 }

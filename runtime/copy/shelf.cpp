@@ -171,8 +171,15 @@ void Shelf::put_metrics(const std::string& key, int attempt, std::uint64_t posit
   const std::scoped_lock lock(mutex_);
   Metrics& metrics = metrics_[key];
   if (attempt < metrics.attempt || position > metrics.text.size()) return;
-  metrics.attempt = attempt;
+  const bool is_behind = position + bytes.size() < metrics.text.size();
+  if (std::exchange(metrics.attempt, attempt) == attempt && is_behind) return;
   metrics.text.replace(position, std::string::npos, bytes);
+}
+
+void Shelf::extend_metrics(const std::string& key, const std::string& text) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = metrics_.find(key);
+  if (found != metrics_.end() && found->second.text.size() < text.size()) found->second.text = text;
 }
 
 std::string Shelf::read_metrics(const std::string& key, std::uint64_t position) const {

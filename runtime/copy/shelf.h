@@ -67,6 +67,8 @@ class Shelf {
   std::uint64_t count_metrics(const std::string& key, int attempt) const;
   void put_metrics(const std::string& key, int attempt, std::uint64_t position,
                    std::string_view bytes);
+  /// A checkpoint may be later than the last snapshot that came with metrics.
+  void extend_metrics(const std::string& key, const std::string& text);
   /// From `position` on. It reads the disk, unless a copy is newer.
   std::string read_metrics(const std::string& key, std::uint64_t position) const;
 

@@ -44,6 +44,29 @@ def test_a_warm_spare_takes_a_lost_nodes_place(start, launch, tmp_path, kind):
     spare.finish(143)
 
 
+@pytest.mark.parametrize("reads", ["RANK", "HOME"])
+def test_a_spare_is_right_about_a_place_that_it_did_not_foresee(start, tmp_path, reads):
+    packages = tmp_path / "site-packages"
+    packages.mkdir()
+    (packages / "early.py").write_text(
+        f"import os, time\nseen = os.environ['{reads}']\nat = time.time()"
+    )
+    (tmp_path / "script.py").write_text(
+        "import early, os, time\n"
+        f"print(os.environ['RANK'], early.seen == os.environ['{reads}'], early.at)\n"
+        "while not os.path.exists('done'): time.sleep(0.05)"
+    )
+    fleet = Fleet(start, tmp_path, f"--env=PYTHONPATH={packages}", "script.py", nodes="3")
+    coordinator, second, third, spare = fleet.add_in_turn(4)
+    coordinator.wait_for(lambda: coordinator.events("spare_ready"), "the spare's imports")
+    lost_at = fleet.lose(second)
+    spare.wait_for(lambda: spare.stdout, "its rank")
+    (tmp_path / "done").touch()
+    rank, is_right, imported_at = spare.finish().stdout.split()
+    assert (rank, is_right, float(imported_at) < lost_at) == ("1", "True", reads != "RANK")
+    assert [line[0] for line in third.finish().stdout.splitlines()] == ["2", "2"]
+
+
 def test_a_job_that_shrinks_goes_on_from_the_copy(start, launch, tmp_path):
     fleet = Fleet(start, tmp_path, *UNSAVED, nodes="1:2", ranks=2)
     coordinator, member = fleet.add_in_turn(2)

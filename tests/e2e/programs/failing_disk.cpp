@@ -107,13 +107,16 @@ ssize_t write(int file, const void* bytes, size_t count) {
   return call<ssize_t>("write", path_of(file), Effect::kChanges, file, bytes, count);
 }
 int fsync(int file) { return call("fsync", path_of(file), Effect::kChanges, file); }
-int stat(const char* path, struct stat* found) noexcept {
+// The headers of glibc before 2.33 define stat themselves, so ours has that name only in the
+// library.
+int failing_stat(const char* path, struct stat* found) noexcept __asm__("stat");
+int failing_stat(const char* path, struct stat* found) noexcept {
   return call("stat", path_of(path), Effect::kReads, path, found);
 }
 // Programs that were built against glibc before 2.33 call this in place of stat.
 // NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
 int __xstat(int /*version*/, const char* path, struct stat* found) noexcept {
-  return stat(path, found);
+  return failing_stat(path, found);
 }
 int mkdir(const char* path, mode_t mode) noexcept {
   return call("mkdir", path_of(path), Effect::kChanges, path, mode);
