@@ -221,9 +221,7 @@ def test_a_new_run_never_adopts_an_old_one_on_a_host(own_disks, config, tmp_path
     assert "holds another run" in own_disks("a", config, "optimizer.lr=0.001").finish(2).stderr
     assert "holds another run" in own_disks("a", "--resume", config).finish(2).stderr
     shutil.rmtree(tmp_path / "runs/x")
-    assert (
-        "holds another run" in own_disks("b,a", "--no-copies", "--resume", config).finish(2).stderr
-    )
+    assert "holds another run" in own_disks("b,a", "--resume", config).finish(2).stderr
     assert content_of(tmp_path / "disk-a") == before
     # The user who asks to resume, with nothing else to resume, means the first host's run.
     shutil.rmtree(tmp_path / "runs/x")
@@ -233,7 +231,7 @@ def test_a_new_run_never_adopts_an_old_one_on_a_host(own_disks, config, tmp_path
 def test_a_resume_on_hosts_without_the_checkpoints_says_where_they_are(own_disks, config, tmp_path):
     own_disks("a,b", config, "optimizer.zero=true", "train.max_steps=5").finish()
     before = [content_of(tmp_path / name) for name in ("runs", "disk-a", "disk-b")]
-    message = own_disks("b,a", "--resume", config).finish(2).stderr
+    message = own_disks("b,a", "--no-copies", "--resume", config).finish(2).stderr
     assert "the run saved step 5 in 'runs/x/checkpoints' on a" in message
     assert [content_of(tmp_path / name) for name in ("runs", "disk-a", "disk-b")] == before
     own_disks("a,c:2", "--resume", config, "optimizer.zero=true").finish()
