@@ -8,7 +8,7 @@ namespace dtrain::runtime {
 namespace {
 
 // Copies of snapshots may take this share of a node's processor time, and of the network's time.
-constexpr double kShareOfCores = 0.01;
+constexpr double kShareOfCores = 0.005;
 constexpr double kShareOfTime = 0.25;
 
 void keep_metrics_beside(const CheckpointFolder& folder, const Shelf& shelf,
