@@ -2,6 +2,7 @@ dtrain_library(dtrain_common
   dtrain/config/conflicts.cpp
   dtrain/config/document.cpp
   dtrain/config/field.cpp
+  dtrain/config/inferred.cpp
   dtrain/config/json_fragments.cpp
   dtrain/config/launch_schema.cpp
   dtrain/config/launch_syntax.cpp

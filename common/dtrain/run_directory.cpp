@@ -46,7 +46,8 @@ Json in_summary(const RunDirectory& run, const char* field) {
 // An evaluation is followed by a checkpoint, and a job that is stopped or succeeds ends with one.
 bool should_have_a_checkpoint(const RunDirectory& run, const std::vector<Json>& metrics) {
   const auto is_evaluation = [](const Json& line) {
-    return line.value("split", Json()) == "test" && line.value("step", Json()) > 0;
+    const Json split = line.value("split", Json());
+    return (split == "test" || split == "validation") && line.value("step", Json()) > 0;
   };
   const auto is_damaged = [](const fs::path& entry) { return entry.extension() == ".damaged"; };
   const Json status = in_summary(run, "status");
@@ -182,6 +183,11 @@ RunDirectory RunDirectory::claim_default(const std::string& name) {
 bool is_checkpoint(const fs::path& folder) {
   std::error_code ignored;
   return fs::exists(folder / kManifestName, ignored);
+}
+
+fs::path weights_file(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored) ? RunDirectory(path).model() : path;
 }
 
 }  // namespace dtrain

@@ -57,6 +57,8 @@ class RunDirectory {
   fs::path throughput() const { return root_ / "throughput.jsonl"; }
   fs::path summary() const { return root_ / "summary.json"; }
   fs::path model() const { return root_ / "model.safetensors"; }
+  fs::path description() const { return root_ / "model.json"; }
+  fs::path gpt_config() const { return root_ / "config.json"; }
   fs::path folds() const { return root_ / "folds.json"; }
   fs::path console() const { return root_ / "console.log"; }
   fs::path logs() const { return root_ / "logs"; }
@@ -78,5 +80,8 @@ inline constexpr const char* kManifestName = "manifest.json";
 
 /// Whether the folder has a checkpoint's manifest, which may still prove to be damaged.
 bool is_checkpoint(const fs::path& folder);
+
+/// `path`, or the model.safetensors in it if it is a folder: a run's, or one from Hugging Face.
+fs::path weights_file(const fs::path& path);
 
 }  // namespace dtrain

@@ -12,7 +12,10 @@
 // The settings of a job, with their defaults. schema.cpp gives each its key, range and meaning.
 namespace dtrain {
 
-enum class DataFormat { kIdx, kCifar10, kImageFolder, kNpy, kGenerated };
+enum class DataFormat { kIdx, kCifar10, kImageFolder, kNpy, kGenerated, kCsv, kTokens };
+enum class MissingValues { kRefuse, kDrop, kMean };
+enum class PictureKinds { kAll, kPngAndJpeg };
+enum class OnDevice { kAuto, kAlways, kNever };
 
 struct DataConfig {
   DataFormat format = DataFormat::kIdx;
@@ -27,9 +30,18 @@ struct DataConfig {
   std::int64_t pad = 4;
   double min_area = 0.5;
   std::optional<std::int64_t> workers;
+  double test_share = 0.2;
+  std::string validation;  ///< A share, a number of samples, the name of a part, or empty.
+  PictureKinds pictures = PictureKinds::kAll;
+  std::string target;
+  std::vector<std::string> ignore;
+  std::vector<std::string> categorical;
+  MissingValues missing = MissingValues::kRefuse;
+  std::int64_t context = 128;
+  OnDevice on_device = OnDevice::kAuto;
 };
 
-enum class ModelName { kMlp, kConvnet, kResnet18, kVit, kTorchScript };
+enum class ModelName { kMlp, kConvnet, kResnet18, kVit, kTorchScript, kGpt };
 
 struct ModelConfig {
   ModelName name = ModelName::kMlp;
@@ -43,12 +55,15 @@ struct ModelConfig {
   double drop_path = 0;
   fs::path path;
   fs::path weights;
+  std::vector<std::string> freeze;
+  std::optional<std::int64_t> positions;   ///< If unset, as many as a sample has tokens.
+  std::optional<std::int64_t> vocabulary;  ///< If unset, as many as the data needs.
 };
 
 /// `model` with the usual widths wherever it gives none.
 ModelConfig with_default_widths(ModelConfig model);
 
-enum class LossName { kCrossEntropy, kDino, kSwav };
+enum class LossName { kCrossEntropy, kDino, kSwav, kMse };
 
 struct LossConfig {
   LossName name = LossName::kCrossEntropy;
@@ -59,6 +74,10 @@ struct LossConfig {
   double temperature = 0.1;
   double teacher_temperature = 0.04;
   std::optional<double> final_teacher_temperature;
+  std::vector<double> class_weights;
+  bool balances_classes = false;
+
+  bool has_teacher() const { return name == LossName::kDino || name == LossName::kSwav; }
 };
 
 struct TeacherConfig {
@@ -97,6 +116,10 @@ struct TrainConfig {
   Precision precision = Precision::kFp32;
   std::optional<double> clip_grad_norm;
   std::int64_t log_every = 50;
+  std::optional<std::int64_t> patience;
+  double min_delta = 0;
+  bool cuda_graph = false;
+  bool deterministic = false;
 };
 
 struct EvalConfig {
@@ -142,6 +165,9 @@ struct Config {
   EvalConfig eval;
   DdpConfig ddp;
   CheckpointConfig checkpoint;
+
+  /// Whether each sample belongs to one class.
+  bool has_classes() const { return loss.name != LossName::kMse && model.name != ModelName::kGpt; }
 };
 
 }  // namespace dtrain

@@ -32,14 +32,29 @@ class Findings {
 };
 
 void check_data(const DataConfig& data, Findings& findings) {
+  const bool is_table = data.format == DataFormat::kCsv;
+  const bool is_text = data.format == DataFormat::kTokens;
   if (data.format != DataFormat::kGenerated) {
     findings.refuse_if(data.path.empty(), "data.path",
                        "is missing; set it to the folder with the data");
-    findings.expect(data.path, fs::file_type::directory, "data.path",
-                    data.format == DataFormat::kIdx
-                        ? " or fetch the data (scripts/get-data fashion-mnist)"
-                        : "");
+    std::error_code ignored;
+    const bool is_file = (is_table || is_text) && !fs::is_directory(data.path, ignored);
+    findings.expect(
+        data.path, is_file ? fs::file_type::regular : fs::file_type::directory, "data.path",
+        data.format == DataFormat::kIdx ? " or fetch the data (scripts/get-data fashion-mnist)"
+                                        : "");
   }
+  findings.refuse_if(is_table && data.target.empty(), "data.target",
+                     "is missing; set it to the name of the column that is to be predicted");
+  for (const auto& [key, is_set] : {std::pair("data.target", !data.target.empty()),
+                                    {"data.ignore", !data.ignore.empty()},
+                                    {"data.categorical", !data.categorical.empty()}})
+    findings.refuse_if(is_set && !is_table, key, "is only for the format csv; remove it");
+  for (const auto& [key, is_set] : {std::pair("data.mean", !data.mean.empty()),
+                                    {"data.std", !data.std.empty()},
+                                    {"data.resize", !data.resize.empty()},
+                                    {"data.augment", !data.augment.empty()}})
+    findings.refuse_if(is_set && (is_table || is_text), key, "is not for csv or tokens; remove it");
   findings.refuse_if(data.channels == 2, "data.channels", "must be 1 or 3");
   findings.refuse_if(data.resize.size() > 2, "data.resize",
                      "must be [height, width] or one number");
@@ -65,13 +80,34 @@ void check_model(const Config& config, Findings& findings) {
                      "is only for torchscript; initial weights go in 'model.weights'");
 }
 
+void check_gpt(const Config& config, Findings& findings) {
+  const ModelConfig& model = config.model;
+  const bool is_gpt = model.name == ModelName::kGpt;
+  findings.refuse_if(is_gpt != (config.data.format == DataFormat::kTokens), "model.name",
+                     is_gpt ? "is gpt, which needs 'data.format: tokens'"
+                            : "must be gpt for 'data.format: tokens'");
+  findings.refuse_if(is_gpt && config.loss.name != LossName::kCrossEntropy, "loss.name",
+                     "must be cross_entropy for gpt");
+  findings.refuse_if(!is_gpt && model.positions, "model.positions", "is only for gpt; remove it");
+  findings.refuse_if(!is_gpt && model.vocabulary, "model.vocabulary", "is only for gpt; remove it");
+  findings.refuse_if(
+      is_gpt && model.positions && config.data.context > *model.positions, "data.context",
+      strf("cannot be more than the model's {} positions", model.positions.value_or(0)));
+}
+
 void check_loss(const Config& config, Findings& findings) {
-  const bool has_teacher = config.loss.name != LossName::kCrossEntropy;
-  const std::string only_supervised = "is only for cross_entropy; remove it";
-  findings.refuse_if(has_teacher && config.loss.learn_temperature, "loss.learn_temperature",
-                     only_supervised);
-  findings.refuse_if(has_teacher && config.loss.label_smoothing > 0, "loss.label_smoothing",
-                     only_supervised);
+  const LossConfig& loss = config.loss;
+  const bool has_teacher = loss.has_teacher();
+  for (const auto& [key, is_set] :
+       {std::pair("loss.learn_temperature", loss.learn_temperature),
+        {"loss.label_smoothing", loss.label_smoothing > 0},
+        {"loss.class_weights", loss.balances_classes || !loss.class_weights.empty()}}) {
+    findings.refuse_if(is_set && (has_teacher || !config.has_classes()), key,
+                       "is only for cross_entropy over classes; remove it");
+  }
+  findings.refuse_if(loss.name == LossName::kMse && config.data.format != DataFormat::kCsv &&
+                         config.data.format != DataFormat::kNpy,
+                     "loss.name", "is mse, which needs numbers to predict: the format csv or npy");
   findings.refuse_if(has_teacher && config.data.augment.empty(), "loss.name",
                      "compares two views of each image, so it needs 'data.augment', such as "
                      "[resized_crop, flip, jitter]");
@@ -100,6 +136,12 @@ void check_training(const Config& config, Findings& findings) {
   findings.refuse_if(best != "accuracy" && best != "loss" && best != "none" &&
                          std::ranges::count(config.eval.metrics, best) == 0,
                      "checkpoint.best", strf("is {}; add that to 'eval.metrics'", best));
+  findings.refuse_if(!config.has_classes() && best == "accuracy", "checkpoint.best",
+                     "must be loss or none, as there are no classes");
+  findings.refuse_if(!config.has_classes() && !config.eval.metrics.empty(), "eval.metrics",
+                     "is only for classes; remove it");
+  findings.refuse_if(config.train.patience && best == "none", "train.patience",
+                     "watches the figure that 'checkpoint.best' names, so that cannot be none");
 }
 
 // A run that has begun no longer needs these.
@@ -108,7 +150,7 @@ void check_initial_files(const Config& config, Findings& findings) {
   for (const auto& [key, weights] : {std::pair("model.weights", config.model.weights),
                                      std::pair("teacher.weights", config.teacher.weights)}) {
     if (!is_checkpoint(weights) && !is_checkpoint(weights.parent_path()))
-      findings.expect(weights, fs::file_type::regular, key);
+      findings.expect(weights_file(weights), fs::file_type::regular, key);
   }
 }
 
@@ -119,6 +161,7 @@ std::vector<Conflict> find_conflicts(const Config& config) {
   check_data(config.data, findings);
   check_model(config, findings);
   if (!config.launch.resume) check_initial_files(config, findings);
+  check_gpt(config, findings);
   check_loss(config, findings);
   check_training(config, findings);
   return findings.take();

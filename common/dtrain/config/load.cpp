@@ -4,6 +4,7 @@
 #include <map>
 #include <set>
 
+#include "dtrain/config/inferred.h"
 #include "dtrain/config/schema.h"
 #include "dtrain/config/variables.h"
 #include "dtrain/error.h"
@@ -39,6 +40,12 @@ class Loader {
 
   void apply_settings(const std::vector<Setting>& settings) {
     for (const Setting& setting : settings) apply(setting.key, setting.value, {setting.origin});
+  }
+
+  void apply_unless_given(const std::vector<Setting>& settings) {
+    for (const Setting& setting : settings) {
+      if (!places_.contains(setting.key)) apply(setting.key, setting.value, {setting.origin});
+    }
   }
 
   void require(const std::string& key, std::string_view example) {
@@ -199,6 +206,7 @@ Config load_config(const fs::path& file, const std::vector<config::Setting>& set
   if (result.launch.command.empty()) {
     loader.require("data", "data: {format: generated}");
     loader.require("model.name", "model: {name: mlp}");
+    loader.apply_unless_given(config::inferred_settings(result));
     loader.report_conflicts(result);
   }
   loader.throw_problems();
@@ -208,6 +216,23 @@ Config load_config(const fs::path& file, const std::vector<config::Setting>& set
   result.model = with_default_widths(result.model);
   result.optimizer.lr = result.optimizer.peak_rate();
   if (!result.train.epochs && !result.train.max_steps) result.train.epochs = 1;
+  return result;
+}
+
+Config load_saved_config(const std::string& yaml, const fs::path& file,
+                         const std::vector<config::Setting>& settings) {
+  Config result;
+  config::Loader loader(result);
+  config::Document document = config::parse_yaml(yaml);
+  if (document.root.find("model") == nullptr) {
+    throw InputError(strf("{} is not the config of a model that the built-in worker trained",
+                          in_quotes(shown_path(file))));
+  }
+  std::erase_if(document.root.items, [](const config::Node& top) { return top.key == "launch"; });
+  loader.apply_file(file, document);
+  loader.apply_settings(settings);
+  loader.apply_unless_given(config::settings_of_run(document.root));
+  loader.throw_problems();
   return result;
 }
 

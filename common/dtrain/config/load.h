@@ -25,6 +25,11 @@ Setting parse_override(const std::string& argument);
 /// problem, each with its place.
 Config load_config(const fs::path& file, const std::vector<config::Setting>& settings = {});
 
+/// The config that a run saved in `file`, without its launch options. The files that it names need
+/// not exist any more.
+Config load_saved_config(const std::string& yaml, const fs::path& file,
+                         const std::vector<config::Setting>& settings = {});
+
 /// As load_config, for a job without a config file.
 LaunchOptions load_launch_options(const std::vector<config::Setting>& settings);
 

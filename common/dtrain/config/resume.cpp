@@ -13,12 +13,35 @@ namespace {
 using Keys = std::initializer_list<std::string_view>;
 
 // These decide the shape of the state, or which samples a step stands for.
-constexpr Keys kFixed{
-    "seed",           "folds",           "data.format",      "data.train_samples",
-    "data.channels",  "data.resize",     "model.name",       "model.channels",
-    "model.hidden",   "model.patch",     "model.width",      "model.depth",
-    "model.heads",    "loss.name",       "loss.hidden",      "loss.outputs",
-    "optimizer.name", "train.drop_last", "train.batch_size", "loss.learn_temperature"};
+constexpr Keys kFixed{"seed",
+                      "folds",
+                      "data.format",
+                      "data.train_samples",
+                      "data.channels",
+                      "data.resize",
+                      "model.name",
+                      "model.channels",
+                      "model.hidden",
+                      "model.patch",
+                      "model.width",
+                      "model.depth",
+                      "model.heads",
+                      "loss.name",
+                      "loss.hidden",
+                      "loss.outputs",
+                      "optimizer.name",
+                      "train.drop_last",
+                      "train.batch_size",
+                      "loss.learn_temperature",
+                      "data.test_share",
+                      "data.validation",
+                      "data.target",
+                      "data.ignore",
+                      "data.categorical",
+                      "data.missing",
+                      "data.context",
+                      "model.positions",
+                      "model.vocabulary"};
 
 // These say how and where a run is carried out.
 constexpr Keys kUnremarkable{"name", "launch.", "checkpoint.", "data.workers", "train.log_every"};

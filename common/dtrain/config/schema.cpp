@@ -2,6 +2,9 @@
 
 #include <limits>
 
+#include "dtrain/config/scalar.h"
+#include "dtrain/text.h"
+
 namespace dtrain {
 
 ModelConfig with_default_widths(ModelConfig model) {
@@ -24,12 +27,54 @@ constexpr NumberRange kBelowOne{.below = 1};
 constexpr NumberRange kUpToOne{.at_most = 1};
 constexpr NumberRange kAboveZero{.min = 1e-30};
 
+Binding share_or_part(std::string& target) {
+  const std::string type = "a share such as 0.1, a number of samples, or the name of a part";
+  return text(target, type, [type](const std::string& value) {
+    const auto number = parse_number(value);
+    const bool is_usable =
+        number ? *number >= 0 && (*number < 1 || parse_integer(value))
+               : value.find_first_of("%,") == std::string::npos && !parse_boolean(value);
+    if (!is_usable) reject(type, value);
+  });
+}
+
+Binding weights_or_balanced(LossConfig& loss) {
+  const Binding list = numbers(loss.class_weights, {});
+  return {
+      "a list of numbers, or balanced", list.shape,
+      [&loss, list](const Node& node, const fs::path& base) {
+        loss.balances_classes = to_lower(node.text) == "balanced";
+        if (node.kind == Node::Kind::kScalar && !loss.balances_classes)
+          reject("a list with a number for each class, or balanced", node.text);
+        list.assign(loss.balances_classes ? Node{} : node, base);
+      },
+      [&loss, list] { return loss.balances_classes ? Node::string("balanced") : list.current(); },
+      [list] { return strf(R"({{"anyOf": [{}, {{"const": "balanced"}}]}})", list.json_schema()); }};
+}
+
 Fields data_fields(DataConfig& data) {
   constexpr IntegerRange kSamples{.min = 1, .max = 10'000'000};
   return {
-      {"data.format", choice(data.format, {"idx", "cifar10", "image_folder", "npy", "generated"}),
+      {"data.format",
+       choice(data.format, {"idx", "cifar10", "image_folder", "npy", "generated", "csv", "tokens"}),
        "How the data is stored; generated is a small built-in image task."},
-      {"data.path", path(data.path), "The folder that holds the data."},
+      {"data.path", path(data.path),
+       "The folder that holds the data; for csv and tokens, also one file."},
+      {"data.test_share", number(data.test_share, {.min = 0.000001, .below = 1}),
+       "The share that is held out for testing, if the data has no test part."},
+      {"data.validation", share_or_part(data.validation),
+       "Data by which the best checkpoint is chosen: a share or a number of the training samples, "
+       "or the name of a part, such as val."},
+      {"data.target", text(data.target), "The column of a table that is to be predicted."},
+      {"data.ignore", words(data.ignore), "Columns of a table that are left out."},
+      {"data.categorical", words(data.categorical),
+       "Columns of a table that name categories. Each category becomes an input of 0 or 1."},
+      {"data.missing", choice(data.missing, {"refuse", "drop", "mean"}),
+       "What a missing value in a table leads to: an error, a row left out, or its column's mean."},
+      {"data.context", integer(data.context, kWidth),
+       "Tokens in a sample. With Hugging Face's weights, the default is as many as they allow."},
+      {"data.pictures", choice(data.pictures, {"all", "png_jpeg"}),
+       "The kinds that are read from an image folder. A resumed run keeps its own."},
       {"data.train_samples", integer(data.train_samples, kSamples),
        "Training images that the generated format makes."},
       {"data.test_samples", integer(data.test_samples, kSamples),
@@ -51,34 +96,50 @@ Fields data_fields(DataConfig& data) {
       {"data.workers", integer(data.workers, {.max = 256}),
        "Threads of each rank that prepare batches ahead; by default 2 for an image folder or a "
        "GPU, else 0."},
+      {"data.on_device", choice(data.on_device, {"auto", "always", "never"}),
+       "Keep the samples on the device, and augment them there. auto does so on a GPU if they take "
+       "under a quarter of its memory, except for an image folder."},
   };
 }
 
 Fields model_fields(ModelConfig& model) {
   return {
-      {"model.name", choice(model.name, {"mlp", "convnet", "resnet18", "vit", "torchscript"}),
+      {"model.name",
+       choice(model.name, {"mlp", "convnet", "resnet18", "vit", "torchscript", "gpt"}),
        "The architecture. It must be given."},
       {"model.channels", integers(model.channels, kWidth),
        "Channels of each convnet block; by default [16, 32]."},
       {"model.hidden", integers(model.hidden, kWidth),
        "Widths of the hidden layers; by default [512, 256] for mlp and [128] for convnet."},
-      {"model.dropout", number(model.dropout, kBelowOne), "Dropout before the last layer."},
+      {"model.dropout", number(model.dropout, kBelowOne),
+       "Dropout before the last layer; in a gpt, on the embeddings and on each residual branch."},
       {"model.patch", integer(model.patch, kWidth), "The side of a vit's patches."},
-      {"model.width", integer(model.width, kWidth), "The width of a vit's tokens."},
-      {"model.depth", integer(model.depth, {.min = 1, .max = 1000}), "A vit's blocks."},
-      {"model.heads", integer(model.heads, kWidth), "A vit's attention heads."},
+      {"model.width", integer(model.width, kWidth), "The width of the tokens of a vit or a gpt."},
+      {"model.depth", integer(model.depth, {.min = 1, .max = 1000}),
+       "The blocks of a vit or a gpt."},
+      {"model.heads", integer(model.heads, kWidth), "The attention heads of a vit or a gpt."},
+      {"model.positions", integer(model.positions, kWidth),
+       "The longest sequence that a gpt takes; by default that of its weights, or data.context."},
+      {"model.vocabulary", integer(model.vocabulary, kWidth),
+       "The tokens that a gpt knows; by default those of its weights, or as many as the data "
+       "needs."},
       {"model.drop_path", number(model.drop_path, kBelowOne),
        "Stochastic depth of a vit's last block; it rises linearly from 0."},
       {"model.path", path(model.path), "The TorchScript file."},
       {"model.weights", path(model.weights),
-       "A safetensors file or a checkpoint, with the initial weights."},
+       "The initial weights: a safetensors file, a folder with model.safetensors, or a "
+       "checkpoint."},
+      {"model.freeze", words(model.freeze),
+       "Layers that are not trained, such as [conv1, layer1]. A * stands for any text."},
   };
 }
 
 Fields loss_fields(LossConfig& loss, TeacherConfig& teacher) {
   return {
-      {"loss.name", choice(loss.name, {"cross_entropy", "dino", "swav"}),
-       "dino and swav learn without labels, from a momentum teacher."},
+      {"loss.name", choice(loss.name, {"cross_entropy", "dino", "swav", "mse"}),
+       "mse predicts numbers. dino and swav learn without labels, from a momentum teacher."},
+      {"loss.class_weights", weights_or_balanced(loss),
+       "How much each class counts in training. With balanced, all count equally in sum."},
       {"loss.label_smoothing", number(loss.label_smoothing, kBelowOne), "For cross_entropy."},
       {"loss.learn_temperature", boolean(loss.learn_temperature),
        "cross_entropy scales the scores by a parameter that is trained with the model."},
@@ -138,11 +199,19 @@ Fields train_fields(TrainConfig& train, EvalConfig& eval) {
        "The largest norm of all gradients together."},
       {"train.log_every", integer(train.log_every, kPositive),
        "Steps between training lines in metrics.jsonl."},
+      {"train.patience", integer(train.patience, kPositive),
+       "Stop early after this many evaluations without a better checkpoint.best figure."},
+      {"train.min_delta", number(train.min_delta, {}),
+       "By how much the figure must improve to count as better for train.patience."},
+      {"train.cuda_graph", boolean(train.cuda_graph),
+       "On a GPU, capture the step in a CUDA graph and replay it."},
+      {"train.deterministic", boolean(train.deterministic),
+       "Use only kernels that repeat their results, so that a resume is exact on a GPU too."},
       {"eval.every_epochs", integer(eval.every_epochs, kPositive),
        "Epochs between evaluations. There is always one at the end."},
       {"eval.metrics",
        choices(eval.metrics, {"top_k", "precision", "recall", "f1", "confusion_matrix"}),
-       "To report besides loss and accuracy."},
+       "For classes: what to report besides loss and accuracy."},
       {"eval.top_k", integer(eval.top_k, kPositive), "The k of top_k."},
       {"eval.neighbours", integer(eval.neighbours, kPositive),
        "The k of the k-NN vote that evaluates dino and swav."},
@@ -187,7 +256,8 @@ Fields checkpoint_fields(CheckpointConfig& checkpoint) {
        "How many of the latest checkpoints stay."},
       {"checkpoint.best",
        choice(checkpoint.best, {"accuracy", "loss", "top_k", "precision", "recall", "f1", "none"}),
-       "The checkpoint with the best test figure of this kind stays too."},
+       "The checkpoint with the best validation figure of this kind stays too; without validation "
+       "data, that with the best test figure. For mse and gpt the default is loss."},
   };
 }
 
