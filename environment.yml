@@ -21,6 +21,8 @@ dependencies:
   - pytorch-cpu =2.14.1
   - libpng
   - libjpeg-turbo
+  - libtiff
+  - libwebp-base
   # Tests and benchmarks
   - etcd
   - gtest

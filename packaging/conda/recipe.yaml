@@ -28,6 +28,8 @@ requirements:
     - libopenssl-static
     - libpng
     - libjpeg-turbo
+    - libtiff
+    - libwebp-base
   run:
     - libstdcxx
   ignore_run_exports:

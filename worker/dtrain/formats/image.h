@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "dtrain/files.h"
+#include "dtrain/config/config.h"
 
 namespace dtrain::formats {
 
@@ -13,8 +13,11 @@ struct Picture {
   std::vector<std::uint8_t> pixels;  ///< [height, width, channels].
 };
 
-/// Reads a PNG or a JPEG, whatever its name says, as 1 or 3 `channels`. Transparency is dropped.
-/// Throws InputError naming the file.
+/// By its suffix alone.
+bool names_a_picture(const fs::path& file, PictureKinds kinds = PictureKinds::kAll);
+
+/// Reads a PNG, JPEG, WebP, BMP or TIFF, whatever its name says, as 1 or 3 `channels`. Transparency
+/// is dropped. Throws InputError naming the file.
 Picture read_picture(const fs::path& file, std::int64_t channels);
 
 }  // namespace dtrain::formats
