@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 #include "dtrain/text.h"
 
@@ -21,16 +22,30 @@ std::string_view npy_value(std::string_view header, std::string_view key, const 
   return trim(header.substr(colon + 1));
 }
 
-Element npy_element(std::string_view value, const fs::path& file) {
-  static const std::map<std::string_view, Element> kElements{
-      {"'<f8'", Element::kF64}, {"'<f4'", Element::kF32}, {"'<f2'", Element::kF16},
-      {"'<i8'", Element::kI64}, {"'<i4'", Element::kI32}, {"'<i2'", Element::kI16},
-      {"'|i1'", Element::kI8},  {"'|u1'", Element::kU8},  {"'|b1'", Element::kBool}};
-  const auto found = kElements.find(value.substr(0, 5));
-  if (found != kElements.end()) return found->second;
-  refuse(file, strf("holds the type {}; save it as uint8, a signed integer or a float, with "
-                    "astype('uint8'), astype('int64') or astype('float32')",
-                    printable(value.substr(0, std::min<std::size_t>(value.find(','), 20)))));
+NpyArray npy_type(std::string_view value, const fs::path& file) {
+  using enum Element;
+  using enum NpyArray::Stored;
+  static const std::map<std::string_view, std::tuple<const char*, Element, NpyArray::Stored>>
+      kTypes{{"f2", {"float16", kF16, kAsElement}}, {"f4", {"float32", kF32, kAsElement}},
+             {"f8", {"float64", kF64, kAsElement}}, {"f16", {"longdouble", kF64, kLongDouble}},
+             {"i1", {"int8", kI8, kAsElement}},     {"i2", {"int16", kI16, kAsElement}},
+             {"i4", {"int32", kI32, kAsElement}},   {"i8", {"int64", kI64, kAsElement}},
+             {"u1", {"uint8", kU8, kAsElement}},    {"u2", {"uint16", kI16, kUnsigned}},
+             {"u4", {"uint32", kI32, kUnsigned}},   {"u8", {"uint64", kI64, kUnsigned}},
+             {"b1", {"bool", kBool, kAsElement}}};
+  const std::string_view quoted = value.substr(0, value.find('\'', 1));
+  const auto found =
+      quoted.size() > 2 && quoted[0] == '\'' ? kTypes.find(quoted.substr(2)) : kTypes.end();
+  if (found == kTypes.end()) {
+    refuse(
+        file,
+        strf("holds the type {}, which is not real numbers; convert it, as with astype('float32')",
+             printable(value.substr(0, std::min<std::size_t>(value.find(','), 20)))));
+  }
+  NpyArray array;
+  std::tie(array.type, array.element, array.stored) = found->second;
+  array.is_big_endian = quoted[1] == '>';
+  return array;
 }
 
 std::vector<std::int64_t> npy_shape(std::string_view value, const fs::path& file) {
@@ -79,7 +94,7 @@ Array parse_idx_header(std::string_view start, const fs::path& file) {
   return array;
 }
 
-Array parse_npy(std::string_view content, const fs::path& file) {
+NpyArray parse_npy(std::string_view content, const fs::path& file) {
   if (content.starts_with("PK"))
     refuse(file, "is an .npz archive; save each array with numpy.save");
   if (!content.starts_with("\x93NUMPY"))
@@ -92,10 +107,12 @@ Array parse_npy(std::string_view content, const fs::path& file) {
   if (content.size() - header_start < header_bytes) refuse(file, kCutHeader);
 
   const std::string_view header = content.substr(header_start, header_bytes);
-  Array array{.element = npy_element(npy_value(header, "descr", file), file),
-              .shape = npy_shape(npy_value(header, "shape", file), file),
-              .offset = header_start + header_bytes,
-              .is_column_major = npy_value(header, "fortran_order", file).starts_with("True")};
+  NpyArray array = npy_type(npy_value(header, "descr", file), file);
+  array.shape = npy_shape(npy_value(header, "shape", file), file);
+  array.offset = header_start + header_bytes;
+  array.is_column_major = npy_value(header, "fortran_order", file).starts_with("True");
+  if (array.stored == NpyArray::Stored::kLongDouble)
+    array.shape.insert(array.is_column_major ? array.shape.begin() : array.shape.end(), 2);
   if (array.offset % size_of(array.element) != 0)
     refuse(file, "is damaged: its data is not aligned");
   measure(array, file);
