@@ -39,6 +39,13 @@ inline at::Tensor laid_out_like(const at::Tensor& model, const at::Tensor& tenso
   return fits ? tensor : at::empty_like(model).copy_(tensor);
 }
 
+/// `tensor` on `device`. A copy to a GPU goes through pinned memory, so the host does not wait.
+inline at::Tensor send_to(c10::Device device, const at::Tensor& tensor) {
+  if (device.is_cpu() || !tensor.is_cpu()) return tensor.to(device);
+  const c10::DeviceGuard on_device(device);  // or a new thread would open a context on GPU 0
+  return tensor.pin_memory().to(tensor.options().device(device), /*non_blocking=*/true);
+}
+
 namespace detail {
 
 using TensorShapes = std::map<std::string, std::vector<std::int64_t>>;

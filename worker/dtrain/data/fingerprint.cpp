@@ -9,10 +9,20 @@ namespace dtrain::detail {
 
 std::uint32_t fingerprint(const at::Tensor& labels, std::int64_t samples_read,
                           const std::function<std::string(std::int64_t)>& bytes_of) {
-  std::uint32_t sum = runtime::crc32_of(view_of(labels.to(at::kLong).contiguous()));
-  const std::int64_t count = std::min(samples_read, labels.numel());
+  const at::ScalarType type = labels.is_floating_point() ? at::kDouble : at::kLong;
+  std::uint32_t sum = runtime::crc32_of(view_of(labels.to(type).contiguous()));
+  const std::int64_t count = std::min(samples_read, labels.size(0));
   for (std::int64_t i = 0; i < count; ++i)
-    sum = runtime::crc32_of(bytes_of(i * labels.numel() / count), sum);
+    sum = runtime::crc32_of(bytes_of(i * labels.size(0) / count), sum);
+  return sum;
+}
+
+std::uint32_t fingerprint_of_bytes(std::string_view bytes) {
+  constexpr std::size_t kPieces = 1024;
+  constexpr std::size_t kBytesOfEach = 4096;
+  std::uint32_t sum = runtime::crc32_of(std::to_string(bytes.size()));
+  for (std::size_t at = 0; at < bytes.size(); at += std::max(bytes.size() / kPieces, kBytesOfEach))
+    sum = runtime::crc32_of(bytes.substr(at, kBytesOfEach), sum);
   return sum;
 }
 

@@ -11,6 +11,9 @@ namespace dtrain::detail {
 std::uint32_t fingerprint(const at::Tensor& labels, std::int64_t samples_read,
                           const std::function<std::string(std::int64_t)>& bytes_of);
 
+/// The same for a file: of its length, and of evenly spaced pieces.
+std::uint32_t fingerprint_of_bytes(std::string_view bytes);
+
 /// A TensorDataset that has its fingerprint.
 Dataset identified_dataset(const at::Tensor& inputs, const at::Tensor& labels);
 

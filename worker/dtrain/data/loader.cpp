@@ -9,22 +9,30 @@
 namespace dtrain {
 namespace {
 
-Batch read_for(c10::Device device, const DataLoader::Fetch& fetch, const Shard& shard) {
-  Batch batch = fetch(shard.indices, shard.epoch);
-  if (device.is_cpu() || !batch.inputs.is_cpu()) return batch;
+TensorMap read_for(c10::Device device, const TensorLoader::Fetch& fetch, const Shard& shard) {
+  TensorMap batch = fetch(shard.indices, shard.epoch);
+  if (device.is_cpu()) return batch;
   const c10::DeviceGuard on_device(device);  // or a new thread would open a context on GPU 0
-  return {batch.inputs.pin_memory(), batch.targets.pin_memory()};
+  for (auto& [name, tensor] : batch) {
+    if (tensor.is_cpu()) tensor = tensor.pin_memory();
+  }
+  return batch;
+}
+
+LoaderOptions options_for(const Dataset& data, LoaderOptions options) {
+  if (data.is_resident()) options.workers = 0;
+  return options;
 }
 
 }  // namespace
 
-DataLoader::DataLoader(const Dataset& data, const LoaderOptions& options, const Group& group)
-    : DataLoader([data](const at::Tensor& indices,
-                        std::int64_t epoch) { return data.batch(indices, epoch); },
-                 data.size(), options, group) {}
+TensorLoader::TensorLoader(const Dataset& data, const LoaderOptions& options, const Group& group)
+    : TensorLoader([data](const at::Tensor& indices,
+                          std::int64_t epoch) { return data.tensors(indices, epoch); },
+                   data.size(), options_for(data, options), group) {}
 
-DataLoader::DataLoader(Fetch fetch, std::int64_t samples, const LoaderOptions& options,
-                       const Group& group, std::function<at::Tensor(std::int64_t)> order)
+TensorLoader::TensorLoader(Fetch fetch, std::int64_t samples, const LoaderOptions& options,
+                           const Group& group, std::function<at::Tensor(std::int64_t)> order)
     : fetch_(std::move(fetch)),
       device_(group.device()),
       sampler_({.samples = samples,
@@ -39,18 +47,18 @@ DataLoader::DataLoader(Fetch fetch, std::int64_t samples, const LoaderOptions& o
     workers_ = std::make_shared<c10::ThreadPool>(static_cast<int>(options.workers));
 }
 
-std::future<Batch> DataLoader::begin_reading(const Shard& shard) {
+std::future<TensorMap> TensorLoader::begin_reading(const Shard& shard) {
   const auto task =
-      std::make_shared<std::packaged_task<Batch()>>([device = device_, fetch = fetch_, shard] {
+      std::make_shared<std::packaged_task<TensorMap()>>([device = device_, fetch = fetch_, shard] {
         const detail::OneThread one_thread;
         return read_for(device, fetch, shard);
       });
-  std::future<Batch> result = task->get_future();
+  std::future<TensorMap> result = task->get_future();
   workers_->run([task] { (*task)(); });
   return result;
 }
 
-LoadedBatch DataLoader::next() {
+LoadedTensors TensorLoader::next() {
   report_phase(Phase::kLoadingBatch);
   // Not beyond the epoch: a given order is drawn when its epoch begins.
   const std::int64_t left = steps_per_epoch() - (sampler_.position() % steps_per_epoch());
@@ -58,22 +66,33 @@ LoadedBatch DataLoader::next() {
     ahead_.push_back(begin_reading(sampler_.at(sampler_.position() + std::ssize(ahead_))));
 
   const Shard shard = sampler_.next();
-  std::future<Batch> reading;
+  std::future<TensorMap> reading;
   if (workers_) {
     reading = std::move(ahead_.front());
     ahead_.pop_front();
   }
-  const Batch batch = workers_ ? reading.get() : read_for(device_, fetch_, shard);
-  const auto on_device = [this](const at::Tensor& tensor) {
-    return tensor.to(tensor.options().device(device_), /*non_blocking=*/!device_.is_cpu());
-  };
-  return {on_device(batch.inputs), on_device(batch.targets), shard,
-          static_cast<double>(shard.indices.numel()) * shard.loss_scale};
+  TensorMap batch = workers_ ? reading.get() : read_for(device_, fetch_, shard);
+  for (auto& entry : batch) entry.second = send_to(device_, entry.second);
+  return {std::move(batch), shard, static_cast<double>(shard.indices.numel()) * shard.loss_scale};
 }
 
-void DataLoader::load_state_dict(const TensorMap& state) {
+void TensorLoader::load_state_dict(const TensorMap& state) {
   sampler_.load_state_dict(state);
   ahead_.clear();
+}
+
+DataLoader::DataLoader(Fetch fetch, std::int64_t samples, const LoaderOptions& options,
+                       const Group& group, std::function<at::Tensor(std::int64_t)> order)
+    : TensorLoader(
+          [fetch = std::move(fetch)](const at::Tensor& indices, std::int64_t epoch) {
+            const Batch batch = fetch(indices, epoch);
+            return TensorMap{{kInputs, batch.inputs}, {kTargets, batch.targets}};
+          },
+          samples, options, group, std::move(order)) {}
+
+LoadedBatch DataLoader::next() {
+  LoadedTensors batch = TensorLoader::next();
+  return {batch.tensors[kInputs], batch.tensors[kTargets], batch.shard, batch.weight};
 }
 
 }  // namespace dtrain

@@ -34,17 +34,49 @@ struct LoadedBatch {
   double weight = 1;
 };
 
+/// The same with named tensors.
+struct LoadedTensors {
+  TensorMap tensors;
+  Shard shard;
+  double weight = 1;
+};
+
+namespace detail {
+
+/// Goes through what is left of a loader's epoch.
+template <class Loader, class Loaded>
+class EpochIterator {
+ public:
+  explicit EpochIterator(Loader& loader) : loader_(&loader), batch_(loader.next()) {}
+  const Loaded& operator*() const { return batch_; }
+  bool operator==(std::default_sentinel_t /*end*/) const { return loader_ == nullptr; }
+
+  EpochIterator& operator++() {
+    if (batch_.shard.ends_epoch) loader_ = nullptr;
+    if (loader_ != nullptr) batch_ = loader_->next();
+    return *this;
+  }
+
+ private:
+  Loader* loader_;
+  Loaded batch_;
+};
+
+}  // namespace detail
+
 /// A ShardedSampler with the reading of its shards. Every rank gets the same number of batches.
 /// For a GPU they go through pinned memory, and are copied without waiting.
-class DataLoader {
+class TensorLoader {
  public:
-  using Fetch = std::function<Batch(const at::Tensor& indices, std::int64_t epoch)>;
+  using Fetch = std::function<TensorMap(const at::Tensor& indices, std::int64_t epoch)>;
+  using Iterator = detail::EpochIterator<TensorLoader, LoadedTensors>;
 
-  DataLoader(const Dataset& data, const LoaderOptions& options, const Group& group = world());
+  /// Resident data needs no workers, and gets none.
+  TensorLoader(const Dataset& data, const LoaderOptions& options, const Group& group = world());
 
   /// `samples` and `order` are as in SamplerOptions.
-  DataLoader(Fetch fetch, std::int64_t samples, const LoaderOptions& options,
-             const Group& group = world(), std::function<at::Tensor(std::int64_t)> order = {});
+  TensorLoader(Fetch fetch, std::int64_t samples, const LoaderOptions& options,
+               const Group& group = world(), std::function<at::Tensor(std::int64_t)> order = {});
 
   std::int64_t steps_per_epoch() const { return sampler_.steps_per_epoch(); }
 
@@ -52,24 +84,7 @@ class DataLoader {
   std::int64_t epoch() const { return sampler_.position() / steps_per_epoch(); }
 
   /// After an epoch's last batch the next epoch begins. Rethrows what reading this batch threw.
-  LoadedBatch next();
-
-  class Iterator {
-   public:
-    explicit Iterator(DataLoader& loader) : loader_(&loader), batch_(loader.next()) {}
-    const LoadedBatch& operator*() const { return batch_; }
-    bool operator==(std::default_sentinel_t /*end*/) const { return loader_ == nullptr; }
-
-    Iterator& operator++() {
-      if (batch_.shard.ends_epoch) loader_ = nullptr;
-      if (loader_ != nullptr) batch_ = loader_->next();
-      return *this;
-    }
-
-   private:
-    DataLoader* loader_;
-    LoadedBatch batch_;
-  };
+  LoadedTensors next();
 
   /// A range-for goes through what is left of the current epoch.
   Iterator begin() { return Iterator(*this); }
@@ -79,13 +94,34 @@ class DataLoader {
   void load_state_dict(const TensorMap& state);
 
  private:
-  std::future<Batch> begin_reading(const Shard& shard);
+  std::future<TensorMap> begin_reading(const Shard& shard);
 
   Fetch fetch_;
   c10::Device device_;
   ShardedSampler sampler_;
-  std::deque<std::future<Batch>> ahead_;
+  std::deque<std::future<TensorMap>> ahead_;
   std::shared_ptr<c10::ThreadPool> workers_;
+};
+
+/// A TensorLoader for inputs and their targets.
+class DataLoader : private TensorLoader {
+ public:
+  using Fetch = std::function<Batch(const at::Tensor& indices, std::int64_t epoch)>;
+  using Iterator = detail::EpochIterator<DataLoader, LoadedBatch>;
+
+  DataLoader(const Dataset& data, const LoaderOptions& options, const Group& group = world())
+      : TensorLoader(data, options, group) {}
+  DataLoader(Fetch fetch, std::int64_t samples, const LoaderOptions& options,
+             const Group& group = world(), std::function<at::Tensor(std::int64_t)> order = {});
+
+  LoadedBatch next();
+  Iterator begin() { return Iterator(*this); }
+
+  using TensorLoader::end;
+  using TensorLoader::epoch;
+  using TensorLoader::load_state_dict;
+  using TensorLoader::state_dict;
+  using TensorLoader::steps_per_epoch;
 };
 
 }  // namespace dtrain

@@ -20,6 +20,9 @@ struct Transform {
   std::int64_t views = 1;  ///< With more, a batch is [samples, views, ...], each drawn by itself.
   std::uint64_t seed = 0;
 
+  /// Whether it does more than make floats of them.
+  bool changes_samples() const;
+
   /// Throws InputError.
   void check_fits(const std::vector<std::int64_t>& sample_shape) const;
 
@@ -27,6 +30,11 @@ struct Transform {
 
   /// Returns float32, and may reuse the memory of `stored`.
   at::Tensor apply(const at::Tensor& stored, const at::Tensor& indices, std::int64_t epoch) const;
+
+  /// The same choices, carried out by tensor operators on the device that `stored` is on. The host
+  /// only draws them, and does not wait for the device.
+  at::Tensor apply_by_operators(const at::Tensor& stored, const at::Tensor& indices,
+                                std::int64_t epoch) const;
 };
 
 /// Bilinear with antialiasing, as in Pillow. `images` is [samples, channels, height, width].
