@@ -8,55 +8,103 @@
 namespace dtrain::detail {
 namespace {
 
-at::Tensor channels_first(const at::Tensor& inputs) {
+/// Images get their channels first.
+at::Tensor as_samples(const StoredArray& stored) {
   constexpr std::int64_t kMostChannels = 4;
+  const at::Tensor& inputs = stored.values;
+  if (inputs.dim() < 2 || inputs.numel() == 0)
+    formats::refuse(
+        stored.file,
+        c10::str("should hold images or rows of numbers, but has the shape ", inputs.sizes()));
   if (inputs.dim() == 3) return inputs.unsqueeze(1);
   const bool are_last =
       inputs.dim() == 4 && inputs.size(3) <= kMostChannels && inputs.size(1) > kMostChannels;
   return are_last ? inputs.permute({0, 3, 1, 2}) : inputs;
 }
 
-/// Returns the number of classes.
-std::int64_t check_and_tidy(LabelledArrays& split) {
+at::Tensor as_targets(const LabelledArrays& part, bool has_classes) {
   constexpr std::int64_t kMostClasses = 1'000'000;
-  auto& [input_file, inputs, label_file, labels] = split;
-  if (inputs.dim() < 2 || inputs.numel() == 0)
-    formats::refuse(
-        input_file,
-        c10::str("should hold images or rows of numbers, but has the shape ", inputs.sizes()));
+  const fs::path& file = part.labels.file;
+  at::Tensor labels = part.labels.values;
   if (labels.dim() == 2 && labels.size(1) == 1) labels = labels.squeeze(1);
-  if (labels.dim() != 1)
-    formats::refuse(label_file, c10::str("should hold labels, one number each, but has the shape ",
-                                         labels.sizes()));
-  if (labels.size(0) != inputs.size(0)) {
-    formats::refuse(label_file, strf("has {}, but {} has {}", count_of(labels.size(0), "label"),
-                                     printable(input_file.filename().native()),
-                                     count_of(inputs.size(0), "image")));
+  if (labels.dim() != 1 && (has_classes || labels.dim() != 2 || labels.size(1) == 0))
+    formats::refuse(
+        file, c10::str("should hold labels, one number each, but has the shape ", labels.sizes()));
+  if (labels.size(0) != part.inputs.values.size(0)) {
+    formats::refuse(file, strf("has {}, but {} has {}", count_of(labels.size(0), "label"),
+                               printable(part.inputs.file.filename().native()),
+                               count_of(part.inputs.values.size(0), "image")));
   }
-  const at::Tensor whole = labels.to(at::kLong);
-  const at::Tensor wrong = (whole.ne(labels) | whole.lt(0) | whole.ge(kMostClasses)).nonzero();
-  if (wrong.numel() > 0) {
-    formats::refuse(label_file,
-                    strf("has the label {} at index {}; labels are whole numbers from 0",
-                         labels[wrong[0][0]].item<double>(), wrong[0].item<std::int64_t>()));
+  at::Tensor targets = labels.to(has_classes ? at::kLong : at::kDouble);
+  const at::Tensor is_wrong = has_classes
+                                  ? targets.ne(labels) | targets.lt(0) | targets.ge(kMostClasses)
+                                  : targets.isfinite().logical_not();
+  if (const at::Tensor wrong = is_wrong.nonzero(); wrong.numel() > 0) {
+    formats::refuse(
+        file,
+        strf("has the label {} at index {}; {}", labels.masked_select(is_wrong)[0].item<double>(),
+             wrong[0][0].item<std::int64_t>(),
+             has_classes ? "labels are whole numbers from 0, unless loss.name is mse"
+                         : "targets must be finite"));
   }
-  inputs = channels_first(inputs);
-  labels = whole;
-  return labels.max().item<std::int64_t>() + 1;
+  return targets;
 }
 
 }  // namespace
 
-DataSplits splits_from_arrays(LabelledArrays train, LabelledArrays test) {
-  const std::int64_t train_classes = check_and_tidy(train);
-  const std::int64_t test_classes = check_and_tidy(test);
-  if (train.inputs.sizes().slice(1) != test.inputs.sizes().slice(1)) {
-    formats::refuse(test.input_file,
-                    c10::str("has images of the shape ", test.inputs.sizes().slice(1),
-                             ", but the training images are ", train.inputs.sizes().slice(1)));
+void check_like_training(const fs::path& file, const std::vector<std::int64_t>& shape,
+                         const std::string& type, const DataDescription& description,
+                         std::vector<std::string>& warnings) {
+  if (shape != description.sample_shape) {
+    formats::refuse(file,
+                    strf("has images of the shape {}, but the training images are {}",
+                         formats::describe(shape), formats::describe(description.sample_shape)));
   }
-  return {identified_dataset(train.inputs, train.labels),
-          identified_dataset(test.inputs, test.labels), std::max(train_classes, test_classes)};
+  if (type == description.input_type) return;
+  const bool is_one_scaled = type == "uint8" || description.input_type == "uint8";
+  warnings.push_back(strf("{} holds {}, but the training data is {}{}; save both in one type",
+                          shown_path(file), type, description.input_type,
+                          is_one_scaled ? ", and only uint8 is divided by 255" : ""));
+}
+
+TaskData parts_from_arrays(const LabelledArrays& train,
+                           const std::optional<LabelledArrays>& validation,
+                           const std::optional<LabelledArrays>& test, bool has_classes) {
+  DataDescription description{as_samples(train.inputs).sizes().slice(1).vec(), train.inputs.type};
+  std::vector<std::string> warnings;
+  const auto read = [&](const std::optional<LabelledArrays>& part) -> std::optional<Dataset> {
+    if (!part) return std::nullopt;
+    const at::Tensor inputs = as_samples(part->inputs);
+    const at::Tensor targets = as_targets(*part, has_classes);
+    check_like_training(part->inputs.file, inputs.sizes().slice(1).vec(), part->inputs.type,
+                        description, warnings);
+    const std::int64_t outputs =
+        has_classes ? targets.max().item<std::int64_t>() + 1 : targets[0].numel();
+    if (!has_classes && description.outputs > 0 && outputs != description.outputs)
+      formats::refuse(part->labels.file,
+                      strf("has {} for each sample, but the training data has {}",
+                           count_of(outputs, "target"), description.outputs));
+    description.outputs = std::max(description.outputs, outputs);
+    return identified_dataset(inputs, targets);
+  };
+  return {*read(train), read(validation), read(test), description, warnings};
+}
+
+Samples read_array(const fs::path& file, const DataDescription& description) {
+  const std::string suffix = to_lower(file.extension().native());
+  StoredArray stored{file};
+  if (suffix == ".bin") {
+    stored.values = read_cifar_records(file).slice(1, 1).unflatten(1, {3, 32, 32});
+  } else if (contains(to_lower(file.filename().native()), "idx")) {
+    stored.values = read_idx(file);
+  } else {
+    stored = read_npy(file);
+  }
+  const at::Tensor inputs = as_samples(stored);
+  Samples samples{Dataset::from_tensors({{kInputs, inputs}}).with({})};
+  check_like_training(file, inputs.sizes().slice(1).vec(), stored.type, description,
+                      samples.warnings);
+  return samples;
 }
 
 }  // namespace dtrain::detail

@@ -10,7 +10,20 @@ namespace {
 constexpr std::int64_t kCifarClasses = 10;
 constexpr std::int64_t kCifarRecordBytes = 1 + (3 * 32 * 32);
 
-at::Tensor read_cifar_records(const fs::path& file) {
+Dataset read_cifar_split(const std::vector<fs::path>& files) {
+  std::vector<at::Tensor> images;
+  std::vector<at::Tensor> labels;
+  for (const fs::path& file : files) {
+    const at::Tensor records = detail::read_cifar_records(file);
+    images.push_back(records.slice(1, 1));
+    labels.push_back(records.select(1, 0));
+  }
+  return detail::identified_dataset(at::cat(images).view({-1, 3, 32, 32}), at::cat(labels));
+}
+
+}  // namespace
+
+at::Tensor detail::read_cifar_records(const fs::path& file) {
   if (std::error_code ignored; !fs::exists(file, ignored))
     formats::refuse(file,
                     "is missing; data.path must hold the binary version of CIFAR-10, unpacked");
@@ -26,19 +39,6 @@ at::Tensor read_cifar_records(const fs::path& file) {
     formats::refuse(file, strf("is damaged: it has the label {}; fetch it again", highest));
   return records;
 }
-
-Dataset read_cifar_split(const std::vector<fs::path>& files) {
-  std::vector<at::Tensor> images;
-  std::vector<at::Tensor> labels;
-  for (const fs::path& file : files) {
-    const at::Tensor records = read_cifar_records(file);
-    images.push_back(records.slice(1, 1));
-    labels.push_back(records.select(1, 0));
-  }
-  return detail::identified_dataset(at::cat(images).view({-1, 3, 32, 32}), at::cat(labels));
-}
-
-}  // namespace
 
 DataSplits load_cifar10(const fs::path& folder) {
   std::error_code ignored;

@@ -102,7 +102,7 @@ detail::LabelledArrays read_idx_split(const fs::path& folder,
                                       const std::vector<std::string>& names) {
   const fs::path images = find_file(folder, names, "images-idx3");
   const fs::path labels = find_file(folder, names, "labels-idx1");
-  return {images, read_idx(images), labels, read_idx(labels)};
+  return {{images, read_idx(images)}, {labels, read_idx(labels)}};
 }
 
 }  // namespace
@@ -121,7 +121,9 @@ at::Tensor read_idx(const fs::path& file) {
 
 DataSplits load_idx_folder(const fs::path& folder) {
   const detail::LabelledArrays train = read_idx_split(folder, {"train"});
-  return detail::splits_from_arrays(train, read_idx_split(folder, {"t10k", "test"}));
+  const TaskData data = detail::parts_from_arrays(
+      train, std::nullopt, read_idx_split(folder, {"t10k", "test"}), /*has_classes=*/true);
+  return {data.train, *data.test, data.description.outputs};
 }
 
 }  // namespace dtrain

@@ -13,116 +13,191 @@
 namespace dtrain {
 namespace {
 
-struct LabelledFile {
-  std::string path;
-  std::int64_t label;
-};
-
-/// Sorted, and without what file managers and archivers leave.
-std::vector<fs::path> visible_entries(const fs::path& folder) {
-  std::vector<fs::path> entries = list_directory(folder);
-  std::erase_if(entries, [](const fs::path& entry) {
-    return entry.filename().native().starts_with('.') || entry.filename() == "__MACOSX";
-  });
-  std::ranges::sort(entries);
-  return entries;
-}
-
-void find_pictures(const fs::path& folder, int depth, std::vector<std::string>& found) {
-  constexpr int kDeepest = 16;  // ends a loop of links
-  for (const fs::path& entry : visible_entries(folder)) {
-    const std::string suffix = to_lower(entry.extension().native());
-    if (suffix == ".png" || suffix == ".jpg" || suffix == ".jpeg") {
-      found.push_back(entry);
-    } else if (std::error_code ignored; depth < kDeepest && fs::is_directory(entry, ignored)) {
-      find_pictures(entry, depth + 1, found);
-    }
-  }
-}
-
 using PicturesByClass = std::map<std::string, std::vector<std::string>>;
 
-PicturesByClass list_split(const fs::path& root, const std::vector<std::string>& names) {
-  for (const std::string& name : names) {
-    for (const fs::path& folder : visible_entries(root)) {
-      if (to_lower(folder.filename().native()) != name) continue;
-      PicturesByClass classes;
-      for (const fs::path& entry : visible_entries(folder))
-        find_pictures(entry, 0, classes[entry.filename()]);
-      std::erase_if(classes, [](const auto& entry) { return entry.second.empty(); });
-      if (classes.empty()) formats::refuse(folder, "has no PNG or JPEG in a folder for each class");
-      return classes;
+/// Lists pictures, and keeps count of what it passes over.
+class PictureSearch {
+ public:
+  explicit PictureSearch(PictureKinds kinds = PictureKinds::kAll) : kinds_(kinds) {}
+
+  void add(const fs::path& entry, std::vector<std::string>& found, int depth = 0) {
+    constexpr int kDeepest = 17;  // ends a loop of links
+    if (formats::names_a_picture(entry, kinds_)) {
+      found.push_back(entry);
+    } else if (std::error_code ignored; depth < kDeepest && fs::is_directory(entry, ignored)) {
+      for (const fs::path& inner : detail::visible_entries(entry)) add(inner, found, depth + 1);
+    } else {
+      skip(entry, "other than " + kind_names());
     }
   }
-  formats::refuse(root,
-                  strf("has no folder {}; it needs train/<class>/ and test/<class>/", names[0]));
-}
 
-std::vector<LabelledFile> label(const PicturesByClass& split, const PicturesByClass& known,
-                                const fs::path& root) {
-  std::vector<LabelledFile> files;
-  for (const auto& [name, paths] : split) {
-    const auto found = known.find(name);
-    if (found == known.end())
-      formats::refuse(
-          root, strf("has test pictures of {}, but no such class under train", in_quotes(name)));
-    const auto index = std::distance(known.begin(), found);
-    for (const std::string& path : paths) files.push_back({path, index});
+  /// Every class needs a picture if the part is `for_training`.
+  PicturesByClass classes_in(const fs::path& part, bool for_training) {
+    PicturesByClass classes;
+    for (const fs::path& entry : detail::visible_entries(part)) {
+      if (std::error_code ignored; !fs::is_directory(entry, ignored)) {
+        skip(entry, "outside the folders of the classes");
+        continue;
+      }
+      std::vector<std::string> found;
+      for (const fs::path& inner : detail::visible_entries(entry)) add(inner, found, 1);
+      if (!found.empty()) {
+        classes[entry.filename()] = std::move(found);
+      } else if (for_training && kinds_ == PictureKinds::kAll) {
+        formats::refuse(
+            entry, strf("is a class, but has no {}; add some, or remove the folder", kind_names()));
+      } else {
+        warnings_.push_back(strf("{} has no {}, and is left out", shown_path(entry), kind_names()));
+      }
+    }
+    if (classes.empty())
+      formats::refuse(part, strf("has no {} in a folder for each class", kind_names()));
+    return classes;
   }
-  return files;
+
+  void skip(const fs::path& entry, const std::string& reason) {
+    ++skipped_.try_emplace(reason, 0, entry).first->second.first;
+  }
+
+  std::vector<std::string> warnings() const {
+    std::vector<std::string> all = warnings_;
+    for (const auto& [reason, files] : skipped_) {
+      all.push_back(strf("skipped {} {}, such as {}", count_of(files.first, "file"), reason,
+                         shown_path(files.second)));
+    }
+    return all;
+  }
+
+  std::string kind_names() const {
+    return kinds_ == PictureKinds::kAll ? "PNG, JPEG, WebP, BMP or TIFF"
+                                        : "PNG or JPEG (data.pictures is png_jpeg)";
+  }
+
+ private:
+  PictureKinds kinds_;
+  std::map<std::string, std::pair<std::int64_t, fs::path>> skipped_;  // how many, and the first
+  std::vector<std::string> warnings_;
+};
+
+/// Without `labels`, the samples have only inputs.
+Dataset read_lazily(const std::vector<std::string>& listed, const at::Tensor& labels,
+                    const std::vector<std::int64_t>& shape) {
+  const auto files = std::make_shared<const std::vector<std::string>>(listed);
+  const auto read = [files, labels, shape](const at::Tensor& indices) {
+    const at::Tensor images = at::empty({indices.numel(), shape[0], shape[1], shape[2]}, at::kByte);
+    for (std::int64_t i = 0; i < indices.numel(); ++i) {
+      formats::Picture picture =
+          formats::read_picture(files->at(indices.accessor<std::int64_t, 1>()[i]), shape[0]);
+      const at::Tensor pixels = at::from_blob(
+          picture.pixels.data(), {1, picture.height, picture.width, shape[0]}, at::kByte);
+      images[i].copy_(resize_images(pixels.permute({0, 3, 1, 2}), shape[1], shape[2])[0]);
+    }
+    TensorMap batch{{kInputs, images}};
+    if (labels.defined()) batch[kTargets] = labels.index_select(0, indices);
+    return batch;
+  };
+  return Dataset::from_reader(std::ssize(*files), shape, read, labels).with({});
 }
 
-Dataset read_lazily(std::vector<LabelledFile> listed, const std::vector<std::int64_t>& shape) {
-  const auto files = std::make_shared<const std::vector<LabelledFile>>(std::move(listed));
-  return {
-      std::ssize(*files), shape, [files, shape](const at::Tensor& indices) {
-        const std::int64_t count = indices.numel();
-        Batch batch{at::empty({count, shape[0], shape[1], shape[2]}, at::kByte),
-                    at::empty({count}, at::kLong)};
-        for (std::int64_t i = 0; i < count; ++i) {
-          const LabelledFile& file = files->at(indices.accessor<std::int64_t, 1>()[i]);
-          formats::Picture picture = formats::read_picture(file.path, shape[0]);
-          const at::Tensor pixels = at::from_blob(
-              picture.pixels.data(), {1, picture.height, picture.width, shape[0]}, at::kByte);
-          batch.inputs[i].copy_(resize_images(pixels.permute({0, 3, 1, 2}), shape[1], shape[2])[0]);
-          batch.targets.data_ptr<std::int64_t>()[i] = file.label;
-        }
-        return batch;
-      }};
-}
-
-Dataset read_split(const PicturesByClass& split, const PicturesByClass& known, const fs::path& root,
-                   const std::vector<std::int64_t>& shape) {
+Dataset read_classes(const fs::path& part, const PicturesByClass& pictures,
+                     const DataDescription& description) {
   constexpr std::int64_t kPicturesRead = 128;
   constexpr std::size_t kBytesOfEach = 64 << 10;
-  std::vector<LabelledFile> files = label(split, known, root);
-  std::vector<std::int64_t> labels;
-  std::ranges::transform(files, std::back_inserter(labels), &LabelledFile::label);
-  DataIdentity identity{
-      detail::fingerprint(at::tensor(labels, at::kLong), kPicturesRead, [&](std::int64_t index) {
+  const std::vector<std::string>& known = description.class_names;
+  std::vector<std::string> files;
+  std::vector<std::int64_t> numbers;
+  for (const auto& [name, paths] : pictures) {
+    const auto found = std::ranges::find(known, name);
+    if (found == known.end())
+      formats::refuse(part, strf("has pictures of {}, but there is no such class in training",
+                                 in_quotes(name)));
+    files.insert(files.end(), paths.begin(), paths.end());
+    numbers.resize(files.size(), found - known.begin());
+  }
+  const at::Tensor labels = at::tensor(numbers, at::kLong);
+  const std::uint32_t fingerprint =
+      detail::fingerprint(labels, kPicturesRead, [&](std::int64_t index) {
         try {
-          return read_file(files[index].path, kBytesOfEach);
+          return read_file(files[index], kBytesOfEach);
         } catch (const std::system_error& error) {
           throw InputError(error.what());
         }
-      })};
-  for (const auto& entry : known) identity.class_names.push_back(entry.first);
-  return read_lazily(std::move(files), shape).identified_as(std::move(identity));
+      });
+  return read_lazily(files, labels, description.sample_shape).identified_as({fingerprint, known});
 }
 
 }  // namespace
 
-DataSplits load_image_folder(const fs::path& folder, std::int64_t channels,
-                             std::vector<std::int64_t> size) {
-  const PicturesByClass train = list_split(folder, {"train"});
-  const PicturesByClass test = list_split(folder, {"test", "val", "valid", "validation"});
+TaskData detail::read_picture_parts(const DataConfig& config) {
+  std::vector<fs::path> unused = visible_entries(config.path);
+  const auto take = [&](const std::vector<std::string>& names) -> std::optional<fs::path> {
+    for (const std::string& name : names) {
+      const auto found = std::ranges::find(
+          unused, name, [](const fs::path& entry) { return to_lower(entry.filename().native()); });
+      if (found == unused.end()) continue;
+      fs::path folder = *found;
+      unused.erase(found);
+      return folder;
+    }
+    return std::nullopt;
+  };
+  const std::optional<fs::path> train = take({"train"});
+  const std::optional<fs::path> validation = take({validation_part(config)});
+  const std::optional<fs::path> test = take(test_part_names(config));
+  if (!train && (validation || test))
+    formats::refuse(config.path, "has no folder train; it needs train/<class>/, or only <class>/");
+
+  PictureSearch search(config.pictures);
+  const PicturesByClass pictures =
+      search.classes_in(train.value_or(config.path), /*for_training=*/true);
+  std::vector<std::int64_t> size = config.resize;
   if (size.empty()) {
-    const formats::Picture first = formats::read_picture(train.begin()->second[0], channels);
+    const formats::Picture first =
+        formats::read_picture(pictures.begin()->second[0], config.channels);
     size = {first.height, first.width};
   }
-  const std::vector<std::int64_t> shape{channels, size.front(), size.back()};
-  return {read_split(train, train, folder, shape), read_split(test, train, folder, shape),
-          std::ssize(train)};
+  DataDescription description{
+      {config.channels, size.front(), size.back()}, "uint8", std::ssize(pictures)};
+  for (const auto& entry : pictures) description.class_names.push_back(entry.first);
+  const auto read = [&](const std::optional<fs::path>& part) {
+    return part ? std::optional(read_classes(
+                      *part, search.classes_in(*part, /*for_training=*/false), description))
+                : std::nullopt;
+  };
+  TaskData data{read_classes(config.path, pictures, description), read(validation), read(test),
+                description, search.warnings()};
+  for (const fs::path& entry : unused) {
+    if (std::error_code ignored; train && fs::is_directory(entry, ignored))
+      data.warnings.push_back(strf("skipped {}, which is no part of the data", shown_path(entry)));
+  }
+  return data;
+}
+
+detail::Samples detail::read_pictures(const fs::path& path, const DataDescription& description,
+                                      Targets targets) {
+  const std::vector<std::int64_t>& shape = description.sample_shape;
+  if (shape.size() != 3 || (shape[0] != 1 && shape[0] != 3))
+    formats::refuse(path, strf("cannot give samples of the shape {}; name an .npy file",
+                               formats::describe(shape)));
+  PictureSearch search;
+  if (targets == Targets::kNeeded)
+    return {read_classes(path, search.classes_in(path, /*for_training=*/false), description),
+            {},
+            search.warnings()};
+  std::vector<std::string> files;
+  search.add(path, files);
+  if (files.empty()) formats::refuse(path, "has no " + search.kind_names());
+  Samples samples{read_lazily(files, {}, shape), files, search.warnings()};
+  check_like_training(path, shape, "uint8", description, samples.warnings);
+  return samples;
+}
+
+DataSplits load_image_folder(const fs::path& folder, std::int64_t channels,
+                             std::vector<std::int64_t> size) {
+  return load_data({.format = DataFormat::kImageFolder,
+                    .path = folder,
+                    .channels = channels,
+                    .resize = std::move(size)});
 }
 
 }  // namespace dtrain
