@@ -25,7 +25,9 @@ using Body = std::function<void(const Group&)>;
 
 int join_and_run(const GroupOptions& options, const Body& body) {
   return run_as_rank([&] {
-    body(detail::set_world(Group::from_environment(options)));
+    const Group group = detail::set_world(Group::from_environment(options));
+    body(group);
+    group.shut_down();
     return detail::StopSignals::exit_status();
   });
 }

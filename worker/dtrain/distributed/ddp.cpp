@@ -7,7 +7,7 @@
 #include <torch/nn/modules/embedding.h>
 #include <torch/optim/optimizer.h>
 
-#include "dtrain/distributed/gradient_reducer.h"
+#include "dtrain/distributed/sharded_reducer.h"
 #include "dtrain/distributed/shards.h"
 #include "dtrain/error.h"
 #include "dtrain/runtime/liveness.h"
@@ -153,31 +153,55 @@ void DdpBase::shard_gradients(const torch::optim::Optimizer& optimizer) {
         "sharded gradients need a ZeroOptimizer on the same ranks: any other would update the "
         "weights from gradients that it does not have");
   }
-  reducer_->reduce_to_owners();
-  is_sharded_ = true;
+  reducer_.reset();
+  sharded_reducer_ = detail::ShardedReducer::make(trainable_parameters(*module_), group_, options_);
 }
+
+void DdpBase::keep_only_gradient_shares(torch::optim::Optimizer& optimizer) {
+  shard_gradients(optimizer);
+  keeps_only_shares_ = true;
+  dynamic_cast<detail::ShardedOptimizer&>(optimizer).gradient_share =
+      [weak = std::weak_ptr(sharded_reducer_)](const at::Tensor& parameter) {
+        const auto reducer = weak.lock();
+        return reducer ? reducer->share(parameter) : at::Tensor();
+      };
+}
+
+std::vector<at::Tensor> DdpBase::gradients() const {
+  std::vector<at::Tensor> held;
+  for (const at::Tensor& parameter : distinct(module_->named_parameters()).tensors) {
+    const at::Tensor gradient =
+        keeps_only_shares_ ? sharded_reducer_->share(parameter) : parameter.grad();
+    if (gradient.defined() && gradient.numel() > 0) held.push_back(gradient);
+  }
+  return held;
+}
+
+void DdpBase::abandon_step() { reducer_ ? reducer_->reset_state() : sharded_reducer_->reset(); }
 
 at::Tensor DdpBase::clip_grad_norm(double limit) {
   const at::NoGradGuard no_grad;
-  std::vector<at::Tensor> gradients;
+  const std::vector<at::Tensor> held = gradients();
   const at::Tensor squares = at::zeros({}, at::TensorOptions(group_.device()).dtype(at::kDouble));
-  for (const at::Tensor& parameter : distinct(module_->named_parameters()).tensors) {
-    const at::Tensor& gradient = parameter.grad();
-    if (!gradient.defined()) continue;
-    gradients.push_back(gradient);
+  // On a GPU the cost is that of starting each kernel, and these operators take all tensors at
+  // once.
+  const bool at_once =
+      !held.empty() && !squares.is_cpu() && std::ranges::none_of(held, &at::Tensor::is_sparse);
+  if (at_once) squares.add_(at::stack(at::_foreach_norm(held)).to(at::kDouble).square().sum());
+  for (const at::Tensor& gradient : at_once ? at::TensorList() : held)
     squares.add_((gradient.is_sparse() ? gradient.coalesce().values() : gradient).square().sum());
-  }
-  if (is_sharded_) group_.all_reduce(squares);
+  if (sharded_reducer_) group_.all_reduce(squares);
   at::Tensor norm = squares.sqrt();
   const at::Tensor factor = (limit / (norm + 1e-6)).clamp_max(1);
-  for (const at::Tensor& gradient : gradients) gradient.mul_(factor);
+  if (at_once) at::_foreach_mul_(held, factor.to(held[0].scalar_type()));
+  for (const at::Tensor& gradient : at_once ? at::TensorList() : held) gradient.mul_(factor);
   return norm;
 }
 
 void DdpBase::before_forward() {
   if (!at::GradMode::is_enabled()) return report_alive();
   report_phase(Phase::kForward);
-  if (syncs_) reducer_->prepare_for_forward();
+  if (syncs_ && reducer_) reducer_->prepare_for_forward();
   if (std::exchange(last_forward_synced_, syncs_) &&
       options_.broadcast_buffers == BufferSync::kForwardPass) {
     broadcast_buffers();
@@ -187,11 +211,16 @@ void DdpBase::before_forward() {
 void DdpBase::after_forward(const std::vector<at::Tensor>& outputs) {
   if (!at::GradMode::is_enabled()) return;
   report_phase(Phase::kBackward);
-  if (!syncs_) return;
-  reducer_->expect_backward(outputs);
+  if (!syncs_ && !keeps_only_shares_) return;
+  reducer_ ? reducer_->expect_backward(outputs) : sharded_reducer_->expect_backward(syncs_);
   // Python's DDP complains only at the next forward pass, after a step on unreduced gradients.
-  const auto check = [weak = std::weak_ptr(reducer_)] {
-    if (const auto reducer = weak.lock()) reducer->check_all_were_used();
+  const auto check = [plain = std::weak_ptr(reducer_), sharded = std::weak_ptr(sharded_reducer_),
+                      pads = !keeps_only_shares_] {
+    if (const auto reducer = plain.lock()) reducer->check_all_were_used();
+    if (const auto reducer = sharded.lock()) {
+      reducer->finish_backward();
+      if (pads) reducer->pad_shares();
+    }
   };
   for (const at::Tensor& output : outputs) {
     if (!output.defined() || !output.grad_fn()) continue;

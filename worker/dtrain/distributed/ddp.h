@@ -17,7 +17,8 @@ class Optimizer;
 namespace dtrain {
 namespace detail {
 class GradientReducer;
-}
+class ShardedReducer;
+}  // namespace detail
 
 struct DdpOptions {
   BufferSync broadcast_buffers = BufferSync::kForwardPass;
@@ -51,6 +52,17 @@ class DdpBase {
   /// InputError unless `optimizer` is a ZeroOptimizer.
   void shard_gradients(const torch::optim::Optimizer& optimizer);
 
+  /// As `shard_gradients`, but a rank keeps only its shares, which saves the memory of the rest.
+  /// Parameters then have no gradient of their own: `optimizer` and `gradients` know the shares.
+  /// The passes under `no_sync` are reduced too.
+  void keep_only_gradient_shares(torch::optim::Optimizer& optimizer);
+
+  /// The gradients, or the shares of them, that this rank holds.
+  std::vector<at::Tensor> gradients() const;
+
+  /// Makes ready for a new step after one that an exception cut off on every rank.
+  void abandon_step();
+
   /// Scales the gradients down so that their joint norm is at most `limit`, and returns what it
   /// was. With sharded gradients this is a collective.
   at::Tensor clip_grad_norm(double limit);
@@ -81,10 +93,11 @@ class DdpBase {
   Group group_;
   DdpOptions options_;
   std::shared_ptr<void> claim_;
-  std::shared_ptr<detail::GradientReducer> reducer_;
+  std::shared_ptr<detail::GradientReducer> reducer_;  // one of these two is null
+  std::shared_ptr<detail::ShardedReducer> sharded_reducer_;
   bool syncs_ = true;
   bool last_forward_synced_ = true;
-  bool is_sharded_ = false;
+  bool keeps_only_shares_ = false;
 };
 
 /// PyTorch's DistributedDataParallel for a C++ module. After `backward`, each parameter's gradient

@@ -4,7 +4,6 @@
 #include <limits>
 #include <map>
 
-#include "dtrain/distributed/shards.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
 
@@ -43,33 +42,17 @@ std::vector<std::vector<std::size_t>> plan_buckets(const TrainableParameters& pa
 
 }  // namespace
 
-/// Starts a bucket's collective when the bucket is ready, and finishes it at the end of backward.
+/// Sends a bucket in a smaller type when it is ready, and takes it back at the end of backward.
 class GradientReducer::Hook final : public c10d::CommHookInterface {
  public:
-  explicit Hook(const GradientReducer& reducer) : reducer_(reducer) {}
+  Hook(Group group, GradCompression compression)
+      : group_(std::move(group)), type_(type_for(compression)) {}
 
   c10::intrusive_ptr<c10::ivalue::Future> runHook(c10d::GradBucket& bucket) override {
-    const Group& group = reducer_.group_;
     const at::Tensor& buffer = bucket.getBuffer();
-    Flight flight{.buffer = buffer};
-    at::Tensor sent = buffer;
-    if (to_owners && !buffer.is_sparse()) {
-      const Bucket& layout = reducer_.buckets_.at(bucket.getIndex());
-      for (const at::Tensor& view : layout.bucket_views_in)
-        flight.gradients.push_back(flat_view(view));
-      sent = pack_shares(flight.gradients, group.size()).flatten();
-    }
-    if (reducer_.compression_ != GradCompression::kNone && !buffer.is_sparse())
-      sent = sent.to(reducer_.compression_ == GradCompression::kFp16 ? at::kHalf : at::kBFloat16);
-    sent.div_(group.size());
-    if (flight.gradients.empty()) {
-      std::vector<at::Tensor> tensors{flight.received = sent};
-      flight.work = group.process_group()->allreduce(tensors);
-    } else {
-      flight.received = sent.new_empty({sent.numel() / group.size()});
-      flight.work =
-          group.process_group()->getDefaultBackend()->_reduce_scatter_base(flight.received, sent);
-    }
+    std::vector<at::Tensor> sent{
+        (buffer.is_sparse() ? buffer : buffer.to(type_)).div_(group_.size())};
+    Flight flight{buffer, sent[0], group_.process_group()->allreduce(sent)};
     const auto index = static_cast<std::int64_t>(bucket.getIndex());
     flights_[index] = std::move(flight);
     auto ticket = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
@@ -80,26 +63,19 @@ class GradientReducer::Hook final : public c10d::CommHookInterface {
   at::Tensor parseHookResult(const c10::IValue& ticket) override {
     const Flight flight = std::move(flights_.extract(ticket.toInt()).mapped());
     flight.work->wait();
-    if (flight.gradients.empty())
-      return flight.buffer.is_same(flight.received) ? flight.buffer
-                                                    : flight.buffer.copy_(flight.received);
-    flight.buffer.zero_();
-    unpack_own_shares(flight.received, flight.gradients, reducer_.group_.rank(),
-                      reducer_.group_.size());
-    return flight.buffer;
+    return flight.buffer.is_same(flight.received) ? flight.buffer
+                                                  : flight.buffer.copy_(flight.received);
   }
-
-  bool to_owners = false;
 
  private:
   struct Flight {
     at::Tensor buffer;
-    std::vector<at::Tensor> gradients;  // only if they go to their owners
     at::Tensor received;
     c10::intrusive_ptr<c10d::Work> work;
   };
 
-  const GradientReducer& reducer_;
+  Group group_;
+  at::ScalarType type_;
   std::map<std::int64_t, Flight> flights_;
 };
 
@@ -112,8 +88,7 @@ GradientReducer::GradientReducer(const TrainableParameters& parameters, const Gr
                     /*skip_all_reduce_unused_params=*/false,
                     /*use_python_reducer=*/false, Later()...),
       names_(parameters.names),
-      group_(group),
-      compression_(options.grad_compress) {}
+      group_(group) {}
 
 GradientReducer::GradientReducer(const TrainableParameters& parameters, const Group& group,
                                  const DdpOptions& options)
@@ -128,19 +103,9 @@ GradientReducer::GradientReducer(const TrainableParameters& parameters, const Gr
         bucket.variables[i].mutable_grad() = bucket.bucket_views_in[i];
     }
   }
-  if (compression_ != GradCompression::kNone) hook();
+  if (options.grad_compress != GradCompression::kNone)
+    register_comm_hook(std::make_unique<Hook>(group, options.grad_compress));
 }
-
-GradientReducer::Hook& GradientReducer::hook() {
-  if (hook_ == nullptr) {
-    auto made = std::make_unique<Hook>(*this);
-    hook_ = made.get();
-    register_comm_hook(std::move(made));
-  }
-  return *hook_;
-}
-
-void GradientReducer::reduce_to_owners() { hook().to_owners = true; }
 
 void GradientReducer::expect_backward(const std::vector<at::Tensor>& outputs) {
   prepare_for_backward(find_unused_parameters_ ? outputs : std::vector<at::Tensor>{});
@@ -149,10 +114,18 @@ void GradientReducer::expect_backward(const std::vector<at::Tensor>& outputs) {
 
 void GradientReducer::check_all_were_used() {
   if (!require_finalize_ || next_bucket_ == buckets_.size()) return;
+  std::vector<bool> was_reached(names_.size());
+  for (std::size_t i = 0; i < names_.size(); ++i)
+    was_reached[i] = backward_stats_[i] != kNotReached;
+  refuse_unused(names_, was_reached, group_, find_unused_parameters_);
+}
+
+void refuse_unused(const std::vector<std::string>& names, const std::vector<bool>& was_reached,
+                   const Group& group, bool were_sought) {
   constexpr std::size_t kMostNamed = 8;
   std::vector<std::string> unused;
-  for (std::size_t i = 0; i < names_.size(); ++i) {
-    if (backward_stats_[i] == kNotReached) unused.push_back(names_[i]);
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (!was_reached[i]) unused.push_back(names[i]);
   }
   if (const std::size_t count = unused.size(); count > kMostNamed) {
     unused.resize(kMostNamed);
@@ -160,9 +133,9 @@ void GradientReducer::check_all_were_used() {
   }
   throw InputError(
       strf("no gradient reached {} on rank {}, so the ranks' gradients were not averaged; {}",
-           printable(join(unused, ", ")), group_.job_rank(),
-           find_unused_parameters_ ? "let the loss use every output of the model"
-                                   : "use or freeze them, or set find_unused_parameters"));
+           printable(join(unused, ", ")), group.job_rank(),
+           were_sought ? "let the loss use every output of the model"
+                       : "use or freeze them, or set find_unused_parameters"));
 }
 
 }  // namespace dtrain::detail

@@ -16,6 +16,15 @@ struct TrainableParameters {
   std::vector<bool> is_sparse;
 };
 
+inline at::ScalarType type_for(GradCompression compression) {
+  return compression == GradCompression::kFp16 ? at::kHalf : at::kBFloat16;
+}
+
+/// Throws the InputError for a backward pass that did not reach every parameter.
+[[noreturn]] void refuse_unused(const std::vector<std::string>& names,
+                                const std::vector<bool>& was_reached, const Group& group,
+                                bool were_sought);
+
 /// c10d's Reducer, with gradients that live in its buckets, and buckets that never change.
 ///
 /// Python's DDP re-forms them after the first step. Gloo's order of summation depends on a
@@ -30,9 +39,6 @@ class GradientReducer : public c10d::Reducer {
   /// After a backward pass. Throws InputError naming the parameters that it did not reach.
   void check_all_were_used();
 
-  /// From now on each rank gets only its ZeRO share of each gradient, and zeros elsewhere.
-  void reduce_to_owners();
-
  private:
   class Hook;
 
@@ -40,12 +46,8 @@ class GradientReducer : public c10d::Reducer {
   GradientReducer(const TrainableParameters& parameters, const Group& group,
                   const DdpOptions& options, const std::tuple<Later...>& later);
 
-  Hook& hook();
-
   std::vector<std::string> names_;
   Group group_;
-  GradCompression compression_;
-  Hook* hook_ = nullptr;
 };
 
 }  // namespace dtrain::detail

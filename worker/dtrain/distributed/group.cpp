@@ -13,6 +13,7 @@
 
 #include "dtrain/distributed/backend.h"
 #include "dtrain/error.h"
+#include "dtrain/log/logger.h"
 #include "dtrain/text.h"
 
 namespace dtrain {
@@ -50,6 +51,23 @@ struct Group::State {
     process_group->setBackend(choice.device.type(), choice.type, choice.connect(request));
   }
 
+  ~State() {
+    // After a failure the others may never come, and the communicator is rather aborted.
+    if (std::uncaught_exceptions() > 0) return;
+    try {
+      shut_down();
+    } catch (const std::exception& error) {
+      log_warning("a process group did not shut down: ", error.what());
+    }
+  }
+
+  // NCCL would otherwise abort its communicator, and with it a collective that is still running.
+  void shut_down() {
+    if (choice.device.is_cuda() && !std::exchange(is_shut_down, true)) process_group->shutdown();
+  }
+
+  std::shared_ptr<State> parent;  // first, so that a group ends after its subgroups
+  bool is_shut_down = false;
   detail::BackendRequest request;
   detail::BackendChoice choice;
   c10::intrusive_ptr<c10d::ProcessGroup> process_group;
@@ -117,8 +135,12 @@ Group Group::subgroup(const std::vector<int>& ranks,
     request.store = c10::make_intrusive<c10d::PrefixStore>(
         strf("{}/{}", listed, state_->subgroups_made[ranks]++), request.store);
   }
-  return Group(std::make_shared<State>(request, state_->choice));
+  auto made = std::make_shared<State>(request, state_->choice);
+  made->parent = state_;
+  return Group(std::move(made));
 }
+
+void Group::shut_down() const { state_->shut_down(); }
 
 Group Group::split(std::int64_t colour) const {
   const std::vector<std::int64_t> colours = all_gather(colour);

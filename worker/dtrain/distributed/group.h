@@ -64,6 +64,10 @@ class Group {
   /// The group of the members that give the same `colour`, such as `node_rank()`. A collective.
   Group split(std::int64_t colour) const;
 
+  /// Lets the collectives that are under way finish, and closes NCCL's communicator. No collective
+  /// may follow. The last copy of a group does this itself, but `world()` is never destroyed.
+  void shut_down() const;
+
   void barrier() const;
 
   /// Replaces `tensor` on every rank with the reduction over all ranks.

@@ -1,4 +1,4 @@
-// The only file that sees the headers of CUDA and NCCL.
+// The only file that sees the headers of NCCL.
 #ifndef USE_C10D_NCCL
 #define USE_C10D_NCCL
 #endif

@@ -26,17 +26,6 @@ void match_rows(const at::Tensor& rows, const std::vector<at::Tensor>& wholes, c
   }
 }
 
-template <class Visit>
-void match_row(const at::Tensor& row, const std::vector<at::Tensor>& wholes, int rank, int ranks,
-               const Visit& visit) {
-  std::int64_t offset = 0;
-  for (const at::Tensor& whole : wholes) {
-    const at::Tensor share = share_of(whole, rank, ranks);
-    visit(row.narrow(0, offset, share.numel()), share);
-    offset += share_length(whole.numel(), ranks);
-  }
-}
-
 void copy_in(const at::Tensor& packed, const at::Tensor& part) { packed.copy_(part); }
 void copy_out(const at::Tensor& packed, const at::Tensor& part) { part.copy_(packed); }
 
@@ -66,13 +55,34 @@ void unpack_shares(const at::Tensor& rows, const std::vector<at::Tensor>& wholes
 
 at::Tensor pack_own_shares(const std::vector<at::Tensor>& wholes, int rank, int ranks) {
   at::Tensor row = wholes.at(0).new_empty({row_length(wholes, ranks)});
-  match_row(row, wholes, rank, ranks, copy_in);
+  std::int64_t offset = 0;
+  for (const at::Tensor& whole : wholes) {
+    const at::Tensor share = share_of(whole, rank, ranks);
+    row.narrow(0, offset, share.numel()).copy_(share);
+    offset += share_length(whole.numel(), ranks);
+  }
   return row;
 }
 
-void unpack_own_shares(const at::Tensor& row, const std::vector<at::Tensor>& wholes, int rank,
-                       int ranks) {
-  match_row(row, wholes, rank, ranks, copy_out);
+bool is_packed(const std::vector<at::Tensor>& wholes, int ranks) {
+  return wholes.size() == 1 && wholes[0].numel() == ranks * share_length(wholes[0].numel(), ranks);
+}
+
+std::vector<std::vector<std::size_t>> group_by_size(const std::vector<at::Tensor>& tensors,
+                                                    std::int64_t bytes) {
+  std::vector<std::vector<std::size_t>> groups;
+  std::int64_t filled = 0;
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const auto own = static_cast<std::int64_t>(tensors[index].nbytes());
+    if (index == 0 || filled + own > bytes ||
+        tensors[index].dtype() != tensors[index - 1].dtype()) {
+      groups.emplace_back();
+      filled = 0;
+    }
+    groups.back().push_back(index);
+    filled += own;
+  }
+  return groups;
 }
 
 }  // namespace dtrain::detail

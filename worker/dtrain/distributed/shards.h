@@ -21,14 +21,22 @@ void unpack_shares(const at::Tensor& rows, const std::vector<at::Tensor>& wholes
 
 /// One such row.
 at::Tensor pack_own_shares(const std::vector<at::Tensor>& wholes, int rank, int ranks);
-void unpack_own_shares(const at::Tensor& row, const std::vector<at::Tensor>& wholes, int rank,
-                       int ranks);
+
+/// Whether `wholes` is one tensor that already lies as `pack_shares` would lay it.
+bool is_packed(const std::vector<at::Tensor>& wholes, int ranks);
+
+/// The indices of neighbours of one type that have at most `bytes` together, or of a larger tensor.
+std::vector<std::vector<std::size_t>> group_by_size(const std::vector<at::Tensor>& tensors,
+                                                    std::int64_t bytes);
 
 /// An optimizer that updates only this rank's share of each parameter.
 class ShardedOptimizer {
  public:
   virtual ~ShardedOptimizer() = default;
   virtual const Group& group() const = 0;
+
+  /// If set, it gives this rank's share of the gradient of a parameter that has no whole one.
+  std::function<at::Tensor(const at::Tensor& parameter)> gradient_share;
 };
 
 }  // namespace dtrain::detail

@@ -1,7 +1,5 @@
 #include "dtrain/optim/zero.h"
 
-#include <map>
-
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "dtrain/distributed/shards.h"
@@ -41,24 +39,34 @@ void ZeroOptimizer::hand_shares_to_inner() {
       if (gradient.defined() && gradient.is_sparse())
         throw InputError("ZeroOptimizer cannot shard sparse gradients; make the embedding dense");
       share->set_data(own_share(whole));
-      (share++)->mutable_grad() =
-          gradient.defined() ? own_share(laid_out_like(whole, gradient)) : at::Tensor();
+      at::Tensor& own = (share++)->mutable_grad();
+      own = gradient_share ? gradient_share(whole) : at::Tensor();
+      if (gradient.defined()) own = own_share(laid_out_like(whole, gradient));
     }
   }
 }
 
 void ZeroOptimizer::exchange_weights() {
-  std::map<at::ScalarType, std::vector<at::Tensor>> by_type;
+  // Larger tensors go alone, which mostly spares them a copy. A call costs least in shared memory.
+  const std::int64_t most_packed_bytes =
+      group_.backend_name() == "shared memory" ? 64 << 10 : 8 << 20;
+  std::vector<at::Tensor> trained;
   for (const auto& parameters : param_groups_) {
     for (const at::Tensor& whole : parameters.params()) {
-      if (whole.requires_grad()) by_type[whole.scalar_type()].push_back(flat_view(whole.detach()));
+      if (whole.requires_grad()) trained.push_back(flat_view(whole.detach()));
     }
   }
-  for (const auto& [type, wholes] : by_type) {
-    at::Tensor own = detail::pack_own_shares(wholes, group_.rank(), group_.size());
-    at::Tensor all = own.new_empty({group_.size() * own.numel()});
+  for (const std::vector<std::size_t>& members :
+       detail::group_by_size(trained, most_packed_bytes)) {
+    std::vector<at::Tensor> wholes;
+    wholes.reserve(members.size());
+    for (const std::size_t index : members) wholes.push_back(trained[index]);
+    const bool is_in_place = detail::is_packed(wholes, group_.size());
+    at::Tensor own = is_in_place ? detail::share_of(wholes[0], group_.rank(), group_.size())
+                                 : detail::pack_own_shares(wholes, group_.rank(), group_.size());
+    at::Tensor all = is_in_place ? wholes[0] : own.new_empty({group_.size() * own.numel()});
     group_.process_group()->getDefaultBackend()->_allgather_base(all, own)->wait();
-    detail::unpack_shares(all.view({group_.size(), own.numel()}), wholes);
+    if (!is_in_place) detail::unpack_shares(all.view({group_.size(), own.numel()}), wholes);
   }
 }
 

@@ -110,8 +110,11 @@ void gather(Segment& segment, Bytes input, const std::vector<Bytes>& outputs) {
               const Bytes chunk = part_of(input, offset, Segment::kSlotBytes);
               copy_bytes(segment.slot(segment.member()), chunk.data(), chunk.size());
               segment.meet();
-              for (int member = 0; member < std::ssize(outputs); ++member)
-                copy_bytes(outputs[member].data() + offset, segment.slot(member), chunk.size());
+              for (int member = 0; member < std::ssize(outputs); ++member) {
+                const std::byte* const source =
+                    member == segment.member() ? chunk.data() : segment.slot(member);
+                copy_bytes(outputs[member].data() + offset, source, chunk.size());
+              }
             });
 }
 
