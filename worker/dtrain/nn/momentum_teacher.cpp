@@ -14,11 +14,13 @@
 namespace dtrain {
 namespace {
 
-void blend(const std::vector<at::Tensor>& into, const std::vector<at::Tensor>& from, double share) {
+void blend(const std::vector<at::Tensor>& into, const std::vector<at::Tensor>& from,
+           const at::Tensor& share) {
   std::unordered_set<const void*> done;  // tied weights are listed twice
   for (std::size_t i = 0; i < into.size(); ++i) {
     if (!into[i].defined() || !done.insert(into[i].unsafeGetTensorImpl()).second) continue;
-    into[i].is_floating_point() ? into[i].lerp_(from[i], share) : into[i].copy_(from[i]);
+    into[i].is_floating_point() ? into[i].lerp_(from[i], share.to(into[i].options()))
+                                : into[i].copy_(from[i]);
   }
 }
 
@@ -60,12 +62,15 @@ double MomentumTeacher::momentum(std::int64_t step) const {
 }
 
 void MomentumTeacher::update(std::int64_t step) {
+  blend_in(at::scalar_tensor(1 - momentum(step), at::kDouble));
+}
+
+void MomentumTeacher::blend_in(const at::Tensor& students_share) {
   const at::NoGradGuard no_grad;
-  const double share = 1 - momentum(step);
-  blend(teacher_->parameters(), student_->parameters(), share);
+  blend(teacher_->parameters(), student_->parameters(), students_share);
   if (options_.buffers == TeacherBuffers::kOwn) return;
   blend(teacher_->buffers(), student_->buffers(),
-        options_.buffers == TeacherBuffers::kCopy ? 1 : share);
+        options_.buffers == TeacherBuffers::kCopy ? at::ones_like(students_share) : students_share);
 }
 
 }  // namespace dtrain

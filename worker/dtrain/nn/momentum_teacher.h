@@ -36,6 +36,9 @@ class MomentumTeacher {
   /// After the optimizer's `step`.
   void update(std::int64_t step);
 
+  /// The same with 1 less the momentum in a tensor on the device.
+  void blend_in(const at::Tensor& students_share);
+
  private:
   std::shared_ptr<torch::nn::Module> student_;
   std::shared_ptr<torch::nn::Module> teacher_;

@@ -12,6 +12,11 @@ DinoTargets::DinoTargets(std::int64_t prototypes, Group group, double center_mom
       center_momentum_(center_momentum) {}
 
 at::Tensor DinoTargets::forward(const at::Tensor& teacher_scores, double temperature) {
+  return forward_at(teacher_scores, at::scalar_tensor(temperature, at::kDouble));
+}
+
+at::Tensor DinoTargets::forward_at(const at::Tensor& teacher_scores,
+                                   const at::Tensor& temperature) {
   const at::NoGradGuard no_grad;
   const at::Tensor scores = teacher_scores.to(at::kFloat);
   at::Tensor targets = ((scores - center) / temperature).softmax(-1);

@@ -17,6 +17,9 @@ class DinoTargets : public torch::nn::Module {
 
   at::Tensor forward(const at::Tensor& teacher_scores, double temperature);
 
+  /// The same with a temperature that is on the device.
+  at::Tensor forward_at(const at::Tensor& teacher_scores, const at::Tensor& temperature);
+
   at::Tensor center;
 
  private:

@@ -24,41 +24,44 @@ Autocast::~Autocast() {
 LossScaler::LossScaler(Group group, const LossScalerOptions& options)
     : group_(std::move(group)),
       growth_interval_(options.growth_interval),
-      scale_(options.initial_scale) {}
+      scale_(at::full({}, options.initial_scale,
+                      at::TensorOptions(group_.device()).dtype(at::kFloat))),
+      good_steps_(at::zeros_like(scale_, at::kInt)),
+      overflowed_(at::zeros_like(scale_)) {}
 
 bool LossScaler::unscale(torch::optim::Optimizer& optimizer) {
-  const at::NoGradGuard no_grad;
   std::vector<at::Tensor> gradients;
   for (const auto& group : optimizer.param_groups()) {
     for (const at::Tensor& parameter : group.params()) {
-      const at::Tensor& gradient = parameter.grad();
-      if (gradient.defined())
-        gradients.push_back(gradient.is_sparse() ? gradient._values() : gradient);
+      if (parameter.grad().defined()) gradients.push_back(parameter.grad());
     }
   }
-  const auto options = at::TensorOptions(group_.device()).dtype(at::kFloat);
-  at::Tensor overflowed = at::zeros({1}, options);
-  if (!gradients.empty())
-    at::_amp_foreach_non_finite_check_and_unscale_(gradients, overflowed,
-                                                   at::full({1}, 1 / scale_, options));
-  group_.all_reduce(overflowed, Reduction::kMax);
-  if (overflowed.item<float>() != 0) {
-    scale_ /= 2;
-    good_steps_ = 0;
-    return false;
-  }
-  if (++good_steps_ % growth_interval_ == 0) scale_ *= 2;
-  return true;
+  return unscale_on_device(gradients).item<float>() == 0;
+}
+
+const at::Tensor& LossScaler::unscale_on_device(const std::vector<at::Tensor>& gradients) {
+  const at::NoGradGuard no_grad;
+  std::vector<at::Tensor> dense;
+  dense.reserve(gradients.size());
+  for (const at::Tensor& gradient : gradients)
+    dense.push_back(gradient.is_sparse() ? gradient._values() : gradient);
+  overflowed_.zero_();
+  if (!dense.empty())
+    at::_amp_foreach_non_finite_check_and_unscale_(dense, overflowed_, scale_.reciprocal());
+  group_.all_reduce(overflowed_, Reduction::kMax);
+  at::_amp_update_scale_(scale_, good_steps_, overflowed_, /*scale_growth_factor=*/2,
+                         /*scale_backoff_factor=*/0.5, growth_interval_);
+  return overflowed_;
 }
 
 TensorMap LossScaler::state_dict() const {
-  return {{"scale", at::scalar_tensor(scale_, at::kDouble)},
-          {"good_steps", at::scalar_tensor(good_steps_, at::kLong)}};
+  return {{"scale", scale_.to(c10::kCPU, at::kDouble)},
+          {"good_steps", good_steps_.to(c10::kCPU, at::kLong)}};
 }
 
 void LossScaler::load_state_dict(const TensorMap& state) {
-  scale_ = state.at("scale").item<double>();
-  good_steps_ = state.at("good_steps").item<std::int64_t>();
+  scale_.copy_(state.at("scale"));
+  good_steps_.copy_(state.at("good_steps") % growth_interval_);
 }
 
 }  // namespace dtrain

@@ -35,13 +35,20 @@ class LossScaler {
  public:
   explicit LossScaler(Group group = world(), const LossScalerOptions& options = {});
 
-  at::Tensor scale(const at::Tensor& loss) const { return loss * scale_; }
+  at::Tensor scale(const at::Tensor& loss) const { return loss * scale_.to(loss.device()); }
 
   /// Undoes the scaling of the gradients, and adapts the scale. A collective: if any rank's
   /// gradients overflowed, it returns false on all of them.
   [[nodiscard]] bool unscale(torch::optim::Optimizer& optimizer);
 
-  double current_scale() const { return scale_; }
+  /// The same without waiting for the device. Returns a tensor that holds 1 after an overflow and
+  /// else 0. It is the same tensor at every call.
+  const at::Tensor& unscale_on_device(const std::vector<at::Tensor>& gradients);
+
+  double current_scale() const { return scale_.item<double>(); }
+
+  /// What unscaling changes. They are not copies.
+  std::vector<at::Tensor> tensors() const { return {scale_, good_steps_}; }
 
   TensorMap state_dict() const;
   void load_state_dict(const TensorMap& state);
@@ -49,8 +56,9 @@ class LossScaler {
  private:
   Group group_;
   std::int64_t growth_interval_;
-  double scale_;
-  std::int64_t good_steps_ = 0;
+  at::Tensor scale_;
+  at::Tensor good_steps_;
+  at::Tensor overflowed_;
 };
 
 }  // namespace dtrain

@@ -4,6 +4,7 @@
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
+#include "dtrain/optim/state.h"
 #include "dtrain/optim/zero.h"
 #include "dtrain/tensors.h"
 
@@ -28,7 +29,21 @@ struct Operands {
   }
 };
 
-class FusedSgd final : public optim::SGD {
+struct Controlled {
+  virtual ~Controlled() = default;
+
+  /// Calls `update(rate, overflowed)`, where the rate is a tensor or a number.
+  template <class Update>
+  void obey(double own_rate, const Update& update) const {
+    const auto overflowed =
+        controls.overflowed.defined() ? std::optional(controls.overflowed) : std::nullopt;
+    controls.rate.defined() ? update(controls.rate, overflowed) : update(own_rate, overflowed);
+  }
+
+  detail::StepControls controls;
+};
+
+class FusedSgd final : public optim::SGD, public Controlled {
  public:
   using optim::SGD::SGD;
 
@@ -44,9 +59,12 @@ class FusedSgd final : public optim::SGD {
         if (options.momentum() != 0) operands.first_moments.push_back(momentum_of(parameter));
       }
       if (operands.parameters.empty()) continue;
-      at::_fused_sgd_(operands.parameters, operands.gradients, operands.first_moments,
-                      options.weight_decay(), options.momentum(), options.lr(), /*dampening=*/0,
-                      options.nesterov(), /*maximize=*/false, /*is_first_step=*/false);
+      obey(options.lr(), [&](const auto& rate, const auto& overflowed) {
+        at::_fused_sgd_(operands.parameters, operands.gradients, operands.first_moments,
+                        options.weight_decay(), options.momentum(), rate, /*dampening=*/0,
+                        options.nesterov(), /*maximize=*/false, /*is_first_step=*/false,
+                        std::nullopt, overflowed);
+      });
     }
     return loss;
   }
@@ -63,7 +81,7 @@ class FusedSgd final : public optim::SGD {
 };
 
 template <class Base, class Options, class State>
-class FusedAdam final : public Base {
+class FusedAdam final : public Base, public Controlled {
  public:
   using Base::Base;
 
@@ -74,12 +92,12 @@ class FusedAdam final : public Base {
       Operands operands;
       for (const at::Tensor& parameter : group.params()) {
         if (!parameter.grad().defined()) continue;
-        State& state = state_of(parameter);
+        CountedState& state = state_of(parameter);
         operands.add(parameter);
         operands.first_moments.push_back(state.exp_avg());
         operands.second_moments.push_back(state.exp_avg_sq());
-        operands.steps.push_back(
-            at::full({}, ++state.step(), parameter.options().dtype(at::kFloat)));
+        operands.steps.push_back(state.steps);
+        ++state.step();
       }
       if (!operands.parameters.empty()) update(operands, static_cast<Options&>(group.options()));
     }
@@ -87,24 +105,38 @@ class FusedAdam final : public Base {
   }
 
  private:
-  State& state_of(const at::Tensor& parameter) {
+  struct CountedState : State, detail::StepCounter {};
+
+  // A state that was loaded is of the plain type.
+  CountedState& state_of(const at::Tensor& parameter) {
     void* const key = parameter.unsafeGetTensorImpl();
     auto& slot = this->state_[key];
-    if (!slot) {
-      auto state = std::make_unique<State>();
+    if (auto* const counted = dynamic_cast<CountedState*>(slot.get())) return *counted;
+    auto state = std::make_unique<CountedState>();
+    if (slot) {
+      static_cast<State&>(*state) = static_cast<State&>(*slot);
+    } else {
       state->exp_avg(at::zeros_like(parameter)).exp_avg_sq(at::zeros_like(parameter));
-      slot = std::move(state);
     }
-    return static_cast<State&>(*slot);
+    state->steps = at::full({}, state->step(), parameter.options().dtype(at::kFloat));
+    slot = std::move(state);
+    return static_cast<CountedState&>(*slot);
   }
 
-  static void update(const Operands& all, const Options& options) {
-    using Operator = std::conditional_t<std::is_same_v<Base, optim::AdamW>, at::_ops::_fused_adamw_,
-                                        at::_ops::_fused_adam_>;
-    const auto [beta1, beta2] = options.betas();
-    Operator::call(all.parameters, all.gradients, all.first_moments, all.second_moments, {},
-                   all.steps, options.lr(), beta1, beta2, options.weight_decay(), options.eps(),
-                   /*amsgrad=*/false, /*maximize=*/false, std::nullopt, std::nullopt);
+  void update(const Operands& all, const Options& options) const {
+    at::_foreach_add_(all.steps, 1);
+    if (controls.overflowed.defined())
+      at::_foreach_sub_(all.steps, std::vector(all.steps.size(), controls.overflowed));
+    obey(options.lr(), [&](const auto& rate, const auto& overflowed) {
+      const auto call = [&](const auto&... arguments) {
+        std::is_same_v<Base, optim::AdamW> ? at::_fused_adamw_(arguments...)
+                                           : at::_fused_adam_(arguments...);
+      };
+      call(all.parameters, all.gradients, all.first_moments, all.second_moments, at::TensorList(),
+           all.steps, rate, std::get<0>(options.betas()), std::get<1>(options.betas()),
+           options.weight_decay(), options.eps(),
+           /*amsgrad=*/false, /*maximize=*/false, std::nullopt, overflowed);
+    });
   }
 };
 
@@ -143,6 +175,11 @@ std::shared_ptr<optim::Optimizer> make_optimizer(const OptimizerConfig& config,
                                                  const Group& group) {
   auto whole = make_whole(config, std::move(parameters));
   return config.zero ? std::make_shared<ZeroOptimizer>(whole, group) : whole;
+}
+
+void detail::control_steps(optim::Optimizer& optimizer, const StepControls& controls) {
+  auto* const zero = dynamic_cast<ZeroOptimizer*>(&optimizer);
+  dynamic_cast<Controlled&>(zero != nullptr ? zero->inner() : optimizer).controls = controls;
 }
 
 void set_learning_rate(optim::Optimizer& optimizer, double rate) {

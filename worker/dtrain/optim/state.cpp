@@ -20,6 +20,7 @@ namespace optim = torch::optim;
 struct StateFields {
   std::map<std::string, at::Tensor*> tensors;
   std::int64_t* step = nullptr;
+  const detail::StepCounter* counter = nullptr;
 };
 
 template <class State>
@@ -27,7 +28,8 @@ StateFields adam_fields(State& state) {
   return {{{"exp_avg", &state.exp_avg()},
            {"exp_avg_sq", &state.exp_avg_sq()},
            {"max_exp_avg_sq", &state.max_exp_avg_sq()}},
-          &state.step()};
+          &state.step(),
+          dynamic_cast<detail::StepCounter*>(&state)};
 }
 
 StateFields fields_of(optim::OptimizerParamState& state) {
@@ -146,13 +148,25 @@ std::map<std::string, detail::TensorPart> detail::held_optimizer_state(
   const ParameterNames names(parameters);
   std::map<std::string, TensorPart> state;
   for (const auto& item : holdings.items()) {
-    const auto [tensors, step] = holdings.fields(item);
+    const auto [tensors, step, counter] = holdings.fields(item);
+    if (counter != nullptr) *step = counter->steps.item<std::int64_t>();
     if (step != nullptr)
       state[names.key(item.whole, "step")] = {at::scalar_tensor(*step, at::kLong)};
     for (const auto& [field, tensor] : tensors)
       state[names.key(item.whole, field)] = holdings.as_part(item, *tensor);
   }
   return state;
+}
+
+std::vector<at::Tensor> detail::optimizer_tensors(optim::Optimizer& optimizer) {
+  const Holdings holdings(optimizer);
+  std::vector<at::Tensor> all;
+  for (const auto& item : holdings.items()) {
+    const StateFields fields = holdings.fields(item);
+    for (const auto& field : fields.tensors) all.push_back(*field.second);
+    if (fields.counter != nullptr) all.push_back(fields.counter->steps);
+  }
+  return all;
 }
 
 TensorMap optimizer_state(optim::Optimizer& optimizer, const TensorMap& parameters) {
@@ -182,7 +196,7 @@ void detail::fill_optimizer_state(
     const std::size_t used_before = used;
     const StateFields old = holdings.fields(item);
     auto restored = holdings.new_state();
-    const auto [tensors, step] = fields_of(*restored);
+    const auto [tensors, step, counter] = fields_of(*restored);
     if (const std::string key = names.key(item.whole, "step");
         step != nullptr && saved.contains(key)) {
       fill(key, {at::from_blob(step, {}, at::kLong)});

@@ -22,6 +22,15 @@ std::int64_t optimizer_state_bytes(torch::optim::Optimizer& optimizer);
 
 namespace detail {
 
+/// Part of an Adam state whose steps are counted on the device. Its own number may be out of date.
+struct StepCounter {
+  virtual ~StepCounter() = default;
+  at::Tensor steps;
+};
+
+/// The tensors of the state that a step changes. They are not copies.
+std::vector<at::Tensor> optimizer_tensors(torch::optim::Optimizer& optimizer);
+
 /// The state that this rank holds, which with ZeRO is a part of each tensor. It is not a copy.
 std::map<std::string, TensorPart> held_optimizer_state(torch::optim::Optimizer& optimizer,
                                                        const TensorMap& parameters);
