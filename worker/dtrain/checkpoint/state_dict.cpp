@@ -65,6 +65,9 @@ void load_state_dict(torch::nn::Module& module, const TensorMap& tensors,
 
 TensorMap detail::read_weights(const fs::path& file, const std::string& tracked) {
   std::error_code ignored;
+  if (fs::is_directory(file, ignored) && fs::exists(weights_file(file), ignored) &&
+      !is_checkpoint(file))
+    return load_safetensors(weights_file(file));
   if (fs::is_directory(file, ignored)) return load_from_checkpoint(file, tracked);
   // Format 1 had a file for each tracked thing, and such a path still stands for that thing.
   if (!fs::exists(file, ignored) && is_checkpoint(file.parent_path()))

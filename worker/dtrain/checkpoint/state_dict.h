@@ -20,7 +20,7 @@ void load_weights(torch::nn::Module& module, const fs::path& file);
 
 namespace detail {
 
-/// A safetensors file, or what a checkpoint has under `tracked`.
+/// A safetensors file, a folder with model.safetensors, or what a checkpoint has under `tracked`.
 TensorMap read_weights(const fs::path& file, const std::string& tracked);
 
 /// Throws the InputError of `load_state_dict`, unless tensors of those shapes fit a module's own.

@@ -5,6 +5,8 @@
 
 #include "dtrain/models/models.h"
 #include "dtrain/nn/dropout.h"
+#include "dtrain/nn/products.h"
+#include "dtrain/tensors.h"
 
 namespace dtrain::detail {
 
@@ -36,6 +38,11 @@ class Backbone : public Classifier {
 torch::nn::Conv2d convolution(std::int64_t in, std::int64_t out, std::int64_t side,
                               std::int64_t stride = 1);
 
+/// What `layer` gives, by the fastest product.
+inline at::Tensor apply_linear(const torch::nn::Linear& layer, const at::Tensor& x) {
+  return affine(x, layer->weight.t(), layer->bias);
+}
+
 /// A module that only gives a name to those in it.
 std::shared_ptr<torch::nn::Module> add_container(torch::nn::Module& parent,
                                                  const std::string& name);
@@ -43,6 +50,10 @@ std::shared_ptr<torch::nn::Module> add_container(torch::nn::Module& parent,
 std::shared_ptr<Classifier> make_layer_stack(const ModelRequest& request);
 std::shared_ptr<Classifier> make_resnet18(const ModelRequest& request);
 std::shared_ptr<Classifier> make_vit(const ModelRequest& request);
+std::shared_ptr<Classifier> make_gpt(const ModelRequest& request);
 std::shared_ptr<Classifier> load_torchscript(const ModelRequest& request);
+
+/// Hugging Face's files may lack the prefix of the names, and may hold masks and the tied output.
+TensorMap with_gpt_names(const TensorMap& saved, const fs::path& file);
 
 }  // namespace dtrain::detail

@@ -29,7 +29,7 @@ class LayerStack final : public Backbone {
     at::Tensor x = inputs;
     for (auto& [conv, norm] : blocks_) x = norm->forward_with(conv(x), AfterNorm::kReluAndMaxPool2);
     x = x.flatten(1);
-    for (auto& layer : hidden_) x = layer(x).relu_();
+    for (auto& layer : hidden_) x = apply_linear(layer, x).relu_();
     return x;
   }
 

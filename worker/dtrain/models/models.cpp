@@ -1,5 +1,9 @@
 #include "dtrain/models/models.h"
 
+#include <fnmatch.h>
+
+#include <algorithm>
+
 #include "dtrain/checkpoint/state_dict.h"
 #include "dtrain/error.h"
 #include "dtrain/log/logger.h"
@@ -15,6 +19,8 @@ std::shared_ptr<Classifier> build(const detail::ModelRequest& request) {
       return detail::make_resnet18(request);
     case ModelName::kVit:
       return detail::make_vit(request);
+    case ModelName::kGpt:
+      return detail::make_gpt(request);
     case ModelName::kTorchScript:
       return detail::load_torchscript(request);
     case ModelName::kMlp:
@@ -25,8 +31,10 @@ std::shared_ptr<Classifier> build(const detail::ModelRequest& request) {
 }
 
 // Weights for other classes, or for none, are how fine-tuning begins.
-void load_initial_weights(Classifier& model, const fs::path& file) {
+void load_initial_weights(Classifier& model, const ModelConfig& config) {
+  const fs::path& file = config.weights;
   TensorMap saved = detail::read_weights(file, "model");
+  if (config.name == ModelName::kGpt) saved = detail::with_gpt_names(saved, file);
   const TensorMap own = state_dict(model);
   const std::string last = model.output_layer + ".weight";
   if (own.contains(last) &&
@@ -38,7 +46,49 @@ void load_initial_weights(Classifier& model, const fs::path& file) {
   load_state_dict(model, saved, printable(file.native()));
 }
 
+bool is_within(const std::string& name, const std::string& layer) {
+  return ::fnmatch(layer.c_str(), name.c_str(), 0) == 0 ||
+         ::fnmatch((layer + ".*").c_str(), name.c_str(), 0) == 0;
+}
+
+void freeze(Classifier& model, const std::vector<std::string>& layers) {
+  constexpr std::string_view kStatistics = ".running_mean";
+  const auto parameters = model.named_parameters();
+  for (const std::string& layer : layers) {
+    std::vector<std::string> names;
+    bool is_found = false;
+    for (const auto& parameter : parameters) {
+      for (std::size_t dot = 0; (dot = parameter.key().find('.', dot + 1)) != std::string::npos;)
+        names.push_back(parameter.key().substr(0, dot));
+      if (!is_within(parameter.key(), layer)) continue;
+      parameter->set_requires_grad(false);
+      is_found = true;
+    }
+    if (!is_found) {
+      const auto longer = std::ranges::find_if(
+          names, [&](const auto& name) { return name.ends_with("." + layer); });
+      throw InputError(strf(
+          "'model.freeze' has {}, which is no layer of the model; the nearest is {}",
+          in_quotes(layer), in_quotes(longer != names.end() ? *longer : nearest(layer, names))));
+    }
+    for (const std::string& buffer : model.named_buffers().keys()) {
+      if (buffer.ends_with(kStatistics) && is_within(buffer, layer))
+        model.frozen_norms.push_back(buffer.substr(0, buffer.size() - kStatistics.size()));
+    }
+  }
+  if (std::ranges::none_of(parameters.values(), &at::Tensor::requires_grad))
+    throw InputError("'model.freeze' leaves nothing to train; take a layer out of it");
+  model.train();
+}
+
 }  // namespace
+
+void Classifier::train(bool on) {
+  Module::train(on);
+  if (frozen_norms.empty()) return;
+  const auto parts = named_modules("", /*include_self=*/false);
+  for (const std::string& name : frozen_norms) parts[name]->eval();
+}
 
 namespace detail {
 
@@ -50,7 +100,7 @@ void ModelRequest::require(bool fits, const std::string& what) const {
 
 at::Tensor Backbone::forward(const at::Tensor& inputs) {
   const at::Tensor x = dropout_->forward(features(inputs));
-  return output_ ? output_(x) : x;
+  return output_ ? apply_linear(output_, x) : x;
 }
 
 void Backbone::add_output(const std::string& name, std::int64_t width,
@@ -80,7 +130,8 @@ std::shared_ptr<Classifier> make_model(const ModelConfig& config,
                                        std::int64_t classes, c10::Device device) {
   std::shared_ptr<Classifier> model =
       build({with_default_widths(config), sample_shape, classes, device});
-  if (!config.weights.empty()) load_initial_weights(*model, config.weights);
+  if (!config.weights.empty()) load_initial_weights(*model, config);
+  if (!config.freeze.empty()) freeze(*model, config.freeze);
   model->to(device);
   if (config.name == ModelName::kTorchScript) return model;  // it may rely on the usual layout
   // A convolution's output is laid out as its weight is, and channels-last is the fast way.

@@ -35,6 +35,9 @@ class ScriptedModel final : public Classifier {
   void train(bool on) override {
     Classifier::train(on);
     script_.train(on);
+    for (auto part : script_.named_modules()) {
+      if (std::ranges::count(frozen_norms, part.name) > 0) part.value.eval();
+    }
   }
 
   at::Tensor forward(const at::Tensor& inputs) override {

@@ -40,14 +40,18 @@ class TransformerBlock {
   }
 
   at::Tensor operator()(const at::Tensor& tokens) {
-    const at::Tensor x = tokens + drop_path_->forward(projection_(attend(norm1_(tokens))));
-    return x + drop_path_->forward(narrow_(at::gelu(widen_(norm2_(x)))));
+    const at::Tensor x =
+        tokens + drop_path_->forward(apply_linear(projection_, attend(norm1_(tokens))));
+    return x +
+           drop_path_->forward(apply_linear(narrow_, at::gelu(apply_linear(widen_, norm2_(x)))));
   }
 
  private:
   at::Tensor attend(const at::Tensor& x) {
-    const auto parts =
-        qkv_(x).unflatten(2, {3, heads_, x.size(2) / heads_}).permute({2, 0, 3, 1, 4}).unbind();
+    const auto parts = apply_linear(qkv_, x)
+                           .unflatten(2, {3, heads_, x.size(2) / heads_})
+                           .permute({2, 0, 3, 1, 4})
+                           .unbind();
     // The fused kernels do not take an empty batch.
     const at::Tensor mixed =
         x.size(0) == 0 ? parts[2] : at::scaled_dot_product_attention(parts[0], parts[1], parts[2]);
