@@ -7,7 +7,9 @@ from harness import ROOT
 
 PARTS = ["common", "runtime", "rendezvous", "python", "launcher", "worker"]
 LAUNCHER = "plan supervisor process output http etcd network observe doctor remote agent job cli"
-WORKER = "formats runtime shared_memory distributed optim checkpoint nn data metrics models train"
+WORKER = (
+    "formats runtime shared_memory distributed optim checkpoint nn data metrics models tasks train"
+)
 FORWARDING = {ROOT / "worker/dtrain/distributed/auto.h"}
 
 

@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "dtrain/data/dataset.h"
+#include "dtrain/data/loader.h"
 #include "dtrain/metrics/metric.h"
 
 namespace dtrain {
@@ -20,8 +20,8 @@ struct EvaluateOptions {
 };
 
 struct Evaluation {
-  double loss = 0;      ///< Mean cross-entropy.
-  double accuracy = 0;  ///< From 0 to 1.
+  double loss = 0;      ///< For classes, the mean cross-entropy.
+  double accuracy = 0;  ///< From 0 to 1; NaN if there are no classes.
   std::int64_t samples = 0;
   std::map<std::string, double> figures;  ///< What each further metric computes, and its totals.
   TensorMap totals;
@@ -31,6 +31,23 @@ struct Evaluation {
 /// returns the same figures on all of them. A collective.
 Evaluation evaluate(const Predict& predict, const Dataset& data, const Group& group = world(),
                     const EvaluateOptions& options = {});
+
+/// What a Metric is updated with.
+struct Judged {
+  at::Tensor outputs;
+  at::Tensor targets;
+};
+
+/// The same for any named tensors, by `options.metrics` alone. One of them must be "loss".
+Evaluation evaluate_batches(const std::function<Judged(const TensorMap&)>& judge,
+                            const Dataset& data, const Group& group,
+                            const EvaluateOptions& options);
+
+namespace detail {
+/// Goes through this rank's parts of `data` in order, without gradients. Some may be empty.
+void for_each_batch(const Dataset& data, const Group& group, const EvaluateOptions& options,
+                    const std::function<void(const LoadedTensors&)>& visit);
+}  // namespace detail
 
 struct KnnOptions {
   std::int64_t classes = 0;

@@ -12,9 +12,10 @@ namespace {
 at::Tensor count_by_class(const at::Tensor& scores, const at::Tensor& targets,
                           std::int64_t classes) {
   const at::Tensor predicted = scores.argmax(1);
-  return at::stack({at::bincount(targets, predicted.eq(targets).to(at::kDouble), classes),
-                    at::bincount(predicted, {}, classes).to(at::kDouble),
-                    at::bincount(targets, {}, classes).to(at::kDouble)});
+  return at::stack(
+      {at::bincount(targets.masked_select(predicted.eq(targets)), {}, classes).to(at::kDouble),
+       at::bincount(predicted, {}, classes).to(at::kDouble),
+       at::bincount(targets, {}, classes).to(at::kDouble)});
 }
 
 /// Each class's right predictions over a blend of its predictions and its targets.
@@ -58,6 +59,16 @@ Metric mean_of(Metric::Count per_sample) {
         return at::stack({values.sum(), values.new_full({}, values.numel())});
       },
       [](const at::Tensor& sums) { return (sums[0] / sums[1]).item<double>(); }};
+}
+
+Metric ratio_of_sums(std::function<double(double)> then) {
+  return {{2},
+          [](const at::Tensor& outputs, const at::Tensor& targets) {
+            return at::stack({outputs.sum(at::kDouble), targets.sum(at::kDouble)});
+          },
+          [then = std::move(then)](const at::Tensor& sums) {
+            return then((sums[0] / sums[1]).item<double>());
+          }};
 }
 
 Metric cross_entropy() {

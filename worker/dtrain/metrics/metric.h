@@ -39,8 +39,13 @@ class Metric {
   Conclude conclude_;
 };
 
+using Metrics = std::map<std::string, Metric>;
+
 /// The mean of a value that `per_sample` gives for each sample.
 Metric mean_of(Metric::Count per_sample);
+
+/// The sum of the outputs over the sum of the targets, such as of losses over their weights.
+Metric ratio_of_sums(std::function<double(double)> then = std::identity());
 
 // For these, outputs are [samples, classes] scores and targets are class indices.
 Metric cross_entropy();

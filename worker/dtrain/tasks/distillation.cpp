@@ -1,5 +1,3 @@
-#include "dtrain/train/objective.h"
-
 #include <cmath>
 
 #include <torch/nn/modules/linear.h>
@@ -7,44 +5,10 @@
 #include "dtrain/nn/momentum_teacher.h"
 #include "dtrain/nn/self_distillation.h"
 #include "dtrain/nn/sync_batch_norm.h"
+#include "dtrain/tasks/built_in.h"
 
 namespace dtrain::detail {
 namespace {
-
-class Supervised final : public Objective {
- public:
-  explicit Supervised(const ObjectiveRequest& request)
-      : smoothing_(request.config.loss.label_smoothing) {
-    model = register_module("model",
-                            make_model(request.config.model, request.plain_train.sample_shape(),
-                                       request.classes, request.group.device()));
-    if (request.config.loss.learn_temperature)
-      log_temperature_ = loss_->register_parameter("log_temperature", at::zeros({}));
-  }
-
-  at::Tensor forward(const at::Tensor& inputs, const at::Tensor& targets,
-                     std::int64_t /*step*/) override {
-    return at::cross_entropy_loss(scores(inputs), targets, {}, at::Reduction::Sum,
-                                  /*ignore_index=*/-100, smoothing_);
-  }
-
-  void begin(TrainingState& state) override { state.track("loss", *loss_); }
-
-  Predict predictor(const EvaluateOptions& /*options*/) override {
-    return [this](const at::Tensor& inputs) { return scores(inputs); };
-  }
-
- private:
-  at::Tensor scores(const at::Tensor& inputs) const {
-    const at::Tensor raw = model->forward(inputs);
-    return log_temperature_.defined() ? raw / log_temperature_.exp() : raw;
-  }
-
-  double smoothing_;
-  std::shared_ptr<torch::nn::Module> loss_ =
-      register_module("loss", std::make_shared<torch::nn::Module>());
-  at::Tensor log_temperature_;
-};
 
 /// From features to their cosines with a set of prototypes.
 class PrototypeHead : public torch::nn::Module {
@@ -75,10 +39,8 @@ class PrototypeHead : public torch::nn::Module {
 };
 
 struct ProjectedModel : torch::nn::Module {
-  explicit ProjectedModel(const ObjectiveRequest& request)
-      : backbone(register_module(
-            "backbone", make_model(request.config.model, request.plain_train.sample_shape(), 0,
-                                   request.group.device()))),
+  explicit ProjectedModel(const TaskRequest& request)
+      : backbone(register_module("backbone", model_for(request, 0))),
         head(register_module("head", std::make_shared<PrototypeHead>(backbone->feature_width,
                                                                      request.config.loss))) {}
 
@@ -93,27 +55,36 @@ struct ProjectedModel : torch::nn::Module {
 };
 
 /// DINO, or SwAV with a momentum teacher.
-class Distillation final : public Objective {
+class Distillation final : public TaskWithClasses {
  public:
-  explicit Distillation(const ObjectiveRequest& request)
-      : request_(request),
+  explicit Distillation(const TaskRequest& request)
+      : TaskWithClasses(request),
+        request_(request),
         student_(register_module("student", std::make_shared<ProjectedModel>(request))),
         teacher_(std::make_shared<ProjectedModel>(request)),
-        dino_(request.config.loss.outputs, request.group) {
+        dino_(request.config.loss.outputs, request.group),
+        temperature_(at::ones({}, at::TensorOptions(request.group.device()).dtype(at::kDouble))),
+        students_share_(at::zeros({}, request.group.device())) {
     model = student_->backbone;
     dino_.to(request.group.device());
   }
 
-  at::Tensor forward(const at::Tensor& inputs, const at::Tensor& /*targets*/,
-                     std::int64_t step) override {
+  void before_step(std::int64_t step) override {
     const LossConfig& loss = request_.config.loss;
-    const double temperature = std::lerp(
+    temperature_.fill_(std::lerp(
         loss.teacher_temperature, loss.final_teacher_temperature.value_or(loss.teacher_temperature),
-        static_cast<double>(step) / static_cast<double>(request_.total_steps));
+        static_cast<double>(step) / static_cast<double>(request_.total_steps)));
+    students_share_.fill_(1 - averager_->momentum(step));
+  }
+
+  at::Tensor forward(const TensorMap& batch) override {
+    const LossConfig& loss = request_.config.loss;
+    const at::Tensor& inputs = batch.at(kInputs);
     const at::Tensor scores = teacher_->forward(inputs);  // frozen, so it builds no graph
-    const at::Tensor targets = loss.name == LossName::kDino
-                                   ? dino_.forward(scores, temperature)
-                                   : sinkhorn_targets(scores, request_.group, temperature);
+    const at::Tensor targets =
+        loss.name == LossName::kDino
+            ? dino_.forward_at(scores, temperature_)
+            : sinkhorn_targets(scores.to(at::kDouble) / temperature_, request_.group, 1);
     return cross_view_loss(student_->forward(inputs), targets, loss.temperature);
   }
 
@@ -128,33 +99,45 @@ class Distillation final : public Objective {
     state.track("loss", dino_);
   }
 
-  void after_update(std::int64_t step) override { averager_->update(step); }
+  void after_update(const at::Tensor& was_applied) override {
+    averager_->blend_in(students_share_ * was_applied);
+  }
 
-  Predict predictor(const EvaluateOptions& options) override {
-    const std::int64_t samples = request_.plain_train.size();
+  std::vector<at::Tensor> further_state() const override {
+    std::vector<at::Tensor> state = teacher_->parameters();
+    std::ranges::copy(teacher_->buffers(), std::back_inserter(state));
+    state.push_back(dino_.center);
+    return state;
+  }
+
+  void prepare_to_evaluate(const EvaluateOptions& options) override {
+    const std::int64_t samples = request_.train.value().size();
     const std::int64_t kept = std::min(samples, request_.config.eval.bank_samples);
     const Dataset bank =
-        request_.plain_train.subset((at::arange(kept, at::kLong) * samples).div(kept, "floor"));
-    return knn_classifier(
-        [this](const at::Tensor& inputs) { return model->forward(inputs); }, bank,
-        {.classes = request_.classes, .neighbours = request_.config.eval.neighbours},
+        request_.train->subset((at::arange(kept, at::kLong) * samples).div(kept, "floor"));
+    vote_ = knn_classifier(
+        [this](const at::Tensor& inputs) { return student_->backbone->forward(inputs); }, bank,
+        {.classes = request_.description.outputs, .neighbours = request_.config.eval.neighbours},
         request_.group, options);
   }
 
+  at::Tensor predict(const TensorMap& batch) override { return vote_(batch.at(kInputs)); }
+
  private:
-  ObjectiveRequest request_;
+  TaskRequest request_;
   std::shared_ptr<ProjectedModel> student_;
   // These are not submodules: DDP and the optimizer must not see them.
   std::shared_ptr<ProjectedModel> teacher_;
   DinoTargets dino_;
   std::optional<MomentumTeacher> averager_;
+  at::Tensor temperature_;
+  at::Tensor students_share_;
+  Predict vote_;
 };
 
 }  // namespace
 
-std::shared_ptr<Objective> make_objective(const ObjectiveRequest& request) {
-  if (request.config.loss.name == LossName::kCrossEntropy)
-    return std::make_shared<Supervised>(request);
+std::shared_ptr<Task> make_distillation(const TaskRequest& request) {
   return std::make_shared<Distillation>(request);
 }
 
