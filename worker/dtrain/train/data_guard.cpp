@@ -23,12 +23,14 @@ constexpr char kBetweenNames = '/';
 
 }  // namespace
 
-DataGuard::DataGuard(const DataSplits& data, bool warns)
+DataGuard::DataGuard(const TaskData& data, bool warns)
     : class_names_(data.train.identity().class_names), warns_(warns) {
   const std::string names = join(class_names_, std::string(1, kBetweenNames));
   state_ = {{"train", at::scalar_tensor(data.train.identity().fingerprint, at::kLong)},
-            {"test", at::scalar_tensor(data.test.identity().fingerprint, at::kLong)},
+            {"test", at::scalar_tensor(data.test->identity().fingerprint, at::kLong)},
             {"class_names", borrow_bytes(names).clone()}};
+  if (data.validation)
+    state_["validation"] = at::scalar_tensor(data.validation->identity().fingerprint, at::kLong);
 }
 
 void DataGuard::load_state_dict(const TensorMap& saved) const {
@@ -47,8 +49,11 @@ void DataGuard::load_state_dict(const TensorMap& saved) const {
     refuse_other_data("the training data is not what the run began with: samples or labels differ");
   if (warns_ && names != class_names_)
     log_warning("classes of the data have new names, but the same numbers and pictures");
-  if (warns_ && differs("test"))
-    log_warning("the test data has changed, so new scores cannot be compared with earlier ones");
+  for (const char* const part : {"validation", "test"}) {
+    if (warns_ && saved.contains(part) && state_.contains(part) && differs(part))
+      log_warning("the ", part,
+                  " data has changed, so new scores cannot be compared with earlier ones");
+  }
 }
 
 }  // namespace dtrain::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "dtrain/data/dataset.h"
+#include "dtrain/data/task_data.h"
 #include "dtrain/tensors.h"
 
 namespace dtrain::detail {
@@ -8,7 +8,7 @@ namespace dtrain::detail {
 /// Tracked in a checkpoint, it refuses to let a run go on with other data than it began with.
 class DataGuard {
  public:
-  DataGuard(const DataSplits& data, bool warns);
+  DataGuard(const TaskData& data, bool warns);
 
   TensorMap state_dict() const { return state_; }
   /// Throws InputError. A checkpoint of format 1 has nothing to compare, and passes.

@@ -19,6 +19,37 @@ double seconds(std::chrono::steady_clock::duration duration) {
 
 }  // namespace
 
+Figures figures_of(const Evaluation& evaluation) {
+  Figures figures{.values = evaluation.figures, .counts = {{"samples", evaluation.samples}}};
+  if (figures.values.erase("confusion_matrix") > 0) {
+    for (const at::Tensor& row : evaluation.totals.at("confusion_matrix").to(at::kLong).unbind())
+      figures.confusion_matrix.emplace_back(row.const_data_ptr<std::int64_t>(),
+                                            row.const_data_ptr<std::int64_t>() + row.numel());
+  }
+  figures.values["loss"] = evaluation.loss;
+  if (!std::isnan(evaluation.accuracy)) figures.values["accuracy"] = evaluation.accuracy;
+  return figures;
+}
+
+std::string describe_figures(const Evaluation& evaluation) {
+  std::string text = strf("loss {:.4f}", evaluation.loss);
+  for (const auto& [name, value] : evaluation.figures) {
+    // A figure in the targets' units may be very small.
+    const bool is_tiny = value != 0 && std::abs(value) < 0.001;
+    if (name != "confusion_matrix")
+      text += is_tiny ? strf("  {} {:.3e}", name, value) : strf("  {} {:.4f}", name, value);
+  }
+  if (!std::isnan(evaluation.accuracy))
+    text += strf("  accuracy {:.2f}%", 100 * evaluation.accuracy);
+  return strf("{} on {}", text, count_of(evaluation.samples, "sample"));
+}
+
+void warn_unless_finite(const std::string& split, const Evaluation& evaluation) {
+  if (!std::isfinite(evaluation.loss))
+    log_warning("the ", split,
+                " loss is not finite; look for NaN or very large values in that data");
+}
+
 Reporter::Reporter(const fs::path& run_dir, const Progress& start, std::string label)
     : metrics_(run_dir, start.step, /*writes=*/true),
       progress_(start),
@@ -66,24 +97,14 @@ void Reporter::record_training(double loss, double running_loss, double learning
   }
 }
 
-void Reporter::record_test(const Evaluation& evaluation) {
-  Figures figures{"test",
-                  progress_.step,
-                  progress_.epoch,
-                  evaluation.figures,
-                  {{"samples", evaluation.samples}}};
-  if (figures.values.erase("confusion_matrix") > 0) {
-    for (const at::Tensor& row : evaluation.totals.at("confusion_matrix").to(at::kLong).unbind())
-      figures.confusion_matrix.emplace_back(row.const_data_ptr<std::int64_t>(),
-                                            row.const_data_ptr<std::int64_t>() + row.numel());
-  }
-  std::string more;
-  for (const auto& [name, value] : figures.values) more += strf("  {} {:.4f}", name, value);
-  figures.values.insert({{"loss", evaluation.loss}, {"accuracy", evaluation.accuracy}});
+void Reporter::record_evaluation(const std::string& split, const Evaluation& evaluation) {
+  Figures figures = figures_of(evaluation);
+  std::tie(figures.split, figures.step, figures.epoch) =
+      std::tie(split, progress_.step, progress_.epoch);
   metrics_.write(figures);
-  say(strf("epoch {}/{}  test loss {:.4f}{}  accuracy {:.2f}% on {}", progress_.epoch,
-           progress_.epochs, evaluation.loss, more, 100 * evaluation.accuracy,
-           count_of(evaluation.samples, "sample")));
+  say(strf("epoch {}/{}  {} {}", progress_.epoch, progress_.epochs, split,
+           describe_figures(evaluation)));
+  warn_unless_finite(split, evaluation);
 }
 
 double Reporter::elapsed_seconds() const { return seconds(Clock::now() - started_); }

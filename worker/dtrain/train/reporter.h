@@ -9,6 +9,14 @@
 
 namespace dtrain::detail {
 
+/// An evaluation for the metrics log, without its split and its step.
+Figures figures_of(const Evaluation& evaluation);
+
+/// "loss 0.2410  accuracy 91.20% on 10000 samples".
+std::string describe_figures(const Evaluation& evaluation);
+
+void warn_unless_finite(const std::string& split, const Evaluation& evaluation);
+
 /// Tells the user, and the metrics log, how training goes. Only rank 0 has one.
 class Reporter {
  public:
@@ -26,7 +34,7 @@ class Reporter {
   /// The mean `loss` over all ranks since the previous call.
   void record_training(double loss, double running_loss, double learning_rate);
 
-  void record_test(const Evaluation& evaluation);
+  void record_evaluation(const std::string& split, const Evaluation& evaluation);
 
   double elapsed_seconds() const;
 

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 #include "dtrain/config/load.h"
 #include "dtrain/run_directory.h"
+#include "dtrain/runtime/device.h"
 
 namespace dtrain::detail {
 
@@ -21,9 +23,40 @@ Transform training_transform(const Config& config) {
   transform.pad = has("pad_crop") ? config.data.pad : 0;
   transform.flip = has("flip");
   transform.jitter = has("jitter");
-  transform.views = config.loss.name == LossName::kCrossEntropy ? 1 : 2;
+  transform.views = config.loss.has_teacher() ? 2 : 1;
   transform.seed = static_cast<std::uint64_t>(config.seed);
   return transform;
+}
+
+Dataset transformed(const Dataset& data, const Transform& transform) {
+  return data.has_transform() || transform.changes_samples() ? data.with(transform) : data;
+}
+
+TaskData ready_for_training(TaskData data, const Config& config, c10::Device device) {
+  data.description = measured_description(data, config);
+  std::vector<Dataset*> parts{&data.train, &*data.test};
+  if (data.validation) parts.push_back(&*data.validation);
+  // The choice goes by all of the memory and not by what is free, so that a resume makes it alike.
+  std::int64_t room = device_memory_bytes(device) / 4;
+  for (Dataset* const part : parts) {
+    *part = standardised(*part, data.description);
+    const bool is_cheap = part->holds_tensors() || config.data.format == DataFormat::kTokens;
+    const bool fits = room > 0 && is_cheap && (room -= part->stored_bytes()) > 0;
+    if (config.data.on_device == OnDevice::kAlways ||
+        (config.data.on_device == OnDevice::kAuto && fits))
+      *part = part->resident_on(device);
+  }
+  return data;
+}
+
+void choose_kernels(const Config& config, c10::Device device) {
+  at::Context& context = at::globalContext();
+  if (device.is_cuda()) context.setBenchmarkCuDNN(!config.train.deterministic);
+  if (!config.train.deterministic) return;
+  if (device.is_cuda()) ::setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
+  context.setDeterministicCuDNN(true);
+  context.setDeterministicAlgorithms(true, /*warn_only=*/false);
+  context.setDeterministicFillUninitializedMemory(false);
 }
 
 LoaderOptions loader_options(const Config& config, const Group& group) {
@@ -36,18 +69,9 @@ LoaderOptions loader_options(const Config& config, const Group& group) {
           .workers = config.data.workers.value_or(gains_from_threads ? 2 : 0)};
 }
 
-EvaluateOptions evaluate_options(const Config& config, const Group& group, std::int64_t classes) {
-  using Make = Metric (*)(std::int64_t);
-  const std::map<std::string, Make> makers{{"top_k", top_k_accuracy},
-                                           {"precision", precision},
-                                           {"recall", recall},
-                                           {"f1", f1},
-                                           {"confusion_matrix", confusion_matrix}};
-  EvaluateOptions options{.batch_size = config.train.batch_size / config.train.accumulate,
-                          .workers = loader_options(config, group).workers};
-  for (const std::string& name : config.eval.metrics)
-    options.metrics.emplace(name, makers.at(name)(name == "top_k" ? config.eval.top_k : classes));
-  return options;
+EvaluateOptions evaluate_options(const Config& config, const Group& group) {
+  return {.batch_size = config.train.batch_size / config.train.accumulate,
+          .workers = loader_options(config, group).workers};
 }
 
 CheckpointOptions checkpoint_options(const Config& config, const fs::path& run_dir) {
@@ -73,8 +97,10 @@ Schedule plan_schedule(const Config& config, std::int64_t steps_per_epoch) {
 std::optional<Score> score_of(const Config& config, const Evaluation& evaluation) {
   const std::string& name = config.checkpoint.best;
   if (name == "none") return std::nullopt;
-  if (name == "loss") return Score{name, evaluation.loss, /*lower_is_better=*/true};
-  return Score{name, name == "accuracy" ? evaluation.accuracy : evaluation.figures.at(name)};
+  Score score{"loss", evaluation.loss, /*lower_is_better=*/true};
+  if (name == "accuracy" && !std::isnan(evaluation.accuracy)) score = {name, evaluation.accuracy};
+  if (name != "accuracy" && name != "loss") score = {name, evaluation.figures.at(name)};
+  return std::isfinite(score.value) ? std::optional(score) : std::nullopt;
 }
 
 }  // namespace dtrain::detail
