@@ -122,6 +122,7 @@ dtrain_executable(dtrain
   cli/live_commands.cpp
   cli/logs_command.cpp
   cli/main.cpp
+  cli/model_commands.cpp
   cli/parser.cpp
   cli/reference_commands.cpp
   cli/report_command.cpp

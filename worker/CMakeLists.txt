@@ -1,10 +1,15 @@
 # The parts of the library that need no LibTorch: file formats.
 dtrain_library(dtrain_formats
   dtrain/formats/array_files.cpp
-  dtrain/formats/image.cpp)
+  dtrain/formats/bmp.cpp
+  dtrain/formats/csv.cpp
+  dtrain/formats/image.cpp
+  dtrain/formats/tiff.cpp)
 target_include_directories(dtrain_formats PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_link_libraries(dtrain_formats
-  PUBLIC dtrain_common PRIVATE $<BUILD_INTERFACE:Boost::headers> ZLIB::ZLIB PNG::PNG libjpeg-turbo::turbojpeg)
+  PUBLIC dtrain_common PRIVATE $<BUILD_INTERFACE:Boost::headers> ZLIB::ZLIB PNG::PNG libjpeg-turbo::turbojpeg TIFF::TIFF
+  WebP::webpdemux)
+dtrain_compile_by_folder(dtrain_formats)
 if(NOT DTRAIN_BUILD_WORKER)
   return()
 endif()
@@ -22,20 +27,24 @@ function(dtrain_add_folder folder)
 endfunction()
 
 dtrain_add_folder(checkpoint checkpointer loss_watch safetensors saved_state share state_dict training_state)
-dtrain_add_folder(data arrays cifar10 dataset fingerprint generated idx image_folder loader npy sampler transform)
-dtrain_add_folder(distributed backend collectives ddp gradient_reducer group shards shared_memory_backend shared_memory_setup)
+dtrain_add_folder(data arrays cifar10 dataset description fingerprint generated idx image_folder loader npy parts sampler table
+  task_data tokens transform)
+dtrain_add_folder(distributed backend collectives ddp gradient_reducer group sharded_reducer shards shared_memory_backend shared_memory_setup)
 dtrain_add_folder(metrics evaluate metric)
-dtrain_add_folder(models layer_stack models resnet torchscript vit)
-dtrain_add_folder(nn batch_norm momentum_teacher norm_passes self_distillation sync_batch_norm)
+dtrain_add_folder(models gpt layer_stack models resnet torchscript vit)
+dtrain_add_folder(nn batch_norm momentum_teacher norm_passes products self_distillation sync_batch_norm transformer)
 dtrain_add_folder(optim mixed_precision optimizer schedule state zero)
 dtrain_add_folder(runtime crash_handler fork rank_main threads)
-dtrain_add_folder(train data_guard folds learner objective progress reporter settings torchscript_source trainer)
+dtrain_add_folder(tasks classification distillation language_modelling regression task)
+dtrain_add_folder(train data_guard folds learner predictions progress replayed_step reporter saved_model settings
+  torchscript_source trained_model trainer)
 dtrain_compile_by_folder(dtrain_train)
 
 # Inner loops. Without contraction, every instruction set rounds alike.
-set(kernels dtrain/nn/norm_kernels.cpp dtrain/shared_memory/algorithms.cpp dtrain/shared_memory/reduce.cpp dtrain/shared_memory/segment.cpp)
+set(kernels dtrain/nn/norm_kernels.cpp dtrain/nn/transformer_kernels.cpp
+  dtrain/shared_memory/algorithms.cpp dtrain/shared_memory/reduce.cpp dtrain/shared_memory/segment.cpp)
 target_sources(dtrain_train PRIVATE ${kernels})
-set_source_files_properties(${kernels} PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O3;-ffp-contract=off")
+set_source_files_properties(${kernels} PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-trapping-math")
 
 # LibTorch ships ProcessGroupGloo.hpp, but not always the Gloo headers that it includes.
 find_path(DTRAIN_GLOO_HEADERS gloo/rendezvous/store.h
@@ -45,11 +54,15 @@ set_source_files_properties(dtrain/distributed/gloo_backend.cpp PROPERTIES INCLU
 
 include(Nccl.cmake)
 if(DTRAIN_NCCL_HEADERS)
-  target_sources(dtrain_train PRIVATE dtrain/distributed/nccl_backend.cpp)
-  set_source_files_properties(dtrain/distributed/nccl_backend.cpp PROPERTIES
+  set(cuda_sources dtrain/distributed/nccl_backend.cpp dtrain/runtime/cuda_device.cpp)
+  target_sources(dtrain_train PRIVATE ${cuda_sources})
+  set_source_files_properties(${cuda_sources} PROPERTIES
     SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "${DTRAIN_NCCL_HEADERS}")
 else()
   dtrain_add_folder(distributed no_nccl)
+  dtrain_add_folder(runtime no_cuda)
+  set_source_files_properties(dtrain/distributed/no_nccl.cpp PROPERTIES UNITY_GROUP distributed)
+  set_source_files_properties(dtrain/runtime/no_cuda.cpp PROPERTIES UNITY_GROUP runtime)
 endif()
 
 # Parallel is apart, because it brings the whole supervisor with it.

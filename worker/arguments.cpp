@@ -28,11 +28,22 @@ WorkerArguments parse_worker_arguments(int argc, const char* const* argv) {
       ->take_last();
   app.add_flag("--resume", given.resumes, "Continue the run in that directory.");
   app.add_flag("--probe", given.probes)->group("");
+  for (const auto& [name, value] : {std::pair("--evaluate", &given.evaluated_run),
+                                    {"--predict", &given.predicting_run},
+                                    {"--weights", &given.weights},
+                                    {"--input", &given.input},
+                                    {"--output", &given.output},
+                                    {"--split", &given.split}})
+    app.add_option(name, *value)->group("");
+  app.add_flag("--json", given.prints_json)->group("");
   app.add_option("config", given.config_file)->group("");
   app.allow_extras();  // CLI11 would read an override's brackets as a list of its own
   try {
     app.parse(argc, argv);
     given.overrides = app.remaining();
+    // Without a config, the first override has been taken for one.
+    if (given.uses_a_model() && !given.config_file.empty())
+      given.overrides.insert(given.overrides.begin(), given.config_file);
   } catch (const CLI::CallForHelp&) {
     given.answer = app.help();
   } catch (const CLI::CallForVersion& version) {

@@ -19,6 +19,17 @@ struct WorkerArguments {
   std::optional<std::string> run_dir;
   bool resumes = false;
 
+  // What `dtrain evaluate` and `dtrain predict` pass.
+  std::string evaluated_run;
+  std::string predicting_run;
+  std::string weights;
+  std::string input;
+  std::string output;
+  std::string split;
+  bool prints_json = false;
+
+  bool uses_a_model() const { return !evaluated_run.empty() || !predicting_run.empty(); }
+
   /// Throws InputError.
   Config load_config() const;
 };

@@ -1,4 +1,4 @@
-// dtrain-worker: one rank of a training job that a config describes.
+// dtrain-worker: one rank of a job that trains from a config, or that uses a trained model.
 #include <unistd.h>
 
 #include <chrono>
@@ -18,6 +18,7 @@
 #include "dtrain/runtime/liveness.h"
 #include "dtrain/runtime/rank_main.h"
 #include "dtrain/text.h"
+#include "dtrain/train/trained_model.h"
 #include "dtrain/train/trainer.h"
 #include "probe.h"
 #include "runtime/rank_environment.h"
@@ -65,7 +66,7 @@ class OwnRun {
 
 struct Inputs {
   Config config;
-  DataSplits data;
+  TaskData data;
 };
 
 // Loading before the fork lets all ranks, of all attempts, share one copy of the data.
@@ -74,7 +75,7 @@ Inputs load_and_fork(const WorkerArguments& arguments) {
   std::exception_ptr problem;
   try {
     const Config config = arguments.load_config();
-    inputs = {config, load_data(config.data)};
+    inputs = {config, load_task_data(config)};
   } catch (const std::exception&) {
     problem = std::current_exception();  // for the ranks to report: a template has no error file
   }
@@ -83,7 +84,31 @@ Inputs load_and_fork(const WorkerArguments& arguments) {
   return *inputs;
 }
 
+int use_model(const WorkerArguments& arguments) {
+  fork_ranks();
+  if (!arguments.error.empty()) throw InputError(arguments.error);
+  detail::ModelUse use{.run = arguments.evaluated_run + arguments.predicting_run,
+                       .input = arguments.input,
+                       .output = arguments.output,
+                       .split = arguments.split,
+                       .prints_json = arguments.prints_json};
+  if (!arguments.weights.empty())
+    use.weights =
+        arguments.weights == "best" ? detail::WhichWeights::kBest : detail::WhichWeights::kLast;
+  std::ranges::transform(arguments.overrides, std::back_inserter(use.overrides),
+                         config::parse_override);
+
+  report_phase(Phase::kJoining);
+  const Group group = detail::set_world(Group::from_environment());
+  report_phase(Phase::kStarting);
+  (arguments.predicting_run.empty() ? detail::evaluate_run : detail::predict_from_run)(use, group);
+  group.barrier();
+  group.shut_down();
+  return EXIT_SUCCESS;
+}
+
 int run(const WorkerArguments& arguments) {
+  if (arguments.uses_a_model()) return use_model(arguments);
   const auto [config, data] = load_and_fork(arguments);
   report_phase(Phase::kStarting);
   const Environment environment = current_environment();
@@ -98,7 +123,10 @@ int run(const WorkerArguments& arguments) {
   const Group group = detail::set_world(Group::from_environment({config.ddp.backend, timeout}));
   if (run_dir.empty()) run_dir = group.broadcast(claim ? claim->root().native() : "");
   const auto accept = [&] { claim ? claim->accept() : void(); };
-  if (!detail::train_run(config, data, group, run_dir, accept).was_stopped) return EXIT_SUCCESS;
+  if (!detail::train_run(config, data, make_task, group, run_dir, accept).was_stopped) {
+    group.shut_down();
+    return EXIT_SUCCESS;
+  }
   if (claim) log_info("to go on: add --resume --run-dir ", shell_quote(shown_path(run_dir)));
   return Checkpointer::exit_status();
 }

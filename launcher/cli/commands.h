@@ -3,7 +3,9 @@
 #include <string>
 #include <vector>
 
+#include "dtrain/config/load.h"
 #include "launcher/cli/parser.h"
+#include "launcher/plan/job.h"
 
 namespace dtrain::launch {
 
@@ -19,6 +21,8 @@ struct Subcommand {
 std::vector<Subcommand> subcommands();
 
 Subcommand launch_command();
+Subcommand evaluate_command();
+Subcommand predict_command();
 Subcommand status_command();
 Subcommand stacks_command();
 Subcommand profile_command();
@@ -30,6 +34,13 @@ Subcommand doctor_command();
 Subcommand store_command();
 Subcommand schema_command();
 Subcommand completion_command();
+
+/// What the given launch `options`, and their variables, set.
+std::vector<config::Setting> launch_settings(const std::vector<Option>& options,
+                                             const Given& given);
+
+/// Runs the job to its end, or does what its options ask instead. Returns the exit status.
+int start_job(JobRequest request);
 
 /// What `dtrain launch` starts on each host.
 int run_agent(const std::vector<std::string>& arguments);

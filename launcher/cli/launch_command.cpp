@@ -92,27 +92,6 @@ std::vector<std::string> variables_for(const Option& option) {
   return names;
 }
 
-std::vector<Setting> collect_settings(const std::vector<Option>& options, const Given& given,
-                                      const Environment& environment) {
-  std::vector<Setting> settings;
-  for (const Option& option : options) {
-    const std::vector<std::string>& values = given.values.at(option.name);
-    const bool adds_up = option.name == "preload" && !values.empty();
-    for (const std::string& value : adds_up ? std::vector{join(values, ",")} : values)
-      settings.push_back(to_setting(option, value, "--" + option.name, environment));
-    if (!values.empty()) continue;
-    for (const std::string& variable : variables_for(option)) {
-      std::string value = value_of(environment, variable);
-      if (value.empty()) continue;
-      // For a switch, torchrun takes any integer but 0 as yes.
-      if (option.value_name.empty() && to_integer(value).value_or(0) != 0) value = "true";
-      settings.push_back(to_setting(option, value, variable, environment));
-      break;
-    }
-  }
-  return settings;
-}
-
 JobRequest request_from_config(const std::vector<std::string>& target,
                                const std::vector<Setting>& stronger) {
   std::vector<Setting> settings;
@@ -153,7 +132,7 @@ int run_launch(const std::vector<std::string>& arguments) {
     throw InputError("nothing to launch; name a config, a script or a program\n" +
                      usage().synopsis);
 
-  const std::vector<Setting> settings = collect_settings(options, *given, current_environment());
+  const std::vector<Setting> settings = launch_settings(options, *given);
   JobRequest request = names_a_config(target[0])
                            ? request_from_config(target, settings)
                            : request_for_program(target, settings, expanded.recorded_options);
@@ -165,6 +144,33 @@ int run_launch(const std::vector<std::string>& arguments) {
       fs::equivalent(target[0], RunDirectory(request.options.run_dir).command(), ignored))
     request.command_yaml = std::exchange(request.config_yaml, "");
 
+  return start_job(std::move(request));
+}
+
+}  // namespace
+
+std::vector<Setting> launch_settings(const std::vector<Option>& options, const Given& given) {
+  const Environment environment = current_environment();
+  std::vector<Setting> settings;
+  for (const Option& option : options) {
+    const std::vector<std::string>& values = given.values.at(option.name);
+    const bool adds_up = option.name == "preload" && !values.empty();
+    for (const std::string& value : adds_up ? std::vector{join(values, ",")} : values)
+      settings.push_back(to_setting(option, value, "--" + option.name, environment));
+    if (!values.empty()) continue;
+    for (const std::string& variable : variables_for(option)) {
+      std::string value = value_of(environment, variable);
+      if (value.empty()) continue;
+      // For a switch, torchrun takes any integer but 0 as yes.
+      if (option.value_name.empty() && to_integer(value).value_or(0) != 0) value = "true";
+      settings.push_back(to_setting(option, value, variable, environment));
+      break;
+    }
+  }
+  return settings;
+}
+
+int start_job(JobRequest request) {
   const std::optional<std::string> note = enter_working_directory(request.options);
   const std::optional<std::string> binding_note = undo_default_mpi_binding(current_environment());
   Machine machine = Machine::detect();
@@ -177,8 +183,6 @@ int run_launch(const std::vector<std::string>& arguments) {
   if (!job.options().has_hosts()) become_subreaper();
   return run_job(std::move(job)).exit_code;
 }
-
-}  // namespace
 
 Subcommand launch_command() {
   return {"launch", "Train from a config, or run a script or program on several ranks",

@@ -25,7 +25,7 @@ struct LocalNode {
 
   /// The run directory's config may be an earlier job's, or another machine's.
   void give_ranks_own_config() {
-    if (!job.request.target.empty()) return;
+    if (!job.request.trains_from_config()) return;
     job.paths.config =
         (config ? *config : config.emplace("dtrain-config", job.request.config_yaml)).path();
   }

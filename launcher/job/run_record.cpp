@@ -120,7 +120,7 @@ RunRecord::RunRecord(const Job& job, RunClaim claim, std::function<void(const st
       config_yaml_(job.request.config_yaml),
       command_yaml_(job.request.command_yaml),
       resume_command_(resume_command(job, paths_.run_dir)),
-      has_state_(job.request.target.empty()),
+      has_state_(job.request.trains_from_config()),
       warn_(std::move(warn)),
       own_error_file_(value_of(job.machine.environment, kErrorFileVariable)) {
   try {

@@ -34,8 +34,10 @@ pre { background: #8881; padding: .8em; white-space: pre-wrap; }
 )";
 
 // These figures come first, and have titles. Any other goes by its name.
-constexpr std::array<std::pair<const char*, const char*>, 9> kTitles{
+constexpr std::array<std::pair<const char*, const char*>, 11> kTitles{
     {{"train/loss", "Training loss"},
+     {"validation/accuracy", "Validation accuracy"},
+     {"validation/loss", "Validation loss"},
      {"test/accuracy", "Test accuracy"},
      {"test/loss", "Test loss"},
      {"train/samples_per_second", "Samples per second"},

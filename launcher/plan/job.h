@@ -27,6 +27,10 @@ struct JobRequest {
   /// Set in what a host is sent: the name that the user knows it by, and its devices.
   std::string host_name;
   std::vector<int> slots;
+  /// For the built-in worker to evaluate or predict. They take the place of a config.
+  std::vector<std::string> worker_arguments;
+
+  bool trains_from_config() const { return target.empty() && worker_arguments.empty(); }
 };
 
 /// The coordinator's run, as the other nodes are told of it.

@@ -12,6 +12,7 @@ namespace dtrain::launch {
 namespace {
 
 std::vector<std::string> plan_arguments(const Job& job, int local_rank) {
+  if (!job.request.worker_arguments.empty()) return job.request.worker_arguments;
   if (job.kind == Job::Kind::kWorker && job.options().resume) return {"--resume", job.paths.config};
   if (job.kind == Job::Kind::kWorker) return {job.paths.config};
   std::vector<std::string> arguments;
