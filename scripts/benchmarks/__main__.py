@@ -11,6 +11,8 @@ from pathlib import Path
 from benchmarks import (
     chart,
     checkpoints,
+    gpt,
+    gradient_memory,
     launch,
     node_loss,
     probe,
@@ -30,6 +32,8 @@ BENCHMARKS: dict[str, Callable[[int], Iterator[Row]]] = {
     "one-step": step.run_one_step,
     "step": step.run_steps,
     "resnet": step.run_resnet,
+    "gpt": gpt.run,
+    "gradient-memory": gradient_memory.run,
     "all-reduce": step.run_all_reduce,
     "fashion": step.run_fashion,
     "restart": restart.run,

@@ -8,13 +8,22 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.measure import DTRAIN, ENVIRONMENT, ROOT, Kind, Row, interleave
-from benchmarks.training import RECIPE, RUN, THEIR_TUNED, ours, running, step_time, theirs
+from benchmarks.training import (
+    RECIPE,
+    RUN,
+    THEIR_BEST,
+    THEIR_TUNED,
+    ours,
+    running,
+    step_time,
+    theirs,
+)
 
 
 def without_communication(model: str, steps: int) -> float:
@@ -61,28 +70,34 @@ def run_steps(rounds: int) -> Iterator[Row]:
     yield from compare_steps(rounds, "convnet", 200, (2, 1.15))
 
 
-def run_resnet(rounds: int) -> Iterator[Row]:
+def write_random_images(folder: Path, side: int, count: int) -> None:
+    random = np.random.default_rng(0)
+    for split, rows in (("train", count), ("test", 10)):
+        images = random.integers(256, size=(rows, 3, side, side), dtype=np.uint8)
+        np.save(folder / f"{split}_images", images)
+        np.save(folder / f"{split}_labels", np.arange(rows) % 10)
+
+
+def compare_resnets(rounds: int, side: int, batch: int, target: float) -> Row:
     with tempfile.TemporaryDirectory() as name:
-        folder, random = Path(name), np.random.default_rng(0)
-        for split, count in (("train", 4096), ("test", 10)):
-            np.save(
-                folder / f"{split}_images",
-                random.integers(256, size=(count, 3, 32, 32), dtype=np.uint8),
-            )
-            np.save(folder / f"{split}_labels", np.arange(count) % 10)
-        own = ours(
-            "resnet18",
-            15,
-            "data.format=npy",
-            f"data.path={folder}",
-            "train.log_every=3",
-            "--max-restarts=1",
-        )
-        tuned = theirs("resnet18", 15, "--tuned", "--log-every=3", data=folder)
+        folder = Path(name)
+        write_random_images(folder, side, 16 * batch)
+        data = f"data={{format: npy, path: {folder}}}"
+        steps = f"train={{log_every: 3, batch_size: {batch}}}"
+        own = ours("resnet18", 15, data, steps, "--max-restarts=1")
+        flags = ["--tuned", "--log-every=3", f"--batch-size={batch}"]
+        tuned = theirs("resnet18", 15, *flags, data=folder)
         times = interleave(
             rounds, lambda: step_time(own), lambda: step_time(tuned, THEIR_TUNED), warm_up=False
         )
-    yield Row("C++ `resnet18` step on 32x32 images, beside tuned DDP", "ms", 1, *times)
+    return Row(
+        f"C++ `resnet18` step on {side}x{side} images, beside tuned DDP", "ms", target, *times
+    )
+
+
+def run_resnet(rounds: int) -> Iterator[Row]:
+    yield compare_resnets(rounds, 32, 128, 1)
+    yield compare_resnets(rounds, 224, 16, 1.1)
 
 
 def all_reduce_milliseconds(backend: str, mebibytes: int) -> float:
@@ -116,9 +131,13 @@ def run_all_reduce(rounds: int) -> Iterator[Row]:
     yield Row(work, "ms", 1, shared, gloo, kind=Kind.BESIDE_OURSELVES)
 
 
-def seconds_to_end(command: list[str], least_accuracy: float | None = None) -> float:
+def seconds_to_end(
+    command: list[str],
+    least_accuracy: float | None = None,
+    environment: Mapping[str, str] = THEIR_BEST,
+) -> float:
     start = time.perf_counter()
-    with running(command) as job:
+    with running(command, environment) as job:
         job.wait()
         elapsed = time.perf_counter() - start
         if least_accuracy and job.lines("test")[-1]["accuracy"] < least_accuracy:
@@ -140,7 +159,12 @@ def run_one_step(rounds: int) -> Iterator[Row]:
 def run_fashion(rounds: int) -> Iterator[Row]:
     own = [*DTRAIN, "--nproc-per-node=2", f"--run-dir={RUN}", str(RECIPE)]
     peer = theirs("convnet", 3 * 469, "--recipe")
-    times = interleave(
-        rounds, lambda: seconds_to_end(own, 0.91), lambda: seconds_to_end(peer, 0.91), warm_up=False
+    times, default, tuned = interleave(
+        rounds,
+        lambda: seconds_to_end(own, 0.91),
+        lambda: seconds_to_end(peer, 0.91),
+        lambda: seconds_to_end([*peer, "--tuned"], 0.91, THEIR_TUNED),
+        warm_up=False,
     )
-    yield Row("Fashion-MNIST to 91%, C++ beside default DDP", "s", 2, *times)
+    yield Row("Fashion-MNIST to 91%, C++ beside default DDP", "s", 2, times, default)
+    yield Row("Fashion-MNIST to 91%, C++ beside tuned DDP", "s", 2.2, times, tuned)

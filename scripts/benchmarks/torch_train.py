@@ -19,8 +19,6 @@ from torch import nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests" / "e2e"))
 from reference import make_model, make_resnet18, read_split
 
-BATCH = 128
-
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -30,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("steps", type=int)
     parser.add_argument("--tuned", action="store_true")
     parser.add_argument("--recipe", action="store_true", help="as configs/fashion_mnist.yaml")
+    parser.add_argument("--batch-size", type=int, default=128)
     parser.add_argument("--log-every", type=int, default=50)
     parser.add_argument("--checkpoint-every", type=int, default=0)
     return parser.parse_args()
@@ -89,11 +88,11 @@ def main() -> None:
         net.load_state_dict(weights)
         optimizer.load_state_dict(state)
 
-    per_epoch = -(-len(labels) // BATCH)
+    per_epoch = -(-len(labels) // options.batch_size)
     for step in range(first, options.steps):
         if step == first or step % per_epoch == 0:
             order = torch.Generator().manual_seed(543 + step // per_epoch)
-            batches = torch.randperm(len(labels), generator=order).split(BATCH)
+            batches = torch.randperm(len(labels), generator=order).split(options.batch_size)
         if options.recipe:
             warmup = per_epoch // 2
             factor = min((step + 1) / warmup, (options.steps - step) / (options.steps - warmup))

@@ -82,6 +82,45 @@ class Vit(nn.Module):
         return self.head(self.norm(x[:, 0]))
 
 
+class Gpt(nn.Module):
+    """GPT-2 as nanoGPT writes it. Hugging Face's files hold the linear weights transposed."""
+
+    def __init__(self, vocabulary, positions, width, depth, heads):
+        super().__init__()
+        self.heads = heads
+        self.transformer = body = nn.Module()
+        body.wte, body.wpe = nn.Embedding(vocabulary, width), nn.Embedding(positions, width)
+        body.h = nn.ModuleList(self.make_block(width) for _ in range(depth))
+        body.ln_f = nn.LayerNorm(width)
+        for table in (body.wte, body.wpe):
+            nn.init.normal_(table.weight, std=0.02)
+
+    @staticmethod
+    def make_block(width):
+        block = nn.Module()
+        block.ln_1, block.ln_2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        block.attn, block.mlp = nn.Module(), nn.Module()
+        block.attn.c_attn, block.attn.c_proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        block.mlp.c_fc, block.mlp.c_proj = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        return block
+
+    @staticmethod
+    def transposed(state):
+        return {k: v.t().contiguous() if ".c_" in k else v for k, v in state.items()}
+
+    def forward(self, tokens):
+        body = self.transformer
+        x = body.wte(tokens) + body.wpe.weight[: tokens.shape[1]]
+        for block in body.h:
+            parts = block.attn.c_attn(block.ln_1(x)).chunk(3, -1)
+            q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+            mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+            x = x + block.attn.c_proj(mixed.transpose(1, 2).flatten(2))
+            wide = functional.gelu(block.mlp.c_fc(block.ln_2(x)), approximate="tanh")
+            x = x + block.mlp.c_proj(wide)
+        return functional.linear(body.ln_f(x), body.wte.weight)
+
+
 def make_model(name, side, classes):
     if name == "resnet18":
         return make_resnet18(1, classes)
