@@ -32,7 +32,8 @@ dtrain_add_folder(data arrays cifar10 dataset description fingerprint generated 
 dtrain_add_folder(distributed backend collectives ddp gradient_reducer group sharded_reducer shards shared_memory_backend shared_memory_setup)
 dtrain_add_folder(metrics evaluate metric)
 dtrain_add_folder(models gpt layer_stack models resnet torchscript vit)
-dtrain_add_folder(nn batch_norm momentum_teacher norm_passes products self_distillation sync_batch_norm transformer)
+dtrain_add_folder(nn batch_norm momentum_teacher norm_passes products self_distillation sync_batch_norm transformer
+  winograd)
 dtrain_add_folder(optim mixed_precision optimizer schedule state zero)
 dtrain_add_folder(runtime crash_handler fork rank_main threads)
 dtrain_add_folder(tasks classification distillation language_modelling regression task)
@@ -41,7 +42,7 @@ dtrain_add_folder(train data_guard folds learner predictions progress replayed_s
 dtrain_compile_by_folder(dtrain_train)
 
 # Inner loops. Without contraction, every instruction set rounds alike.
-set(kernels dtrain/nn/norm_kernels.cpp dtrain/nn/transformer_kernels.cpp
+set(kernels dtrain/nn/norm_kernels.cpp dtrain/nn/transformer_kernels.cpp dtrain/nn/winograd_kernels.cpp
   dtrain/shared_memory/algorithms.cpp dtrain/shared_memory/reduce.cpp dtrain/shared_memory/segment.cpp)
 target_sources(dtrain_train PRIVATE ${kernels})
 set_source_files_properties(${kernels} PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-trapping-math")

@@ -132,7 +132,8 @@ DdpBase::DdpBase(std::shared_ptr<torch::nn::Module> module, Group group, const D
   check_same_layout(*module_, group_);
   broadcast_from_rank_0(group_, distinct(module_->named_parameters()).tensors);
   broadcast_buffers();
-  reducer_ = std::make_shared<detail::GradientReducer>(trainable, group_, options_);
+  if (!options_.will_shard)
+    reducer_ = std::make_shared<detail::GradientReducer>(trainable, group_, options_);
 }
 
 DdpBase::~DdpBase() = default;
@@ -201,6 +202,8 @@ at::Tensor DdpBase::clip_grad_norm(double limit) {
 void DdpBase::before_forward() {
   if (!at::GradMode::is_enabled()) return report_alive();
   report_phase(Phase::kForward);
+  if (!reducer_ && !sharded_reducer_)
+    throw InputError("will_shard is set, so call keep_only_gradient_shares before the first step");
   if (syncs_ && reducer_) reducer_->prepare_for_forward();
   if (std::exchange(last_forward_synced_, syncs_) &&
       options_.broadcast_buffers == BufferSync::kForwardPass) {

@@ -26,6 +26,9 @@ struct DdpOptions {
   bool find_unused_parameters = false;
   double bucket_cap_mb = 25;
   GradCompression grad_compress = GradCompression::kNone;
+  /// A promise to shard the gradients before the first step, which spares the memory for whole
+  /// ones.
+  bool will_shard = false;
 };
 
 /// The part of DistributedDataParallel that does not depend on the module's type.

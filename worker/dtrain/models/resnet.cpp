@@ -2,6 +2,7 @@
 
 #include "dtrain/models/architectures.h"
 #include "dtrain/nn/sync_batch_norm.h"
+#include "dtrain/nn/winograd.h"
 #include "dtrain/text.h"
 
 namespace dtrain::detail {
@@ -10,6 +11,8 @@ namespace {
 // Small images shrink to one pixel in the last stage, where most of a kernel would only ever meet
 // the padding. The part that meets the image is a matrix product, at a ninth of the cost.
 at::Tensor convolve(torch::nn::Conv2d& conv, const at::Tensor& x) {
+  if (conv->options.stride()->at(0) == 1 && suits_winograd(x, conv->weight))
+    return winograd_convolution(x, conv->weight);
   const std::int64_t side = conv->weight.size(2);
   const std::int64_t reach = std::min((side / 2) + 1, conv->options.stride()->at(0));
   if (x.size(2) > reach || x.size(3) > reach) return conv(x);

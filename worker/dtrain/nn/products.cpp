@@ -38,13 +38,18 @@ bool onednn_works() try {
   return false;
 }
 
+bool has_onednn() {
+  static const bool kWorks = onednn_works();
+  return kWorks && at::globalContext().userEnabledMkldnn();
+}
+
 struct AffineFunction : torch::autograd::Function<AffineFunction> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& x,
                             const at::Tensor& weight, const std::optional<at::Tensor>& bias) {
     context->save_for_backward({x, weight});
     context->saved_data["has_bias"] = bias.has_value();
-    at::Tensor y = product(x, weight);
-    return bias ? y.add_(*bias) : y;
+    if (!bias) return product(x, weight);
+    return has_onednn() ? product(x, weight).add_(*bias) : at::addmm(*bias, x, weight);
   }
 
   static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
@@ -69,10 +74,8 @@ bool is_for_own_kernels(const at::Tensor& x) {
 }
 
 at::Tensor product(const at::Tensor& left, const at::Tensor& right) {
-  if (!at::globalContext().userEnabledMkldnn() || !is_large(left, right)) return left.matmul(right);
-  static const bool kHasOneDnn = onednn_works();
-  return kHasOneDnn && !at::GradMode::is_enabled() ? onednn_product(left, right)
-                                                   : left.matmul(right);
+  const bool is_for_onednn = !at::GradMode::is_enabled() && is_large(left, right) && has_onednn();
+  return is_for_onednn ? onednn_product(left, right) : left.matmul(right);
 }
 
 at::Tensor affine(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {

@@ -56,7 +56,8 @@ Learner::Learner(
            {.broadcast_buffers = config_.ddp.broadcast_buffers,
             .find_unused_parameters = config_.ddp.find_unused_parameters,
             .bucket_cap_mb = config_.ddp.bucket_cap_mb,
-            .grad_compress = config_.ddp.grad_compress}),
+            .grad_compress = config_.ddp.grad_compress,
+            .will_shard = config_.ddp.sharded}),
       optimizer_(make_optimizer(config_.optimizer, ddp_.parameters(), group_)),
       scaler_(group_),
       // The fused updates take it in single precision on a GPU, and in double on the CPU.
