@@ -78,44 +78,62 @@ at::Tensor split_heads(const at::Tensor& x, std::int64_t parts, std::int64_t hea
   return x.unflatten(2, {parts, heads, x.size(2) / parts / heads}).permute({2, 0, 3, 1, 4});
 }
 
-/// Keeps all attention weights, which for short sequences is faster than working in blocks.
+/// Keeps the attention weights, which for short sequences is faster than computing them twice.
+/// Queries go in blocks, each of which meets only the keys up to its own end.
 struct AttentionFunction : torch::autograd::Function<AttentionFunction> {
+  static constexpr std::int64_t kBlock = 64;
+
   static at::Tensor forward(AutogradContext* context, const at::Tensor& qkv, std::int64_t heads) {
     const at::Tensor parts = split_heads(qkv, 3, heads).contiguous().flatten(1, 2);
-    const at::Tensor weights = product(parts[0], parts[1].mT());
-    const std::int64_t length = qkv.size(1);
     const float scale = scale_for(parts);
-    for_each_row(weights, [&](std::int64_t row, std::int64_t at) {
-      float* const first = floats_of(weights) + at;
-      const std::int64_t seen = (row % length) + 1;
-      // A score so low gives a weight of 0, and whole vectors are faster than a ragged end.
-      const std::int64_t padded = std::min((seen + 15) / 16 * 16, length);
-      std::fill(first + seen, first + padded, -1e30F);
-      kernels::softmax(first, padded, scale, first);
-      std::fill(first + padded, first + length, 0);
-    });
-    context->save_for_backward({parts, weights});
-    return product(weights, parts[2]).unflatten(0, {qkv.size(0), heads}).transpose(1, 2).flatten(2);
+    at::Tensor result = qkv.new_empty({qkv.size(0), qkv.size(1), qkv.size(2) / 3});
+    const at::Tensor into = split_heads(result, 1, heads)[0];
+    variable_list saved{parts};
+    for (std::int64_t begin = 0; begin < qkv.size(1); begin += kBlock) {
+      const std::int64_t end = std::min(begin + kBlock, qkv.size(1));
+      const at::Tensor weights =
+          product(parts[0].slice(1, begin, end), parts[1].slice(1, 0, end).mT());
+      for_each_row(weights, [&](std::int64_t row, std::int64_t at) {
+        float* const first = floats_of(weights) + at;
+        std::fill(first + begin + (row % (end - begin)) + 1, first + end, -1e30F);  // a weight of 0
+        kernels::softmax(first, end, scale, first);
+      });
+      into.slice(2, begin, end)
+          .copy_(product(weights, parts[2].slice(1, 0, end)).unflatten(0, {-1, heads}));
+      saved.push_back(weights);
+    }
+    context->save_for_backward(saved);
+    return result;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
     const at::Tensor& parts = saved[0];
-    const at::Tensor& weights = saved[1];
-    const std::int64_t samples = gradients[0].size(0);
-    const std::int64_t heads = parts.size(1) / samples;
-    const at::Tensor dy = split_heads(gradients[0], 1, heads).contiguous().flatten(0, 2);
-    const at::Tensor scores = product(dy, parts[2].mT());
+    const std::int64_t heads = parts.size(1) / gradients[0].size(0);
+    const at::Tensor all_dy = split_heads(gradients[0], 1, heads).contiguous().flatten(0, 2);
     const float scale = scale_for(parts);
-    for_each_row(scores, [&](std::int64_t, std::int64_t at) {
-      kernels::softmax_gradient(floats_of(weights) + at, scores.size(2), scale,
-                                floats_of(scores) + at);
-    });
-    const at::Tensor result = dy.new_empty({samples, parts.size(2), 3 * gradients[0].size(2)});
+    const at::Tensor result =
+        all_dy.new_empty({gradients[0].size(0), parts.size(2), 3 * gradients[0].size(2)});
     const at::Tensor into = split_heads(result, 3, heads);
-    into[0].copy_(product(scores, parts[1]).view_as(into[0]));
-    into[1].copy_(product(scores.mT(), parts[0]).view_as(into[1]));
-    into[2].copy_(product(weights.mT(), dy).view_as(into[2]));
+    // The last block meets every key, so it goes first and the others add to it.
+    for (auto block = std::ssize(saved) - 1; block > 0; --block) {
+      const at::Tensor& weights = saved[block];
+      const std::int64_t end = weights.size(2);
+      const std::int64_t begin = end - weights.size(1);
+      const at::Tensor dy = all_dy.slice(1, begin, end);
+      const at::Tensor scores = product(dy, parts[2].slice(1, 0, end).mT());
+      for_each_row(scores, [&](std::int64_t, std::int64_t at) {
+        kernels::softmax_gradient(floats_of(weights) + at, end, scale, floats_of(scores) + at);
+      });
+      const auto put = [&](int part, std::int64_t first, const at::Tensor& gradient) {
+        const at::Tensor place = into[part].slice(2, first, end);
+        part > 0 && end < parts.size(2) ? place.add_(gradient.view_as(place))
+                                        : place.copy_(gradient.view_as(place));
+      };
+      put(0, begin, product(scores, parts[1].slice(1, 0, end)));
+      put(1, 0, product(scores.mT(), parts[0].slice(1, begin, end)));
+      put(2, 0, product(weights.mT(), dy));
+    }
     return {result, {}};
   }
 

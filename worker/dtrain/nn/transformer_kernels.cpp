@@ -37,7 +37,7 @@ constexpr float kCubic = 0.044715F * kLinear;
 // The bound keeps later products from becoming subnormal, which is slow.
 [[gnu::always_inline]] inline float gelu_gate(float x) {
   const float exponent = -x * (kLinear + (kCubic * x * x));
-  return 1 / (1 + exponential(exponent > 40.0F ? 40.0F : exponent));
+  return exponent > 40.0F ? 0 : 1 / (1 + exponential(exponent));
 }
 
 template <class Step>
