@@ -18,8 +18,8 @@ class BmpDecoder {
     constexpr std::int64_t kFileHeaderBytes = 14;
     const std::int64_t header_bytes = number(kFileHeaderBytes, 4);
     const bool is_old = header_bytes == 12;  // from OS/2
-    const std::int64_t width = is_old ? number(18, 2) : static_cast<std::int32_t>(number(18, 4));
-    const std::int64_t height = is_old ? number(20, 2) : static_cast<std::int32_t>(number(22, 4));
+    const std::int64_t width = static_cast<std::int32_t>(number(18, is_old ? 2 : 4));
+    const std::int64_t height = static_cast<std::int32_t>(is_old ? number(20, 2) : number(22, 4));
     const std::uint32_t compression = is_old ? 0 : number(30, 4);
     bits_ = static_cast<int>(number(is_old ? 24 : 28, 2));
     palette_ = kFileHeaderBytes + header_bytes;
@@ -30,9 +30,13 @@ class BmpDecoder {
     if (bits_ == 16) masks_ = {0x7C00, 0x3E0, 0x1F};
     if (compression == kMasks) masks_ = {number(54, 4), number(58, 4), number(62, 4)};
 
+    const bool has_runs = compression == kRuns8 || compression == kRuns4;
+    // Two bytes are a run of at most 255 pixels, so a small file cannot claim much memory.
+    if (std::abs(height) >
+        std::ssize(content_) * (has_runs ? 128 : 8) / std::max<std::int64_t>(width, 1))
+      refuse_damaged(file_, "it is cut short");
     picture_ = blank_picture(std::abs(height), width, file_);
-    compression == kRuns8 || compression == kRuns4 ? read_runs(number(10, 4))
-                                                   : read_rows(number(10, 4));
+    has_runs ? read_runs(number(10, 4)) : read_rows(number(10, 4));
     return std::move(picture_);
   }
 
