@@ -103,7 +103,8 @@ std::string write_description(const DataDescription& description, const Config& 
                   {"columns", columns_to_json(description.columns)},
                   {"outputs", description.outputs},
                   {"class_names", description.class_names},
-                  {"targets", columns_to_json(description.targets)}},
+                  {"targets", columns_to_json(description.targets)},
+                  {"fingerprint", description.fingerprint}},
                  2) +
          '\n';
 }
@@ -121,6 +122,7 @@ DataDescription parse_description(const std::string& text, const fs::path& file)
   all.at("input_type").get_to(description.input_type);
   all.at("outputs").get_to(description.outputs);
   all.at("class_names").get_to(description.class_names);
+  all.at("fingerprint").get_to(description.fingerprint);
   return description;
 } catch (const Json::exception&) {
   formats::refuse(file, "is damaged; remove it, and the run's own data is read in its place");

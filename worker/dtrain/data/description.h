@@ -24,6 +24,7 @@ struct DataDescription {
   std::vector<std::string> class_names;  ///< By number, where the data names them.
   std::vector<Column> columns;           ///< The inputs, if the data is a table.
   std::vector<Column> targets;           ///< The numbers to predict, if there are no classes.
+  std::uint32_t fingerprint = 0;         ///< Of the files that the training part is from.
 };
 
 namespace detail {

@@ -18,6 +18,7 @@ struct ColumnCells {
   struct Text {
     std::size_t number = 0;
     std::int64_t first_line = 0;
+    std::int64_t rows = 0;
   };
 
   Column column;
@@ -95,12 +96,7 @@ class TableFile {
       for (const auto& entry : cells.texts) names.push_back(entry.first);
       if (std::ranges::all_of(names, [](const auto& name) { return to_integer(name).has_value(); }))
         std::ranges::stable_sort(names, {}, to_integer);
-      std::set<std::string> spellings;
-      for (const std::string& name : names) {
-        if (spellings.insert(to_lower(name)).second) continue;
-        warn(strf("the column {} has {} in more than one letter case, and each counts by itself",
-                  in_quotes(cells.column.name), in_quotes(name)));
-      }
+      warn_of_slips(cells);
       (cells.is_target ? description.class_names : description.columns[index++].categories) = names;
     }
   }
@@ -126,6 +122,24 @@ class TableFile {
   [[noreturn]] void refuse_cell(const formats::CsvRow& row, const ColumnCells& cells,
                                 std::string_view problem) const {
     csv_.refuse_line(row.line, strf("the column {} {}", in_quotes(cells.column.name), problem));
+  }
+
+  /// A slip in typing makes a category of its own.
+  void warn_of_slips(const ColumnCells& cells) {
+    const std::string column = in_quotes(cells.column.name);
+    std::set<std::string> spellings;
+    std::vector<std::string> twice;
+    std::vector<std::string> lone;
+    for (const auto& [text, found] : cells.texts) {
+      if (!spellings.insert(to_lower(text)).second) twice.push_back(in_quotes(text));
+      if (found.rows == 1) lone.push_back(strf("{} in line {}", in_quotes(text), found.first_line));
+    }
+    if (!twice.empty())
+      warn(strf("the column {} has {} in more than one letter case, and each counts by itself",
+                column, twice[0]));
+    if (!lone.empty())
+      warn(strf("the column {} has {} in only one row, such as {}", column,
+                count_of(std::ssize(lone), "value"), lone[0]));
   }
 
   static bool is_missing(const formats::CsvRow& row, const ColumnCells& cells) {
@@ -173,6 +187,7 @@ class TableFile {
                          "or else list the column in data.categorical",
                          in_quotes(cell)));
       }
+      ++entry->second.rows;
       return static_cast<double>(entry->second.number);
     }
     if (const auto number = csv_.number(row, cells.place)) return *number;

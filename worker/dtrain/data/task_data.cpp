@@ -144,6 +144,7 @@ DataDescription measured_description(const TaskData& data, const Config& config)
   DataDescription description = data.description;
   if (config.loss.name == LossName::kMse) description.targets.resize(description.outputs);
   measure_columns(description, data.train);
+  description.fingerprint = data.train.identity().fingerprint;
   return description;
 }
 

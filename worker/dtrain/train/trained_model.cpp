@@ -100,6 +100,10 @@ Dataset TrainedModel::own_part(const std::string& split) {
              "evaluate after the run's directory",
              in_quotes(shown_path(config_.data.path))));
   }
+  if (group_.rank() == 0 && data.train.identity().fingerprint != description_.fingerprint)
+    log_warning(
+        "the training data has changed since the run, so a part that is split off it may now hold "
+        "samples that the model has seen");
   if (split == "validation" && !data.validation)
     throw InputError("the run has no data.validation; use --split test");
   if (split == "train") return prepared(data.train);
