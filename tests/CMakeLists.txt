@@ -59,18 +59,21 @@ if(DTRAIN_BUILD_WORKER)
   dtrain_torch_executable(library-tests
     worker/batch_norm_test.cpp
     worker/checkpointer_test.cpp
+    worker/csv_test.cpp
     worker/data_test.cpp
     worker/ddp_test.cpp
     worker/group_test.cpp
+    worker/kernels_test.cpp
     worker/loader_test.cpp
     worker/metric_test.cpp
     worker/optimizer_test.cpp
     worker/shared_memory_test.cpp
+    worker/step_test.cpp
     worker/tcp_store_client_test.cpp
     worker/teacher_test.cpp
     worker/training_parts_test.cpp)
   target_link_libraries(library-tests PRIVATE dtrain_runtime GTest::gmock_main)
-  set_target_properties(library-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
+  set_target_properties(library-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 5)
 
   dtrain_torch_executable(parallel-program worker/parallel_program.cpp)
   target_link_libraries(parallel-program PRIVATE dtrain::parallel)

@@ -11,7 +11,8 @@ at::Tensor weights_of_classes(const TaskRequest& request) {
   const std::int64_t classes = request.description.outputs;
   if (!request.train) return {};
   if (loss.balances_classes) {
-    const at::Tensor counts = at::bincount(request.train->targets(), {}, classes).clamp_min(1);
+    const at::Tensor counts =
+        at::bincount(request.train->targets(), {}, classes).clamp_min(1).to(at::kDouble);
     return (static_cast<double>(request.train->size()) / (counts * classes)).to(at::kFloat);
   }
   if (loss.class_weights.empty()) return {};
