@@ -67,6 +67,14 @@ def test_an_own_loop_survives_a_kill_and_a_stop_with_the_same_result(launch, sta
     assert launch(2, "--resume", *program, run_dir=job.run_dir).finish().stdout == expected
 
 
+def test_a_task_of_ones_own_follows_its_weights_on_any_rank_count(launch, tmp_path):
+    for ranks in (1, 3):
+        launch(ranks, "--no-python", BIN / "example-own-task", f"fit{ranks}").finish()
+    one, three = (load_file(tmp_path / f"fit{ranks}" / "model.safetensors") for ranks in (1, 3))
+    assert (one["line.weight"].item(), one["line.bias"].item()) == pytest.approx((0.75, 0.25), 1e-3)
+    assert largest_difference(one, three) < 1e-6
+
+
 def test_trainers_in_threads_do_not_disturb_each_other(start, launch, tmp_path):
     config = tmp_path / "dropout.yaml"
     config.write_text(SMOKE.read_text().replace("name: mlp", "name: mlp, dropout: 0.3"))

@@ -1,4 +1,4 @@
-foreach(example IN ITEMS serial distributed own_loop threads)
+foreach(example IN ITEMS serial distributed own_loop own_task threads)
   string(REPLACE _ - name example-${example})
   dtrain_torch_executable(${name} ${example}.cpp)
 endforeach()
