@@ -1,4 +1,5 @@
 import contextlib
+import csv
 import itertools
 import json
 import textwrap
@@ -67,6 +68,23 @@ def python(launch, tmp_path):
 @pytest.fixture
 def status(start):
     return lambda run: json.loads(start(DTRAIN, "status", "--json", run).finish().stdout)
+
+
+@pytest.fixture
+def evaluate(start):
+    return lambda *words: json.loads(start(DTRAIN, "evaluate", "--json", *words).finish().stdout)
+
+
+@pytest.fixture
+def predict(start, tmp_path):
+    """The rows that `dtrain predict` writes."""
+
+    def predict_rows(*words):
+        start(DTRAIN, "predict", *words, "--output", "predicted.csv").finish()
+        with (tmp_path / "predicted.csv").open(newline="") as file:
+            return list(csv.DictReader(file))
+
+    return predict_rows
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from harness import DTRAIN, SMOKE, wait_until
+from harness import DTRAIN, ROOT, SMOKE, wait_until
 
 FAKE_SSH = """#!/bin/sh
 echo "$@" >> ssh-calls
@@ -161,6 +161,16 @@ def test_a_killed_launcher_leaves_nothing_and_no_process_list_shows_the_job(on_h
     assert ("agent" in shown, "hush" in shown, "sesame" in shown) == (True, False, False)
     job.signal(signal.SIGKILL)
     wait_until(lambda: not job.processes(), "every process to end")
+
+
+def test_a_model_predicts_on_several_hosts(on_hosts, predict):
+    table = ROOT / "configs" / "pendulum.csv"
+    on_hosts("a slots=2\nb\n", ROOT / "configs" / "table.yaml", "train.epochs=2").finish()
+    hosts = ["--hostfile=hosts", "--ssh-command='./fake ssh'", "--master-addr=127.0.0.1"]
+    shared, alone = (
+        [float(row["prediction"]) for row in predict(*flags, "run", table)] for flags in (hosts, [])
+    )
+    assert (len(shared), shared) == (150, pytest.approx(alone, rel=1e-5))
 
 
 def test_localhost_needs_no_ssh_and_a_dry_run_asks_no_host(start):
