@@ -59,6 +59,61 @@ def test_a_bad_npy_file_is_named(launch, config, npy, damage, complaint):
     assert f"{file}: {complaint}" in job.stderr
 
 
+def test_npy_of_any_real_type_and_byte_order_is_read_alike(launch, config, npy):
+    def train_on(convert, label_type):
+        folder = npy(lambda images: convert(images // 100))
+        for split in ("train", "test"):
+            np.save(
+                folder / f"{split}_labels",
+                np.load(folder / f"{split}_labels.npy").astype(label_type),
+            )
+        job = launch(
+            1, config, f"data={{format: npy, path: {folder}}}", "train.max_steps=1"
+        ).finish()
+        assert job.stderr == ""
+        return weights(job)
+
+    expected = train_on(np.float32, "i8")
+    for kind in (">f2", ">f4", ">i2", "<u2", ">u4", "<u8", "<g", ">g"):
+        assert (
+            largest_difference(
+                train_on(lambda x, kind=kind: np.asfortranarray(x.astype(kind)), kind), expected
+            )
+            == 0
+        ), kind
+    # The upper half of an unsigned type is not taken for negative numbers.
+    high = (
+        train_on(lambda x, kind=kind: (x > 1).astype(kind) * 33_000, "u1") for kind in ("u2", "f4")
+    )
+    assert largest_difference(*high) == 0
+
+
+def test_npy_parts_of_two_types_and_a_loss_that_is_no_number_are_warned_of(launch, config, npy):
+    file = npy() / "test_images.npy"
+    images = np.load(file).astype("f4")
+    images[3, 0, 0] = np.nan
+    np.save(file, images)
+    said = (
+        launch(2, config, f"data={{format: npy, path: {file.parent}}}", "checkpoint.best=loss")
+        .finish()
+        .stderr
+    )
+    assert (
+        said.count("holds float32, but the training data is uint8, and only uint8 is divided") == 1
+    )
+    assert "the test loss is not finite" in said
+
+
+def test_a_part_that_is_named_for_validation_is_not_the_test_part(launch, config, npy):
+    folder = npy()
+    for content in ("images", "labels"):
+        (folder / f"test_{content}.npy").rename(folder / f"val_{content}.npy")
+    arguments = [config, f"data={{format: npy, path: {folder}}}"]
+    job = launch(1, *arguments, "data.validation=val").finish()
+    assert [job.metrics(split)[-1]["samples"] for split in ("validation", "test")] == [101, 80]
+    assert "has no such part" in launch(1, *arguments, "data.validation=dev").finish(2).stderr
+
+
 @pytest.fixture
 def pictures(tmp_path):
     """Every kind of picture in several sizes, among stray files."""
