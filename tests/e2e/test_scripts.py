@@ -71,6 +71,24 @@ def test_the_publisher_is_the_last_resort(start, checkout, tools, mirror):
     assert sorted(path.name for path in (checkout / "data" / "fashion-mnist").iterdir()) == FILES
 
 
+@pytest.mark.parametrize(("visible", "built"), [(None, "build-cuda"), ("", "build")])
+def test_run_builds_for_cuda_where_it_finds_a_gpu(
+    start, checkout, tools, mirror, tmp_path, visible, built
+):
+    stand_ins = {tmp_path / "bin" / "nvidia-smi": "echo GPU-1"}
+    for name in ("build", "build-cuda"):
+        stand_ins[checkout / "scripts" / name] = f"echo made {name}"
+        stand_ins[checkout / name / "bin" / "dtrain"] = f"echo ran {name}"
+    for file, line in stand_ins.items():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"#!/bin/sh\n{line}\n")
+        file.chmod(0o755)
+    job = start(
+        checkout / "scripts" / "run", env={**tools, "CUDA_VISIBLE_DEVICES": visible}
+    ).finish()
+    assert job.stdout == f"made {built}\nran {built}\n"
+
+
 def test_without_data_run_says_so_and_trains_on_generated_data(start, checkout, tools, mirror):
     (checkout / "scripts" / "build").write_text("#!/bin/sh\n")
     (checkout / "build").symlink_to(ROOT / "build")
