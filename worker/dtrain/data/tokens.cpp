@@ -48,7 +48,8 @@ class TokenFile {
         const std::int64_t first = indices.accessor<std::int64_t, 1>()[row] * context;
         auto* out = tokens.data_ptr<std::int32_t>() + (row * (context + 1));
         for (std::int64_t at = first; at < std::min(first + context + 1, size()); ++at) {
-          if ((*out++ = (*this)[at]) < vocabulary) continue;
+          *out++ = (*this)[at];
+          if ((*this)[at] < vocabulary) continue;
           formats::refuse(path_,
                           strf("has the token {} at index {}, but the model knows only {} tokens",
                                (*this)[at], at, vocabulary));

@@ -81,11 +81,13 @@ bool CsvReader::read_row(Cursor& cursor, char separator, CsvRow& row) const {
   row.line = cursor.line;
   row.cells.clear();
   bool is_well_formed = true;
-  do {
+  for (bool has_more = true; has_more;) {
     std::string cell;
     is_well_formed = parse_cell(next, end, separator, cell);
     row.cells.emplace_back(trim(cell));
-  } while (is_well_formed && next != end && *next++ == separator);
+    has_more = is_well_formed && next != end && *next == separator;
+    if (next != end) ++next;
+  }
   if (!is_well_formed) next = std::find(first, end, '\n');
   if (!is_well_formed && next != end) ++next;
   cursor = {static_cast<std::size_t>(next - text_.data()),
