@@ -130,3 +130,16 @@ def test_sigusr1_reaches_the_python_behind_a_shell_script(shell, tmp_path):
     job.wait_for_output("up", 2)
     os.kill(job.process.pid, signal.SIGUSR1)
     assert sorted(job.finish().stdout.split()) == ["after", "after", "saved", "saved", "up", "up"]
+
+
+def test_a_loaders_worker_outlives_a_signal_that_comes_as_it_starts(python):
+    source = """
+        import os, signal, torch
+        os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), signal.SIGTERM))
+        blocked = lambda *_: len(signal.pthread_sigmask(signal.SIG_BLOCK, []))
+        options = {"num_workers": 1, "collate_fn": blocked, "multiprocessing_context": "fork"}
+        loader = torch.utils.data.DataLoader(range(2), **options)
+        print(list(loader), blocked())
+        abandoned = iter(loader)
+    """
+    assert python(1, source).finish().stdout == "[0, 0] 0\n"

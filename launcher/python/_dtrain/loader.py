@@ -10,6 +10,7 @@ import faulthandler
 import os
 import signal
 import sys
+import threading
 from typing import Any
 
 from _dtrain import harmless, imports
@@ -18,6 +19,14 @@ NAME = "pt_data_worker"
 # A loader ends its workers with this signal, in place of SIGTERM.
 DISMISSAL = signal.SIGRTMAX - 3
 ARCHIVE = os.path.dirname(os.path.dirname(__file__))
+# A forked worker goes on in the thread that forked it, and so finds here the signals that are held.
+_forking = threading.local()
+
+
+def _stop_signals() -> list[signal.Signals]:
+    handled = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "").upper().split(",")
+    names = {*handled, "TERM", "USR1", "USR2"}
+    return [number for number in signal.Signals if {number.name, number.name[3:]} & names]
 
 
 def _outlive_stop_signals(libc: ctypes.CDLL) -> None:
@@ -25,13 +34,11 @@ def _outlive_stop_signals(libc: ctypes.CDLL) -> None:
     handler = ctypes.create_string_buffer(256)
     libc.sigaction(signal.SIGTERM, None, handler)
     libc.sigaction(DISMISSAL, handler, None)
-    names = os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "").upper().split(",")
     # SLURM signals the workers too, and a handler that they inherit would save in the rank's place.
     never_inherited = {"SIGTERM", *(("SIGUSR1", "SIGUSR2") if "SLURM_JOB_ID" in os.environ else ())}
-    for number in signal.Signals:
-        is_meant = {number.name, number.name[3:]} & {*names, "TERM", "USR1", "USR2"}
+    for number in _stop_signals():
         is_deadly = signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)
-        if is_meant and (is_deadly or number.name in never_inherited):
+        if is_deadly or number.name in never_inherited:
             # Unlike ignoring the signal, this does not pass on to a program that the worker runs.
             signal.signal(number, lambda *_: None)
             signal.siginterrupt(number, False)
@@ -76,23 +83,40 @@ def watch_workers(torch: Any) -> Any:
         set_handlers()
         with harmless:
             _prepare_worker(sys._getframe(1).f_locals.get("worker_id"))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, getattr(_forking, "held", ()))
 
     utilities.signal_handling._set_worker_signal_handlers = set_our_handlers_too
     return utilities.worker._worker_loop
 
 
-def _dismiss_workers_by_our_signal(popen_fork: Any) -> None:
-    terminate = popen_fork.Popen.terminate
+def _is_worker_loop(target: object) -> bool:
+    module, name = (getattr(target, part, None) for part in ("__module__", "__name__"))
+    is_torchdatas = (module, name) == ("torchdata.stateful_dataloader.worker", "_worker_loop")
+    return is_torchdatas or isinstance(target, _WorkerLoop)
 
-    def terminate_any(process: Any) -> None:
-        with harmless, open(f"/proc/{process.pid}/comm") as name:
-            if name.read().strip() == NAME:
-                process._send_signal(DISMISSAL)
-        terminate(process)
 
-    popen_fork.Popen.terminate = terminate_any
+def _guard_worker_processes(popen_fork: Any) -> None:
+    launch, terminate = popen_fork.Popen._launch, popen_fork.Popen.terminate
+
+    def launch_any(popen: Any, process: Any) -> None:
+        popen.is_loader_worker = _is_worker_loop(getattr(process, "_target", None))
+        # Until a worker has its handlers, these signals would end it.
+        wanted = {*_stop_signals(), DISMISSAL} if popen.is_loader_worker else set()
+        held = _forking.held = wanted - signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+        try:
+            launch(popen, process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, held)
+
+    def terminate_any(popen: Any) -> None:
+        with harmless, open(f"/proc/{popen.pid}/comm") as name:
+            if getattr(popen, "is_loader_worker", False) or name.read().strip() == NAME:
+                popen._send_signal(DISMISSAL)
+        terminate(popen)
+
+    popen_fork.Popen._launch, popen_fork.Popen.terminate = launch_any, terminate_any
 
 
 def install(torch: Any) -> None:
-    imports.after("multiprocessing.popen_fork", _dismiss_workers_by_our_signal)
+    imports.after("multiprocessing.popen_fork", _guard_worker_processes)
     torch.utils.data._utils.worker._worker_loop = _WorkerLoop(watch_workers(torch))
