@@ -63,7 +63,8 @@ def test_after_a_gap_ranks_stand_still_until_the_coordinator_confirms(two_nodes,
     rank = psutil.Process(member.pid_of(1))
     signal_all(nodes, signal.SIGSTOP)
     time.sleep(1.5 * TIMEOUT)
-    for process in [rank, *member.processes()]:
+    # The rank goes first and only once, or this could undo the keeper's stop.
+    for process in [rank, *(other for other in member.processes() if other != rank)]:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.resume()
     wait_until(lambda: rank.status() == psutil.STATUS_STOPPED, "the keeper to stop its rank")
