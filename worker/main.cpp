@@ -123,10 +123,9 @@ int run(const WorkerArguments& arguments) {
   const Group group = detail::set_world(Group::from_environment({config.ddp.backend, timeout}));
   if (run_dir.empty()) run_dir = group.broadcast(claim ? claim->root().native() : "");
   const auto accept = [&] { claim ? claim->accept() : void(); };
-  if (!detail::train_run(config, data, make_task, group, run_dir, accept).was_stopped) {
-    group.shut_down();
-    return EXIT_SUCCESS;
-  }
+  const TrainResult result = detail::train_run(config, data, make_task, group, run_dir, accept);
+  group.shut_down();
+  if (!result.was_stopped) return EXIT_SUCCESS;
   if (claim) log_info("to go on: add --resume --run-dir ", shell_quote(shown_path(run_dir)));
   return Checkpointer::exit_status();
 }

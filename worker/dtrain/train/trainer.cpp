@@ -183,8 +183,8 @@ class Trainer {
     group_.barrier();
   }
 
-  std::shared_ptr<void>
-      stream_;  // first, as autograd ties each parameter to the stream of its first use
+  // This comes first, as autograd ties each parameter to the stream of its first use.
+  std::shared_ptr<void> stream_;
   Group group_;
   RunDirectory run_;
   Checkpointer checkpoints_;
