@@ -7,14 +7,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from checkpoints import content_of
 from harness import DTRAIN, ROOT
 from reference import SGD, batches, largest_difference, make_model, read_split, weights
 from safetensors.torch import load_file
 from torch import nn
-
-
-def content_of(folder):
-    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 @pytest.mark.parametrize(
