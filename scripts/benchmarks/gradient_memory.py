@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measure import DTRAIN, ROOT, Kind, Row, interleave
+from benchmarks.measure import DTRAIN, ROOT, Kind, Row, interleave, peak_mebibytes
 from benchmarks.training import RUN, json_lines, running
 
 LAYERS = 12
@@ -25,27 +24,26 @@ JOB = [
 ]
 
 
-def peak_mebibytes(*overrides: str) -> float:
-    """The most that a rank holds during ten steps."""
+def largest_peak(*overrides: str) -> float:
+    """The most mebibytes that a rank holds during ten steps."""
     with running([*JOB, *overrides]) as job:
         first = job.first_step_after(0)["step"]
         events = json_lines(job.run_dir / "events.jsonl")
-        ranks = [Path(f"/proc/{e['pid']}") for e in events if e["event"] == "worker_started"]
-        for rank in ranks:
-            (rank / "clear_refs").write_text("5")  # forgets the peak of starting up
+        pids = [e["pid"] for e in events if e["event"] == "worker_started"]
+        for pid in pids:
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak of starting up
         while job.first_step_after(time.time())["step"] < first + 10:
             pass
-        peaks = [re.findall(r"VmHWM:\s+(\d+)", (rank / "status").read_text()) for rank in ranks]
-        return max(int(peak[0]) for peak in peaks) / 1024
+        return max(map(peak_mebibytes, pids))
 
 
 def run(rounds: int) -> Iterator[Row]:
     frozen = "model.freeze=" + ",".join(f"fc{layer}" for layer in range(1, LAYERS + 1))
     sharded, whole, without = interleave(
         rounds,
-        lambda: peak_mebibytes("ddp.sharded=true"),
-        peak_mebibytes,
-        lambda: peak_mebibytes(frozen),
+        lambda: largest_peak("ddp.sharded=true"),
+        largest_peak,
+        lambda: largest_peak(frozen),
         warm_up=False,
     )
     added = ([peak - statistics.median(without) for peak in side] for side in (sharded, whole))

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import re
 import subprocess
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 
-from benchmarks.measure import DTRAIN, ENVIRONMENT, TORCHRUN, Row, interleave
+from benchmarks.measure import DTRAIN, ENVIRONMENT, TORCHRUN, Row, interleave, peak_mebibytes
 
 RANKS = 8
 FLAGS = [f"--nproc-per-node={RANKS}", "--no-python"]
@@ -20,11 +18,6 @@ def milliseconds(launcher: list[str]) -> float:
     start = time.perf_counter()
     subprocess.run([*launcher, *FLAGS, "true"], env=ENVIRONMENT, check=True, capture_output=True)
     return (time.perf_counter() - start) * 1000
-
-
-def peak_mebibytes(pid: int) -> float:
-    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
-    return int(kibibytes) / 1024
 
 
 def mebibytes(launcher: list[str]) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import re
 import statistics
 import sys
 from collections.abc import Callable
@@ -69,6 +70,11 @@ class Row:
             target,
         ]
         return f"| {' | '.join(cells)} |"
+
+
+def peak_mebibytes(pid: int) -> float:
+    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kibibytes) / 1024
 
 
 def interleave(
