@@ -14,6 +14,8 @@
 #include <boost/asio/write.hpp>
 
 #include "dtrain/text.h"
+#include "rendezvous/horovod_store.h"
+#include "rendezvous/pmi.h"
 #include "rendezvous/store_state.h"
 
 namespace dtrain::store {
@@ -87,11 +89,13 @@ struct Connection {
         peer(std::move(from)),
         timer(socket.get_executor()) {}
 
+  Session::Stage stage() const { return session ? session->stage() : Session::Stage::kGreeting; }
+
   ClientId id;
   tcp::socket socket;
   tcp::endpoint peer;
   asio::steady_timer timer;
-  Decoder decoder;
+  std::unique_ptr<Session> session;  // from its admission until its input ends
   std::array<char, 16384> buffer;
   std::string_view undecoded;  // the part of `buffer` not yet handled
   std::string queued;
@@ -112,9 +116,15 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
         acceptor_(listen(io, resolve(io, options_.host, options_.port))),
         endpoint_(acceptor_.local_endpoint()),
         accept_retry_(io),
-        state_(empty_state()) {}
+        state_(sender()) {}
 
   const tcp::endpoint& endpoint() const { return endpoint_; }
+
+  bool has_served_mpi_or_horovod() const {
+    return (pmi_ && pmi_->has_been_used()) || (horovod_ && horovod_->has_been_used());
+  }
+
+  bool has_deserted_mpi(int rank) const { return pmi_ && pmi_->has_deserted(rank); }
 
   void accept() {
     acceptor_.async_accept(next_peer_, [self = shared_from_this()](error_code error, auto socket) {
@@ -125,28 +135,30 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
     });
   }
 
-  void reset() {
+  void reset(const std::vector<int>& ranks_by_node) {
     // One that has said nothing yet may be an agent whose first byte is on its way.
     for (const auto& [id, connection] : std::unordered_map(connections_)) {
       if (connection->is_admitted || !acceptor_.is_open()) close(connection);
     }
-    state_ = empty_state();
+    state_ = State(sender());
+    pmi_.emplace(ranks_by_node, sender(), options_.on_abort);
+    horovod_.emplace(sender());
   }
 
   void shut_down() {
     acceptor_.close();
     accept_retry_.cancel();
-    reset();
+    reset({});
   }
 
  private:
-  State empty_state() {
-    return State([this](ClientId client, std::string_view reply) {
+  Send sender() {
+    return [this](ClientId client, std::string_view reply) {
       const ConnectionPtr& connection = connections_.at(client);
       if (connection->writing.empty()) reply.remove_prefix(send_now(connection->socket, reply));
       connection->queued += reply;
       write(connection);
-    });
+    };
   }
 
   // Out of descriptors, most likely. Accepting again at once would spin.
@@ -167,9 +179,9 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
   }
 
   void read(const ConnectionPtr& connection) {
-    if (connection->decoder.inside_request()) {
+    if (connection->stage() == Session::Stage::kInsideRequest) {
       expect_bytes(connection, options_.stall_timeout, "a request stayed half-sent");
-    } else if (!connection->decoder.validated()) {
+    } else if (connection->stage() == Session::Stage::kGreeting) {
       expect_bytes(connection, options_.greeting_timeout, "it sent nothing");
     }
     connection->socket.async_read_some(
@@ -193,9 +205,19 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
     }
     connection->is_admitted =
         !options_.admits || options_.admits(connection->socket.native_handle());
-    if (!connection->is_admitted)
+    if (connection->is_admitted) {
+      connection->session = open_session(connection->id, connection->undecoded.front());
+    } else {
       drop(connection, "that is not the address of one of the job's nodes");
+    }
     return connection->is_admitted;
+  }
+
+  // PMI begins with "cmd=", HTTP with a method in capitals, and c10d with a small number.
+  std::unique_ptr<Session> open_session(ClientId client, char first_byte) {
+    if (pmi_ && first_byte == 'c') return pmi_->open(client);
+    if (horovod_ && first_byte >= 'A' && first_byte <= 'Z') return horovod_->open(client);
+    return state_.open(client);
   }
 
   void expect_bytes(const ConnectionPtr& connection, std::chrono::milliseconds within,
@@ -212,9 +234,8 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
       while (!connection->undecoded.empty()) {
         connection->throttled = connection->queued.size() > kMaxUnsentBytes;
         if (connection->throttled) return;
-        if (auto request = connection->decoder.next(connection->undecoded)) {
-          state_.handle(connection->id, std::move(*request));
-        }
+        connection->session->receive(connection->undecoded);
+        if (connection->stage() == Session::Stage::kOver) return end_input(connection);
       }
     } catch (const ProtocolError& error) {
       return drop(connection, error.what());
@@ -239,9 +260,11 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
   }
 
   void end_input(const ConnectionPtr& connection) {
-    if (connection->decoder.inside_request()) return drop(connection, "it ended inside a request");
-    if (!connection->decoder.validated()) return drop(connection, "it ended without a request");
-    state_.disconnect(connection->id);
+    const Session::Stage stage = connection->stage();
+    if (stage == Session::Stage::kInsideRequest)
+      return drop(connection, "it ended inside a request");
+    if (stage == Session::Stage::kGreeting) return drop(connection, "it ended without a request");
+    connection->session.reset();
     connection->input_ended = true;
     if (connection->writing.empty()) close(connection);
   }
@@ -256,7 +279,7 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
     error_code ignored;
     connection->socket.close(ignored);
     connection->timer.cancel();
-    state_.disconnect(id);
+    connection->session.reset();
     connections_.erase(id);
   }
 
@@ -280,6 +303,8 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
   tcp::endpoint next_peer_;
   asio::steady_timer accept_retry_;
   State state_;
+  std::optional<PmiState> pmi_;
+  std::optional<HorovodState> horovod_;
   std::unordered_map<ClientId, ConnectionPtr> connections_;
   ClientId last_id_ = 0;
   std::chrono::steady_clock::time_point log_window_end_;
@@ -295,6 +320,8 @@ Server::~Server() { impl_->shut_down(); }
 
 std::uint16_t Server::port() const { return impl_->endpoint().port(); }
 std::string Server::address() const { return describe(impl_->endpoint()); }
-void Server::reset() { impl_->reset(); }
+void Server::reset(const std::vector<int>& ranks_by_node) { impl_->reset(ranks_by_node); }
+bool Server::has_served_mpi_or_horovod() const { return impl_->has_served_mpi_or_horovod(); }
+bool Server::has_deserted_mpi(int rank) const { return impl_->has_deserted_mpi(rank); }
 
 }  // namespace dtrain::store

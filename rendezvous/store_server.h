@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include <boost/asio/io_context.hpp>
 
@@ -36,9 +37,13 @@ struct ServerOptions {
   /// A connection that opens with this byte alone is another protocol's, and goes to `on_agent`.
   char agent_magic = '\0';
   std::function<void(UniqueFd socket)> on_agent;
+  /// A rank has called MPI_Abort. It must not call back into the server.
+  std::function<void(int rank, std::int64_t code)> on_abort = [](int, std::int64_t) {};
 };
 
-/// Serves a State to c10d TCPStore clients from the thread that runs `io`.
+/// Serves c10d's TCPStore from the thread that runs `io`. Once it knows a job's ranks, it also
+/// serves them PMI-1 and Horovod's store, on the same port: a connection's first byte tells which
+/// it wants.
 class Server {
  public:
   /// Listens at once. Throws InputError if the address cannot be bound.
@@ -52,8 +57,15 @@ class Server {
   /// "127.0.0.1:29500" or "[::1]:29500".
   std::string address() const;
 
-  /// Drops every key and every client, and goes on listening.
-  void reset();
+  /// Drops every key and every client, and goes on listening for an attempt with so many ranks on
+  /// each of its nodes.
+  void reset(const std::vector<int>& ranks_by_node);
+
+  /// Whether a rank of this attempt has used PMI or Horovod's store.
+  bool has_served_mpi_or_horovod() const;
+
+  /// For a rank that has ended: whether it called MPI_Init and not MPI_Finalize, and has peers.
+  bool has_deserted_mpi(int rank) const;
 
  private:
   class Impl;

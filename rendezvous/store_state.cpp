@@ -49,7 +49,33 @@ std::int64_t read_counter(const std::string& key, const std::string& value) {
   return count;
 }
 
+class StoreSession final : public Session {
+ public:
+  StoreSession(State& state, ClientId id) : state_(state), id_(id) {}
+  ~StoreSession() override { state_.disconnect(id_); }
+  StoreSession(const StoreSession&) = delete;
+  StoreSession& operator=(const StoreSession&) = delete;
+
+  void receive(std::string_view& input) override {
+    if (auto request = decoder_.next(input)) state_.handle(id_, std::move(*request));
+  }
+
+  Stage stage() const override {
+    if (decoder_.inside_request()) return Stage::kInsideRequest;
+    return decoder_.validated() ? Stage::kIdle : Stage::kGreeting;
+  }
+
+ private:
+  State& state_;
+  ClientId id_;
+  Decoder decoder_;
+};
+
 }  // namespace
+
+std::unique_ptr<Session> State::open(ClientId client) {
+  return std::make_unique<StoreSession>(*this, client);
+}
 
 void State::handle(ClientId client, Request request) {
   const auto reply = [&](std::string_view bytes) { send_(client, bytes); };

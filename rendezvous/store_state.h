@@ -2,25 +2,24 @@
 
 #include <cstdint>
 #include <deque>
-#include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <unordered_map>
 
+#include "rendezvous/session.h"
 #include "rendezvous/store_protocol.h"
 
 namespace dtrain::store {
-
-using ClientId = std::uint64_t;
 
 /// The store's keys, queues and waiting clients. It does no I/O: requests go in and replies come
 /// out, to the client that asked or to others whose wait is now over.
 class State {
  public:
-  /// Must not call back into the State.
-  using Send = std::function<void(ClientId, std::string_view reply)>;
-
   explicit State(Send send) : send_(std::move(send)) {}
+
+  /// The session must not outlive this state.
+  std::unique_ptr<Session> open(ClientId client);
 
   /// Throws ProtocolError, having changed nothing, if the client must be disconnected.
   void handle(ClientId client, Request request);

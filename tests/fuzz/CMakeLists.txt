@@ -5,7 +5,7 @@ endforeach()
 set_property(SOURCE ${PROJECT_SOURCE_DIR}/launcher/plan/hosts.cpp ${PROJECT_SOURCE_DIR}/launcher/plan/hostlist.cpp
   TARGET_DIRECTORY dtrain_policy APPEND PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
 
-foreach(name IN ITEMS bmp config csv hostfile idx manifest npy safetensors store)
+foreach(name IN ITEMS bmp config csv horovod hostfile idx manifest npy pmi safetensors store)
   dtrain_executable(fuzz-${name} ${name}_fuzzer.cpp)
   target_link_libraries(fuzz-${name} PRIVATE dtrain_policy dtrain_store dtrain_formats)
   target_compile_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
