@@ -16,11 +16,13 @@ dtrain_library(dtrain_policy
   observe/status.cpp
   output/canvas.cpp
   output/line_merger.cpp
+  plan/frameworks.cpp
   plan/hostlist.cpp
   plan/hosts.cpp
   plan/job.cpp
   plan/rendezvous.cpp
   plan/numa.cpp
+  plan/python_source.cpp
   plan/rank_plan.cpp
   plan/scheduler.cpp
   process/keeper_core.cpp
@@ -99,9 +101,11 @@ dtrain_library(dtrain_launcher
   plan/gpus.cpp
   plan/machine.cpp
   plan/nvml.cpp
+  plan/own_code.cpp
   plan/programs.cpp
   plan/resolve.cpp
   plan/topology.cpp
+  plan/tpus.cpp
   process/message_socket.cpp
   process/keeper.cpp
   process/keeper_process.cpp

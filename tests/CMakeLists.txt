@@ -11,6 +11,8 @@ dtrain_executable(unit-tests
   unit/checkpoint_test.cpp
   unit/collectives_test.cpp
   unit/config_test.cpp
+  unit/frameworks_test.cpp
+  unit/horovod_store_test.cpp
   unit/hosts_test.cpp
   unit/keeper_test.cpp
   unit/launch_syntax_test.cpp
@@ -20,6 +22,7 @@ dtrain_executable(unit-tests
   unit/member_test.cpp
   unit/numa_test.cpp
   unit/observe_test.cpp
+  unit/pmi_test.cpp
   unit/rank_plan_test.cpp
   unit/authenticator_test.cpp
   unit/settings_test.cpp

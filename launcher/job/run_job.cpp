@@ -52,8 +52,9 @@ Job check_host(const AgentSpec& spec) {
   return job;
 }
 
-std::string describe_node(Job job, const Placement& placement, const StoreRoute& route) {
+std::string describe_node(Job job, const Placement& placement, StoreRoute route) {
   job.paths = preview_paths(job);
+  route.rank_zero.address = route.address;
   std::string text;
   for (int rank = 0; rank < job.ranks; ++rank)
     text += describe(plan_rank(job, placement, route, rank));
@@ -68,8 +69,8 @@ std::string describe_hosts(const Job& job) {
     JobRequest request = request_for_host(job.request, node);
     Machine machine = job.machine;
     machine.host = request.host_name;
-    placement.world_size +=
-        nodes.emplace_back(resolve(std::move(request), std::move(machine))).ranks;
+    placement.world_size += placement.uneven_ranks.emplace_back(
+        nodes.emplace_back(resolve(std::move(request), std::move(machine))).ranks);
   }
   std::string text =
       "# No host was asked, so their programs, cores and devices are taken to be like this "

@@ -92,13 +92,12 @@ void RemoteNodes::on_message(NodeId id, const SocketEnds& ends,
 }
 
 void RemoteNodes::on_hello(NodeId id, const SocketEnds& ends, const protocol::Hello& hello) {
-  constexpr int kMostRanks = 4096;
   const protocol::Identity& ours = options_.identity;
   asking_[id] = {ends, hello.host, hello.launcher_id, hello.ranks_address,
                  ours.arguments_digest != hello.identity.arguments_digest};
   if (const auto mismatch = protocol::find_mismatch(ours, hello.identity))
     return refuse(id, *mismatch);
-  if (hello.ranks < 1 || hello.ranks > kMostRanks || hello.node_rank.value_or(0) < 0 ||
+  if (hello.ranks < 1 || hello.ranks > kMaxRanksPerNode || hello.node_rank.value_or(0) < 0 ||
       (hello.node_rank >= ours.max_nodes && !hello.came_through_ssh))
     return refuse(id, "it asks for a place or a number of ranks that cannot be");
   // A node that was cut off may be back before its silence has been noticed.

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 
+#include "dtrain/config/launch_options.h"
 #include "dtrain/encoding.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
@@ -12,15 +13,14 @@
 namespace dtrain::launch {
 namespace {
 
-constexpr int kMaxSlots = 4096;
 constexpr std::string_view kNameCharacters =
     "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-:%";
 
 int read_count(const std::string& text) {
   const std::int64_t count = to_integer(text).value_or(0);
-  if (count < 1 || count > kMaxSlots) {
-    throw InputError(
-        strf("the number of slots must be from 1 to {}, not {}", kMaxSlots, in_quotes(text)));
+  if (count < 1 || count > kMaxRanksPerNode) {
+    throw InputError(strf("the number of slots must be from 1 to {}, not {}", kMaxRanksPerNode,
+                          in_quotes(text)));
   }
   return static_cast<int>(count);
 }

@@ -67,10 +67,11 @@ struct Job {
   fs::path runner;
   bool runs_python = false;  ///< Also true of a program that is Python, or a script for it.
   bool forks = false;
-  bool has_claimed_directory = false;  ///< Before it was detached.
-  std::vector<std::vector<int>> cpus;  ///< Of each local rank; empty if they are not pinned.
-  std::vector<std::string> devices;    ///< Of each local rank, with slots or --virtual-local-rank.
-  std::vector<std::string> notes;      ///< To tell the user.
+  Framework framework = Framework::kAuto;  ///< It stays kAuto unless it is named or recognised.
+  bool has_claimed_directory = false;      ///< Before it was detached.
+  std::vector<std::vector<int>> cpus;      ///< Of each local rank; empty if they are not pinned.
+  std::vector<std::string> devices;  ///< Of each local rank, with slots or --virtual-local-rank.
+  std::vector<std::string> notes;    ///< To tell the user.
   /// Called once a rank has started, or this node has begun to wait for others; perhaps again
   /// later.
   std::function<void()> on_under_way = [] {};

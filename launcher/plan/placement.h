@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace dtrain::launch {
 
@@ -12,6 +13,7 @@ struct Placement {
   int node_count = 1;
   int first_rank = 0;
   int world_size = 1;
+  std::vector<int> uneven_ranks;  ///< Of every node, in order; empty if all have as many.
 };
 
 /// How a node got through to the coordinator.
@@ -21,12 +23,19 @@ struct Reach {
   std::string own_address;
 };
 
+/// Where rank 0 can listen for the others.
+struct RankZero {
+  std::string address;           ///< From the coordinator, an empty one is its own.
+  std::uint16_t store_port = 0;  ///< Set if it is to host c10d's store, in place of the launcher.
+  std::uint16_t free_port = 0;   ///< For JAX's coordination service.
+};
+
 /// What a node's ranks are told about the network.
 struct StoreRoute {
   std::string address;
   std::uint16_t port = 0;
-  std::string interface;       ///< That collectives should use; empty to let them choose.
-  bool is_rank_zeros = false;  ///< Rank 0 is to host the store there, and not the launcher.
+  std::string interface;  ///< That collectives should use; empty to let them choose.
+  RankZero rank_zero;
 };
 
 }  // namespace dtrain::launch

@@ -106,4 +106,10 @@ bool is_linked_with_our_library(const fs::path& program) {
   return false;
 }
 
+// The names that a program takes from shared libraries stand near its start.
+bool calls_mpi(const fs::path& program) {
+  return first_line_of(program).starts_with("\177ELF") &&
+         contains(to_lower(try_read_file(program, 32 << 10).value_or("")), "mpi_init");
+}
+
 }  // namespace dtrain::launch

@@ -22,5 +22,6 @@ fs::path find_python(const Machine& machine);
 
 bool is_python_or_a_script_for_it(const fs::path& program);
 bool is_linked_with_our_library(const fs::path& program);
+bool calls_mpi(const fs::path& program);
 
 }  // namespace dtrain::launch

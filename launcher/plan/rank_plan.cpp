@@ -5,6 +5,7 @@
 
 #include "dtrain/config/launch_syntax.h"
 #include "dtrain/text.h"
+#include "launcher/plan/frameworks.h"
 #include "runtime/error_file.h"
 #include "runtime/progress.h"
 
@@ -132,6 +133,8 @@ RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute&
                    int local_rank) {
   const LaunchOptions& options = job.options();
   const auto slot = static_cast<std::size_t>(local_rank);
+  const RankZero& zero = store.rank_zero;
+  const bool is_in_launcher = zero.store_port == 0;
   const RankEnvironment place{.rank = placement.first_rank + local_rank,
                               .world_size = placement.world_size,
                               .local_rank = local_rank,
@@ -139,9 +142,9 @@ RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute&
                               .node_rank = placement.node_rank,
                               .node_count = placement.node_count,
                               .attempt = placement.attempt,
-                              .master_addr = store.address,
-                              .master_port = store.port,
-                              .launcher_hosts_store = !store.is_rank_zeros};
+                              .master_addr = is_in_launcher ? store.address : zero.address,
+                              .master_port = is_in_launcher ? store.port : zero.store_port,
+                              .launcher_hosts_store = is_in_launcher};
   RankPlan plan{.rank = place.rank,
                 .arguments = plan_arguments(job, local_rank),
                 .variables = place.to_variables(),
@@ -167,7 +170,10 @@ RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute&
     plan.variables["CUDA_VISIBLE_DEVICES"] = job.devices.at(slot);
   }
   add_slurm_variables(plan.variables, job);
+  if (starts_with_place(job))
+    plan.variables.merge(place_variables(job.framework, job, placement, store, local_rank));
   add_job_variables(plan.variables, job, store);
+  plan.variables.merge(framework_defaults(job, store));
   return plan;
 }
 

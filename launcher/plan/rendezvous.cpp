@@ -46,6 +46,43 @@ void limit_slots(Host& host, const LaunchOptions& options) {
   host.slots.resize(static_cast<std::size_t>(*wanted));
 }
 
+/// As horovodrun does, this fills the hosts in order and leaves out those that get no rank.
+std::vector<Host> fill_hosts(std::vector<Host> hosts, std::int64_t world_size) {
+  std::int64_t missing = world_size;
+  for (Host& host : hosts) {
+    if (host.slots.empty()) host.slots = {0};
+    host.slots.resize(static_cast<std::size_t>(std::min(missing, std::ssize(host.slots))));
+    missing -= std::ssize(host.slots);
+  }
+  if (missing > 0) {
+    throw InputError(
+        strf("--world-size (-np) is {}, but the hosts have {}; give more, as in host:8", world_size,
+             count_of(world_size - missing, "slot")));
+  }
+  std::erase_if(hosts, [](const Host& host) { return host.slots.empty(); });
+  return hosts;
+}
+
+void check_world_size(const LaunchOptions& options, const Rendezvous& rendezvous) {
+  if (!options.world_size) return;
+  const auto [min, max] = rendezvous.nodes;
+  if (!options.nproc_per_node.empty())
+    throw InputError(
+        "--world-size (-np) and --nproc-per-node cannot go together; give one of them, and null "
+        "for the other if a config or a resumed run has it");
+  if (min != max) {
+    throw InputError(
+        "--world-size (-np) is fixed, but --nnodes is a range; give --nproc-per-node instead");
+  }
+  if (!rendezvous.hosts.empty()) return;
+  if (*options.world_size % max != 0 || *options.world_size / max > kMaxRanksPerNode) {
+    throw InputError(
+        strf("--world-size (-np) is {}, which {} cannot share evenly, with at most {} "
+             "each; give each its --nproc-per-node",
+             *options.world_size, count_of(max, "node"), kMaxRanksPerNode));
+  }
+}
+
 void plan_for_hosts(Rendezvous& rendezvous, const LaunchOptions& options, std::vector<Host> hosts) {
   const auto count = static_cast<int>(hosts.size());
   if (options.node_rank)
@@ -125,7 +162,12 @@ Rendezvous plan_rendezvous(const LaunchOptions& options, const Environment& envi
                            std::vector<Host> hosts) {
   if (options.standalone && !hosts.empty())
     throw InputError("--standalone means one node, and cannot go with a list of hosts");
-  if (options.standalone) return {.host = "127.0.0.1"};
+  if (options.standalone) {
+    check_world_size(options, {});
+    return {.host = "127.0.0.1"};
+  }
+  if (options.world_size && !hosts.empty())
+    hosts = fill_hosts(std::move(hosts), *options.world_size);
 
   const config::RendezvousTuning tuning = config::parse_rendezvous_tuning(options.rdzv_conf);
   Rendezvous rendezvous{.node_rank = options.node_rank, .job_id = options.rdzv_id};
@@ -151,6 +193,7 @@ Rendezvous plan_rendezvous(const LaunchOptions& options, const Environment& envi
       throw InputError("the other nodes cannot guess a free port; give a port other than 0");
     if (!endpoint.port) endpoint.port = kStaticPort;
   }
+  check_world_size(options, rendezvous);
   // As in torchrun, these back ends deal out node ranks themselves.
   if (options.rdzv_backend != "static" &&
       (!options.rdzv_endpoint.empty() || rendezvous.nodes.max == 1))

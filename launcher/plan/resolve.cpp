@@ -6,7 +6,10 @@
 #include "dtrain/error.h"
 #include "dtrain/random_id.h"
 #include "dtrain/text.h"
+#include "launcher/plan/frameworks.h"
+#include "launcher/plan/own_code.h"
 #include "launcher/plan/topology.h"
+#include "launcher/plan/tpus.h"
 
 namespace dtrain::launch {
 namespace {
@@ -62,12 +65,71 @@ void count_ranks_by_device(Job& job, const std::string& word) {
   slots.resize(std::min(slots.size(), static_cast<std::size_t>(job.ranks)));
 }
 
-void count_ranks(Job& job) {
+/// For `tpu`, and for `auto` where XLA decides. Nothing if it does not.
+std::optional<int> count_ranks_for_xla(const Job& job, const std::string& word,
+                                       const PythonSource& code) {
+  const bool is_jax = job.framework == Framework::kJax;
+  const bool may_use_tpu =
+      is_jax || job.framework == Framework::kXla || code.has_import("torch_xla");
+  if (word != "tpu" && (word != "auto" || !may_use_tpu)) return std::nullopt;
+  const Environment environment = users_environment(job);
+  const std::string device = value_of(environment, "PJRT_DEVICE");
+  const bool wants_tpu = word == "tpu" || is_jax || device.empty() || device.starts_with("TPU");
+  const int chips = wants_tpu ? count_tpu_processes(environment) : 0;
+  if (chips == 0 && word == "tpu") {
+    throw InputError(
+        strf("--nproc-per-node tpu: {} has no TPU; give a number or auto", job.machine.host));
+  }
+  // Under JAX and SPMD one process drives all chips. torch_xla has no other way on the CPU.
+  const bool is_spmd =
+      code.words.contains("use_spmd") || value_of(environment, "XLA_USE_SPMD") == "1";
+  if (chips > 0) return is_jax || is_spmd ? 1 : chips;
+  return job.framework == Framework::kXla && device != "CUDA" ? std::optional(1) : std::nullopt;
+}
+
+void count_ranks(Job& job, const PythonSource& code) {
   const std::string& asked = job.options().nproc_per_node;
-  const auto number = asked.empty() ? 1 : config::parse_integer(asked);
+  std::optional<std::int64_t> number = asked.empty() ? 1 : config::parse_integer(asked);
+  if (const auto total = job.options().world_size; total && job.request.host_name.empty())
+    number = *total / job.rendezvous().nodes.max;
+  if (std::vector<int>& slots = job.request.slots; !number) {
+    number = count_ranks_for_xla(job, to_lower(asked), code);
+    if (number && *number < std::ssize(slots)) slots.resize(static_cast<std::size_t>(*number));
+  }
   if (number) job.ranks = static_cast<int>(*number);
   if (!number) count_ranks_by_device(job, to_lower(asked));
   if (!job.request.slots.empty()) job.ranks = static_cast<int>(job.request.slots.size());
+}
+
+void choose_framework(Job& job, const PythonSource& code) {
+  if (job.framework == Framework::kAuto) job.framework = recognise_framework(code);
+  if (job.kind == Job::Kind::kWorker && job.framework > Framework::kTorch) {
+    throw InputError(
+        strf("--framework {} is for a script or a program; the built-in worker uses PyTorch's own "
+             "collectives",
+             name_of(job.framework)));
+  }
+  if (job.framework == Framework::kHorovod &&
+      value_of(users_environment(job), "HOROVOD_ELASTIC") == "1") {
+    throw InputError(
+        "HOROVOD_ELASTIC is 1, but elastic Horovod is not served; unset it, and give "
+        "--max-restarts or --nnodes MIN:MAX");
+  }
+}
+
+/// Where no probe will see what the ranks' runtime makes of them.
+void warn_of_unnamed_framework(Job& job, const PythonSource& code) {
+  if (job.framework != Framework::kAuto || (job.ranks == 1 && job.rendezvous().nodes.max == 1))
+    return;
+  Framework likely = job.has_probe() ? Framework::kAuto : imported_framework(code);
+  if (job.kind == Job::Kind::kProgram &&
+      calls_mpi(find_program(job.request.target[0], job.machine.environment)))
+    likely = Framework::kMpi;
+  if (likely == Framework::kAuto) return;
+  job.notes.push_back(strf(
+      "WARNING: {0} seems to use {1}, which would make each rank a world of 1; if it does, give "
+      "--framework {1}, and else --framework torch",
+      in_quotes(job.request.target[0]), name_of(likely)));
 }
 
 /// The most that the launcher holds at once for one of its own ranks.
@@ -210,6 +272,7 @@ Job resolve(JobRequest request, Machine machine) {
   Job job{.request = std::move(request), .machine = std::move(machine)};
   const LaunchOptions& options = job.options();
   const Rendezvous& rendezvous = job.rendezvous();
+  job.framework = options.framework;
   job.run_id = rendezvous.job_id.empty() ? random_id() : rendezvous.job_id;
   if (!rendezvous.hosts.empty()) {
     check_descriptors(job);
@@ -221,11 +284,6 @@ Job resolve(JobRequest request, Machine machine) {
         "state is not copied to other nodes; set "
         "DTRAIN_SECRET or give --secret-file on every node");
   }
-  count_ranks(job);
-  if (rendezvous.nodes.max == 1 && options.stdin_rank >= job.ranks) {
-    throw InputError(
-        strf("--stdin-rank is {}, but the last rank is {}", *options.stdin_rank, job.ranks - 1));
-  }
   job.kind = classify(job.request, job.machine);
   if (job.kind == Job::Kind::kWorker) job.runner = find_worker(job.machine);
   if (job.kind == Job::Kind::kPython) job.runner = find_python(job.machine);
@@ -233,6 +291,14 @@ Job resolve(JobRequest request, Machine machine) {
                         ? is_python_or_a_script_for_it(
                               find_program(job.request.target[0], job.machine.environment))
                         : job.kind == Job::Kind::kPython;
+  const PythonSource code = read_own_code(job, users_environment(job));
+  choose_framework(job, code);
+  count_ranks(job, code);
+  if (rendezvous.nodes.max == 1 && options.stdin_rank >= job.ranks) {
+    throw InputError(
+        strf("--stdin-rank is {}, but the last rank is {}", *options.stdin_rank, job.ranks - 1));
+  }
+  warn_of_unnamed_framework(job, code);
   choose_start_method(job);
   check_descriptors(job);
   if (auto warning = check_mpi_binding(job.machine.environment, job.ranks))

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -13,6 +14,15 @@ namespace dtrain {
 enum class StartMethod { kAuto, kSpawn, kFork, kForkServer };
 enum class ProgressSource { kAuto, kOutput, kSteps, kHeartbeat };
 enum class NumaBinding { kNone, kNode, kSocket, kExclusive, kCoreComplex };
+enum class Framework { kAuto, kTorch, kHorovod, kMpi, kJax, kXla };
+
+inline constexpr std::int64_t kMaxRanksPerNode = 4096;
+inline constexpr std::array kFrameworkNames{"auto", "torch", "horovod", "mpi", "jax", "xla"};
+inline constexpr std::array kTrackerNames{"mlflow", "clearml", "wandb"};
+
+inline const char* name_of(Framework framework) {
+  return kFrameworkNames.at(static_cast<std::size_t>(framework));
+}
 
 /// The options of `dtrain launch`. Each is a flag, a PET_ variable and a key under `launch`.
 /// launch_schema.cpp says what they mean.
@@ -84,6 +94,10 @@ struct LaunchOptions {
   ProgressSource progress_from = ProgressSource::kAuto;
 
   bool no_copies = false;
+
+  Framework framework = Framework::kAuto;
+  std::optional<std::int64_t> world_size;
+  std::string track;  ///< One of kTrackerNames, or empty.
 
   bool has_fixed_hang_timeout() const { return hang_timeout && !learns_hang_timeout; }
   bool uses_etcd() const { return rdzv_backend.starts_with("etcd"); }

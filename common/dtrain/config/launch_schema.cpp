@@ -9,15 +9,14 @@
 namespace dtrain::config {
 namespace {
 
-constexpr std::int64_t kMaxRanksPerNode = 4096;
 constexpr NumberRange kSeconds{.below = 1e7};
 constexpr NumberRange kPositiveSeconds{.min = 0.001, .below = 1e7};
 
 Binding rank_count(std::string& target) {
-  const std::string type = strf("a count from 1 to {}, auto, cpu or gpu", kMaxRanksPerNode);
+  const std::string type = strf("a count from 1 to {}, auto, cpu, gpu or tpu", kMaxRanksPerNode);
   Binding binding = text(target, type, [type](const std::string& value) {
     const std::string word = to_lower(value);
-    if (word.empty() || word == "auto" || word == "cpu" || word == "gpu") return;
+    if (word.empty() || word == "auto" || word == "cpu" || word == "gpu" || word == "tpu") return;
     const auto count = parse_integer(value);
     if (!count || *count < 1 || *count > kMaxRanksPerNode) reject(type, value);
   });
@@ -102,9 +101,15 @@ class Table {
 
 void add_job_options(Table& table, LaunchOptions& o) {
   table.group("The job");
-  table.add("nproc_per_node", "N|auto|cpu|gpu", rank_count(o.nproc_per_node),
-            "Ranks on each node; auto is one per GPU, or else one per core. By default the host's "
-            "slots, or 1.");
+  table.add("nproc_per_node", "N|auto|cpu|gpu|tpu", rank_count(o.nproc_per_node),
+            "Ranks on each node; auto is one per GPU or TPU chip, or else one per core. By default "
+            "the host's slots, or 1.");
+  table.add("world_size", "N", integer(o.world_size, {.min = 1}),
+            "Ranks in all, in place of --nproc-per-node; hosts are filled in order. Also -np.");
+  table.add("framework", "auto|torch|horovod|mpi|jax|xla",
+            choice(o.framework, {kFrameworkNames.begin(), kFrameworkNames.end()}),
+            "The runtime by which the ranks find each other; auto goes by a Python program's "
+            "imports.");
   table.add(
       "start_method", "spawn|fork", choice(o.start_method, {"auto", "spawn", "fork", "forkserver"}),
       "fork starts every rank from one warm process; auto does so for the built-in worker only.");
@@ -209,7 +214,8 @@ void add_host_options(Table& table, LaunchOptions& o) {
   table.group("Several nodes, started from here");
   table.add("hostfile", "FILE", path(o.hostfile),
             "Run on these hosts, through ssh; a line is 'host slots=N' or 'host:N'.");
-  table.add("hosts", "HOST:N,...", text(o.hosts), "The same without a file; n[01-04] is a range.");
+  table.add("hosts", "HOST:N,...", text(o.hosts), "The same without a file; n[01-04] is a range.",
+            'H');
   table.add("include", "HOST[:SLOT,...]@...", text(o.include), "Use only these hosts and slots.");
   table.add("exclude", "HOST[:SLOT,...]@...", text(o.exclude), "Use all but these.");
   table.add("ssh_command", "COMMAND", parsed_by(o.ssh_command, split_shell_words),

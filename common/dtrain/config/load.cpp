@@ -211,7 +211,8 @@ Config load_config(const fs::path& file, const std::vector<config::Setting>& set
   }
   loader.throw_problems();
   if (result.name.empty()) result.name = file.stem();
-  if (result.launch.nproc_per_node.empty() && !result.launch.has_hosts())
+  if (result.launch.nproc_per_node.empty() && !result.launch.world_size &&
+      !result.launch.has_hosts())
     result.launch.nproc_per_node = "1";
   result.model = with_default_widths(result.model);
   result.optimizer.lr = result.optimizer.peak_rate();
