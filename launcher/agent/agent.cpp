@@ -10,6 +10,7 @@
 
 #include "dtrain/text.h"
 #include "launcher/network/addresses.h"
+#include "launcher/plan/frameworks.h"
 #include "launcher/plan/resolve.h"
 #include "runtime/channel.h"
 #include "runtime/wire.h"
@@ -28,9 +29,9 @@ std::string own_address(const Reach& reach, const std::string& outside_address) 
 
 StoreRoute route_for(const Reach& reach, const StartRanks& start) {
   const std::string own = own_address(reach, start.outside_address);
-  StoreRoute route = start.ranks_own_store.value_or(StoreRoute{.port = reach.port});
-  if (route.address.empty()) route.address = own == reach.own_address ? reach.coordinator : own;
-  route.interface = interface_of(own);
+  StoreRoute route{own == reach.own_address ? reach.coordinator : own, reach.port,
+                   interface_of(own), start.rank_zero};
+  if (route.rank_zero.address.empty()) route.rank_zero.address = route.address;
   return route;
 }
 
@@ -171,7 +172,22 @@ void Agent::on_rank_message(int client, int local_rank, const Json& message) {
     keyboard_.on_prompt(client, local_rank, message.at("kind"));
   } else if (type == "profiled") {
     report_profile(local_rank, message.value("file", ""), message.value("problem", ""));
+  } else if (type == "framework") {
+    send_variables(client, local_rank, message.at("name"));
+  } else if (type == "world") {
+    report_soon(WorldMismatch{attempt, rank.plan().rank, message.at("runtime"), message.at("size"),
+                              message.at("remedy")});
+  } else if (type == "preemptible") {
+    core_.on_sigterm_swallowed();
   }
+}
+
+void Agent::send_variables(int client, int local_rank, const std::string& name) {
+  const auto framework =
+      static_cast<Framework>(std::ranges::find(kFrameworkNames, name) - kFrameworkNames.begin());
+  channels_.send(
+      client, {{"type", "variables"},
+               {"values", late_variables(framework, job_, core_.placement(), store_, local_rank)}});
 }
 
 void Agent::on_client_gone(int client) {
@@ -249,6 +265,8 @@ OutputTargets Agent::output_targets() const {
 Environment Agent::whole_environment(Environment variables) const {
   variables.insert(job_.machine.environment.begin(), job_.machine.environment.end());
   variables.erase(kSecretVariable);
+  // A rank does not inherit that descriptor of mpiexec's or srun's, and MPICH would prefer it.
+  variables.erase("PMI_FD");
   return variables;
 }
 

@@ -67,6 +67,7 @@ class Agent {
   void perform(const agent::Say& say) { console_.say(say.text); }
 
   void on_rank_message(int client, int local_rank, const Json& message);
+  void send_variables(int client, int local_rank, const std::string& name);
   void on_client_gone(int client);
   void report_profile(int local_rank, const std::string& file, const std::string& problem);
   void report_soon(NodeReport report);

@@ -41,7 +41,7 @@ void Core::forget_ranks() {
 void Core::handle(const StartRanks& start) {
   placement_ = start.placement;
   has_ranks_ = true;
-  has_killed_ = false;
+  has_killed_ = swallows_sigterm_ = false;
   asked_ = Depth::kProgress;
   measure_at_ = kNever;
   mention_templates_end();
@@ -106,6 +106,7 @@ void Core::report_answers() {
 }
 
 void Core::handle(const StopRanks& stop) {
+  if (stop.after_failure && swallows_sigterm_) return handle(KillRanks{stop.attempt});
   actions_.emplace_back(OrderStop{stop.after_failure ? StopOrder::kAtOnce : StopOrder::kSaveFirst});
   request(keeper::Stop{stop.attempt, stop.signal});
 }

@@ -90,6 +90,10 @@ class Core {
   Time deadline() const { return measure_at_; }
   std::vector<Action> take_actions() { return std::exchange(actions_, {}); }
 
+  /// A rank takes SIGTERM as a notice to save together, as JAX's preemption service does. After a
+  /// failure it cannot, so asking it to stop would only waste the shutdown timeout.
+  void on_sigterm_swallowed() { swallows_sigterm_ = true; }
+
   const Placement& placement() const { return placement_; }
   bool has_ranks() const { return has_ranks_; }
 
@@ -128,6 +132,7 @@ class Core {
   std::string templates_end_;        // that has yet to be told
   bool has_been_inspected_ = false;  // since then
   bool has_ranks_ = false;
+  bool swallows_sigterm_ = false;
   bool has_killed_ = false;
 
   Depth asked_ = Depth::kProgress;  // unless answers are awaited

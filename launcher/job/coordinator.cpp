@@ -32,7 +32,13 @@ store::ServerOptions Coordinator::store_options() {
           .log = node_.speaker(),
           .admits = [this](int socket) { return is_from_a_node(ends_of(socket)); },
           .agent_magic = protocol::kMagic,
-          .on_agent = [this](UniqueFd socket) { nodes_.accept(std::move(socket)); }};
+          .on_agent = [this](UniqueFd socket) { nodes_.accept(std::move(socket)); },
+          .on_abort =
+              [this](int rank, std::int64_t code) {
+                supervisor().on_mpi_abort(rank, code, Clock::now());
+                // The next attempt would empty the store, which is in the middle of this request.
+                if (!verdict_) alarm_.set(Time(), [this] { act(); });
+              }};
 }
 
 bool Coordinator::is_from_a_node(const SocketEnds& ends) const {
@@ -245,7 +251,11 @@ std::optional<protocol::Handover> Coordinator::hand_over(const std::string& reas
       instance_, job_.run_id, job_.run, id_, succession, 0, record().read_journal()};
 }
 
-void Coordinator::on_report(NodeId node, const NodeReport& report) {
+void Coordinator::on_report(NodeId node, NodeReport report) {
+  // MPI does not notice that a rank has gone, so its peers would wait for ever.
+  if (auto* const ended = std::get_if<RankEnded>(&report);
+      ended != nullptr && ended->end.succeeded())
+    ended->end.has_deserted_mpi = store_.has_deserted_mpi(ended->rank);
   control_.value().on_report(node, report);
   if (const auto* const inspected = std::get_if<RanksInspected>(&report)) {
     if (const auto line = throughput_.on_report(*inspected)) heirs_.append(record().append(*line));
@@ -311,9 +321,8 @@ void Coordinator::perform(Command order) {
   const std::string outside = nodes_.outside_address();
   if (auto* const start = std::get_if<StartRanks>(&order.command)) {
     start->outside_address = outside;
-    if (start->placement.node_rank == 0 && wants_store_in_rank_zero(job_))
-      place_ranks_own_store(order.node);
-    start->ranks_own_store = ranks_own_store_;
+    if (start->placement.node_rank == 0) place_rank_zero(order.node);
+    start->rank_zero = rank_zero_;
   } else if (auto* const stand_by = std::get_if<StandBy>(&order.command)) {
     stand_by->outside_address = outside;
   } else if (auto* const list = std::get_if<runtime::ListHoldings>(
@@ -324,12 +333,27 @@ void Coordinator::perform(Command order) {
   nodes_.send(order.node, std::move(order.command));
 }
 
-// The port is free here, and so most likely on that node too. It stays, as a standby knows it.
-void Coordinator::place_ranks_own_store(NodeId node) {
+// A port that is free here is most likely free on that node too. The store's stays, as a standby
+// knows it.
+void Coordinator::place_rank_zero(NodeId node) {
   const std::string address = node == kThisNode ? "" : nodes_.address_of(node);
-  ranks_own_store_ = {.address = is_loopback(address) ? "" : address,
-                      .port = ranks_own_store_ ? ranks_own_store_->port : find_free_port(),
-                      .is_rank_zeros = true};
+  rank_zero_.address = is_loopback(address) ? "" : address;
+  rank_zero_.free_port = find_free_port();
+  if (rank_zero_.store_port == 0 && wants_store_in_rank_zero(job_))
+    rank_zero_.store_port = std::exchange(rank_zero_.free_port, find_free_port());
+}
+
+// Where no probe sees the ranks' world, the store still knows whether they came.
+Verdict Coordinator::with_warning(Verdict verdict) const {
+  const bool needs_us = job_.framework == Framework::kMpi || job_.framework == Framework::kHorovod;
+  if (needs_us && verdict.status == Verdict::Status::kSucceeded && verdict.world_size > 1 &&
+      verdict.warning.empty() && !store_.has_served_mpi_or_horovod()) {
+    verdict.warning = strf(
+        "WARNING: none of the {} ranks asked for its peers, so each worked alone. Builds for Open "
+        "MPI are not served; use one for MPICH, or Horovod's Gloo controller",
+        verdict.world_size);
+  }
+  return verdict;
 }
 
 void Coordinator::perform(const Say& say) {
@@ -342,7 +366,7 @@ void Coordinator::perform(const Dismiss& dismiss) {
 }
 
 void Coordinator::perform(const Finish& finish) {
-  const Verdict& verdict = verdict_.emplace(admission_.judge(finish.verdict));
+  const Verdict& verdict = verdict_.emplace(with_warning(admission_.judge(finish.verdict)));
   if (node_.agent) node_.agent->release_output();
   if (verdict.is_refused) record().withdraw();
   record().write_summary(verdict);

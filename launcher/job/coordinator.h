@@ -61,17 +61,18 @@ class Coordinator {
   void adopt(const protocol::Handover& handover);
   protocol::JobNews news() const;
 
-  void on_report(NodeId node, const NodeReport& report);
+  void on_report(NodeId node, NodeReport report);
   void on_lost(NodeId node, const std::string& reason);
 
   void act();
   void perform(Command order);
-  void perform(const ResetStore& /*reset*/) { store_.reset(); }
+  void perform(const ResetStore& reset) { store_.reset(reset.ranks_by_node); }
   void perform(const Say& say);
   void perform(const Record& line) { heirs_.append(record().append(line)); }
   void perform(const Dismiss& dismiss);
   void perform(const Finish& finish);
-  void place_ranks_own_store(NodeId node);
+  void place_rank_zero(NodeId node);
+  Verdict with_warning(Verdict verdict) const;
 
   void wait_for_nodes();
   void end_when_nodes_have();
@@ -99,7 +100,7 @@ class Coordinator {
   Admission admission_{false, false};
   std::optional<ControlServer> control_;
   ThroughputMeter throughput_;
-  std::optional<StoreRoute> ranks_own_store_;
+  RankZero rank_zero_;
   std::optional<HostStarter> hosts_;
   Alarm alarm_;
   std::optional<Verdict> verdict_;

@@ -281,6 +281,7 @@ void RunRecord::write_summary(const Verdict& verdict) {
                {"world_size", verdict.world_size},
                {"root_cause", verdict.failure ? to_json(*verdict.failure) : Json()}};
   if (!verdict.left_out.empty()) summary["left_out"] = verdict.left_out;
+  if (!verdict.warning.empty()) summary["warning"] = verdict.warning;
   summary.update(to_json(verdict.accounts));
   if (!verdict.is_refused) write(claim_.directory.summary(), to_text(summary, 2) + '\n');
   // As torchrun does, for a scheduler that reads the launcher's own error file.

@@ -17,7 +17,9 @@ struct Command {
   NodeCommand command;
 };
 
-struct ResetStore {};
+struct ResetStore {
+  std::vector<int> ranks_by_node;  ///< Of the attempt that begins.
+};
 
 /// A message for the user.
 struct Say {

@@ -92,9 +92,24 @@ void Attempt::handle(NodeId /*node*/, const RankEnded& ended, Time now) {
   pauses_.erase(ended.rank);
   record("worker_exited", ended.rank, {{"exit_code", ended.end.status()}});
   const auto failing = failing_.extract(ended.rank);
-  if (history(ended.rank).end) return;
+  if (RankHistory& known = history(ended.rank); known.end) {
+    if (!known.end->abort_code) return;
+    known.end->stderr_tail = ended.end.stderr_tail;
+    known.diagnosis = diagnose(*known.end);
+    return;
+  }
   note_end(ended.rank, ended.end, failing ? failing.mapped().order : ++last_order_);
   if (state_ < State::kStopping) respond_to_end(ended.rank, now);
+}
+
+void Attempt::on_mpi_abort(int rank, std::int64_t code, Time now) {
+  if (state_ >= State::kStopping || history(rank).end) return;
+  const auto failing = failing_.find(rank);
+  RankEnd end = failing == failing_.end() ? RankEnd{} : failing->second.end;
+  end.exit_code = static_cast<int>(code & 255);
+  end.abort_code = code;
+  note_end(rank, end, ++last_order_);
+  respond_to_end(rank, now);
 }
 
 void Attempt::note_end(int rank, const RankEnd& end, int order) {

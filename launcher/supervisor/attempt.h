@@ -44,6 +44,7 @@ class Attempt {
           Watchdog& watchdog, Actions& actions, Time now);
 
   void on_report(NodeId node, const NodeReport& report, Time now);
+  void on_mpi_abort(int rank, std::int64_t code, Time now);
   void on_node_lost(NodeId node, const std::string& reason, Time now);
   void on_tick(Time now);
 

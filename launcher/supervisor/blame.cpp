@@ -18,7 +18,8 @@ Role role_of(const RankHistory& rank) {
   if (rank.diagnosis->kind == FailureKind::kLostPeer) return Role::kVictim;
   // A handler may end with any status it likes, so only an error of its own counts against it.
   const int status = rank.end->status();
-  const bool obeyed = rank.diagnosis->kind == FailureKind::kExit || status == 128 + SIGTERM ||
+  const bool obeyed = rank.diagnosis->kind == FailureKind::kExit || status == 0 ||
+                      status == 128 + SIGTERM ||
                       (status == 128 + SIGKILL && !rank.end->killed_for_memory);
   return rank.was_asked_to_stop && obeyed ? Role::kStopped : Role::kCulprit;
 }
@@ -81,7 +82,7 @@ class Inquiry {
     failure.message = diagnosis.message;
     failure.quote = diagnosis.quote;
     failure.permanent = diagnosis.permanent;
-    failure.exit_code = end.status();
+    failure.exit_code = std::max(end.status(), 1);
     failure.error_file = end.error_file;
     return failure;
   }

@@ -29,7 +29,10 @@ bool says_peer_is_silent(const std::string& line) {
 
 bool says_peer_is_gone(const std::string& line) {
   return contains_any(
-             line, {"connection closed by peer [", "ncclremoteerror", "remote process exited"}) ||
+             line,
+             {"connection closed by peer [", "ncclremoteerror", "remote process exited",
+              "horovod has been shut down. this was caused by an exception on one of the ranks",
+              "jax distributed service detected fatal errors"}) ||
          (names_transport(line) &&
           contains_any(
               line, {"connection closed", "connection reset", "connection refused", "broken pipe",
@@ -83,7 +86,15 @@ int deadly_signal(const RankEnd& end) {
   return is_relayed ? end.exit_code - 128 : end.signal;
 }
 
+/// MPICH aborts with an error code of its own, and gives this class to a failure of its transport.
+bool has_lost_mpi_peer(const RankEnd& end) {
+  constexpr std::int64_t kClassBits = 127;
+  constexpr std::int64_t kOtherError = 15;
+  return end.abort_code > 255 && (*end.abort_code & kClassBits) == kOtherError;
+}
+
 std::string how_it_ended(const RankEnd& end) {
+  if (end.abort_code) return strf("called MPI_Abort with the code {}", *end.abort_code);
   if (end.signal != 0) return "was killed by " + signal_name(end.signal);
   const int signal = deadly_signal(end);
   return strf("exited with status {}{}", end.exit_code,
@@ -135,6 +146,10 @@ Diagnosis diagnose(const RankEnd& end) {
             .how = "could not start " + end.start_error,
             .permanent = true};
   }
+  if (end.has_deserted_mpi) {
+    return {.kind = FailureKind::kLeftEarly,
+            .how = "exited with status 0 but without MPI_Finalize, for which the other ranks wait"};
+  }
   Diagnosis result{.kind = end.signal != 0 ? FailureKind::kSignal : FailureKind::kExit,
                    .how = how_it_ended(end)};
   const int signal = deadly_signal(end);
@@ -180,7 +195,8 @@ Diagnosis diagnose(const RankEnd& end) {
   }
   result.timed_out = any_line(origin, says_peer_is_silent);
   result.was_overrun = any_line(origin, says_peer_sent_too_much);
-  if (result.timed_out || result.was_overrun || any_line(origin, says_peer_is_gone))
+  if (result.timed_out || result.was_overrun || any_line(origin, says_peer_is_gone) ||
+      has_lost_mpi_peer(end))
     result.kind = FailureKind::kLostPeer;
   result.lost_peer_later =
       any_line(found.outcome, says_peer_is_silent) || any_line(found.outcome, says_peer_is_gone);

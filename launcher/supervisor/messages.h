@@ -25,8 +25,7 @@ struct StartRanks {
   /// Where nodes on other machines reach the coordinator, if there are any. The driver fills it in.
   std::string outside_address;
   bool may_restart = false;  ///< Another attempt may follow, so a standby is worth its memory.
-  /// Set by the driver if rank 0 is to host the store. An empty address is the coordinator's.
-  std::optional<StoreRoute> ranks_own_store;
+  RankZero rank_zero;        ///< The driver fills it in.
   std::vector<runtime::Recovery> recoveries;
 };
 
@@ -197,8 +196,13 @@ struct RankEnd {
     bool has_failed = false;  ///< The program had ended with an error before its process did.
   };
   std::optional<Probed> probed;
+  /// The driver sets this for a rank that exits with 0 between MPI_Init and MPI_Finalize.
+  bool has_deserted_mpi = false;
+  std::optional<std::int64_t> abort_code;  ///< That it gave to MPI_Abort.
 
-  bool succeeded() const { return exit_code == 0 && signal == 0; }
+  bool succeeded() const {
+    return exit_code == 0 && signal == 0 && !has_deserted_mpi && !abort_code;
+  }
   /// As a shell would report it.
   int status() const { return signal != 0 ? 128 + signal : exit_code; }
 };
@@ -230,6 +234,15 @@ struct RankProfiled {
   std::string problem;
 };
 
+/// A rank's runtime has come up with a world of another size than the job's.
+struct WorldMismatch {
+  int attempt = 0;
+  int rank = 0;
+  std::string runtime;
+  std::int64_t size = 0;
+  std::string remedy;
+};
+
 struct StandbyReady {
   int attempt = 0;
   int rank = 0;
@@ -250,8 +263,9 @@ struct NodeQuiet {
 
 using SnapshotReport = std::variant<runtime::SnapshotReady, runtime::SaveEnded>;
 
-using NodeReport = std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,
-                                runtime::RestoreEnded, SnapshotReport, RankFailing, NodePrompting,
-                                RankProfiled, StandbyReady, RankImports, runtime::CopyReport>;
+using NodeReport =
+    std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,
+                 runtime::RestoreEnded, SnapshotReport, RankFailing, NodePrompting, RankProfiled,
+                 StandbyReady, RankImports, runtime::CopyReport, WorldMismatch>;
 
 }  // namespace dtrain::launch

@@ -30,7 +30,7 @@ bool is_in_a_collective(const Place& place) {
   return !place.empty() &&
          (contains(place[0], "/torch/distributed/") || contains(place[0], "/torch/autograd/") ||
           contains(place[0], "/torch/nn/parallel/distributed.py") ||
-          std::ranges::any_of(place, is_at_a_check_in));
+          contains(place[0], "/horovod/") || std::ranges::any_of(place, is_at_a_check_in));
 }
 
 class Suspects {

@@ -137,9 +137,32 @@ void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
   if (const auto* const copy = std::get_if<runtime::CopyReport>(&report);
       copy != nullptr && !has_ended_)
     copies_.on_report(node, *copy, now);
+  if (const auto* const mismatch = std::get_if<WorldMismatch>(&report)) warn_of(*mismatch);
   if (attempt_) attempt_->on_report(node, report, now);
   on_spares_report(node, report);
   advance(now);
+}
+
+void Supervisor::on_mpi_abort(int rank, std::int64_t code, Time now) {
+  if (!attempt_) return;
+  attempt_->on_mpi_abort(rank, code, now);
+  advance(now);
+}
+
+// It is no failure, since some jobs do mean their ranks to work apart, as on the folds of a
+// dataset.
+void Supervisor::warn_of(const WorldMismatch& mismatch) {
+  if (!warning_.empty() || has_ended_) return;
+  warning_ =
+      strf("WARNING: {} has a world of {} in rank {}, but the job has {}{}. {}",
+           printable(mismatch.runtime), mismatch.size, mismatch.rank, count_of(world_size_, "rank"),
+           mismatch.size == 1 ? ", so each works alone and nothing is summed" : "",
+           printable(mismatch.remedy));
+  record("world_mismatch", {{"rank", mismatch.rank},
+                            {"runtime", mismatch.runtime},
+                            {"size", mismatch.size},
+                            {"world_size", world_size_}});
+  actions_.emplace_back(Say{warning_, /*to_all_nodes=*/true});
 }
 
 void Supervisor::on_spares_report(NodeId node, const NodeReport& report) {
@@ -317,10 +340,14 @@ void Supervisor::start_attempt(Time now) {
   saves_due_at_ = kNever;
   has_state_changed_ = true;
   roster_.note_places(line_up_ = nodes);
-  actions_.emplace_back(ResetStore{});
+  std::vector<int> ranks_by_node;
+  std::ranges::transform(nodes, std::back_inserter(ranks_by_node), &Node::ranks);
+  actions_.emplace_back(ResetStore{ranks_by_node});
   ledger_.begin_attempt(number, now);
   commits_.begin_attempt(number, nodes);
   StartRanks start{{.attempt = number}, keeps_snapshots, commits_.known()};
+  if (std::ranges::min(ranks_by_node) != std::ranges::max(ranks_by_node))
+    start.placement.uneven_ranks = std::move(ranks_by_node);
   start.recoveries = copies_.begin_attempt(number, nodes, is_first_of_job);
   start.may_restart = may_restart_ =
       restarts_ < options_.max_restarts ||
@@ -453,7 +480,8 @@ Verdict Supervisor::verdict(Verdict::Status status, int exit_code) const {
           .exit_code = exit_code,
           .restarts = restarts_,
           .world_size = world_size_,
-          .left_out = roster_.left_out()};
+          .left_out = roster_.left_out(),
+          .warning = warning_};
 }
 
 void Supervisor::finish(std::optional<Failure> failure) {

@@ -62,6 +62,7 @@ class Supervisor {
   void on_node_broken(NodeId node, const std::string& reason, Time now);
   /// Another node's launcher got a signal. It leaves if the job can spare it, and else all stop.
   void on_node_interrupted(NodeId node, int signal, Time now);
+  void on_mpi_abort(int rank, std::int64_t code, Time now);
   /// This launcher got a signal that ends the job.
   void on_interrupt(int signal, Time now);
   /// This launcher got a signal that is meant for all ranks.
@@ -106,6 +107,7 @@ class Supervisor {
   bool save_snapshots(Time now);
   bool secure_state(Time now);
   void warm_spares();
+  void warn_of(const WorldMismatch& mismatch);
   void on_spares_report(NodeId node, const NodeReport& report);
   void start_attempt(Time now);
   void dismiss_leavers(Time now);
@@ -140,6 +142,7 @@ class Supervisor {
   std::optional<Interrupt> interrupt_;
   Time saves_due_at_ = kNever;  // while they are all that the job waits for
   std::optional<Failure> failure_;
+  std::string warning_;
   bool may_restart_ = false;  // as the nodes have been told
   bool succeeded_ = false;
   bool is_ending_ = false;  // the verdict is settled, and only saves may be left

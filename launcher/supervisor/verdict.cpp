@@ -89,6 +89,7 @@ std::string describe(const Verdict& verdict) {
     lines.push_back(strf("{}left out, for being the root cause again and again: {}",
                          verdict.failure ? "  " : "", printable(join(verdict.left_out, ", "))));
   }
+  if (!verdict.warning.empty()) lines.push_back((lines.empty() ? "" : "  ") + verdict.warning);
   return join(lines, "\n");
 }
 

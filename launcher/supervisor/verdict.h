@@ -80,6 +80,7 @@ struct Verdict {
   Accounts accounts;
   bool is_refused = false;  ///< The job could not resume its run, and leaves no trace in it.
   std::vector<std::string> left_out;  ///< Hosts that kept being the root cause.
+  std::string warning;                ///< That the ranks did not form one world.
 };
 
 const char* name_of(Verdict::Status status);
@@ -90,7 +91,8 @@ std::string describe_ranks(const std::vector<int>& ranks);
 /// The lines of a report that say who is at fault, and what speaks for that.
 std::string describe_cause(const Failure& failure);
 
-/// What a job ends by saying: why it failed, and which hosts it left out. It may be empty.
+/// What a job ends by saying: why it failed, which hosts it left out, and its warning. It may be
+/// empty.
 std::string describe(const Verdict& verdict);
 
 /// The report that a failed job ends with.

@@ -46,6 +46,7 @@ class AgentStory final : public scenario::Story {
          [&] {
            core_.on_command(StopRanks{attempt, event.signal(), event.integer("failed") == 1});
          }},
+        {"swallows", [&] { core_.on_sigterm_swallowed(); }},
         {"kill", [&] { core_.on_command(KillRanks{attempt}); }},
         {"save", [&] { core_.on_command(SnapshotCommand(runtime::SaveSnapshot{})); }},
         {"started", [&] { core_.on_report(keeper::Started{attempt, rank}); }},

@@ -91,6 +91,8 @@ class SupervisorStory final : public scenario::Story {
       supervisor_->on_interrupt(event.signal(), now);
     } else if (event.verb == "forward") {
       supervisor_->forward(event.signal());
+    } else if (event.verb == "abort") {
+      supervisor_->on_mpi_abort(event.integer("rank"), event.integer("code"), now);
     } else if (event.verb == "join") {
       if (supervisor_->on_join({event.integer("node"), "host", event.integer("ranks")}, now))
         has_refused_ = true;
