@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import DTRAIN, Job
+from sandbox import Sandbox
 from terminal import Terminal
 
 
@@ -149,3 +150,54 @@ def runs(start, tmp_path):
         pytest.skip("needs mount namespaces")
     (tmp_path / "runs").mkdir()
     return tmp_path / "runs"
+
+
+@pytest.fixture
+def with_files(start, tmp_path):
+    """Words that start a command which sees the given files in place of those of some folders."""
+    if start("unshare", "-rm", "true").process.wait() != 0:
+        pytest.skip("needs mount namespaces")
+
+    def prefix(folders, files):
+        root = tmp_path / uuid.uuid4().hex
+        for name, text in files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(f"{text}\n")
+        # The command keeps the shell's pid, and so its files in /proc.
+        mounts = [f"mount --bind {root}/{one} /{one.replace('self', '$$')}" for one in folders]
+        return ["unshare", "-rm", "sh", "-c", " && ".join([*mounts, 'exec "$@"']), "-"]
+
+    return prefix
+
+
+@pytest.fixture
+def on_two_nodes(start, tmp_path):
+    """Runs a job to its end on hosts with networks of their own, and so many ranks on each."""
+    (tmp_path / "sandbox").mkdir()
+    # Gloo and UCX look their interface up there.
+    own_sysfs = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs none /sys && exec "$@"', "-"]
+    with Sandbox(tmp_path / "sandbox", ["first", "second"]) as sandbox:
+
+        def run_job(ranks, *arguments, env, has_names=False, status=0):
+            for host in sandbox.address if has_names else ():
+                sandbox.publish(host, host)
+            flags = ["--nnodes=2", f"--master-addr={sandbox.address['first']}"]
+            jobs = [
+                start(
+                    *sandbox.enter(host, tmp_path),
+                    *own_sysfs,
+                    *[
+                        DTRAIN,
+                        "launch",
+                        *flags,
+                        f"--node-rank={node}",
+                        f"--nproc-per-node={ranks[node]}",
+                    ],
+                    *arguments,
+                    env={"DTRAIN_SECRET": "open sesame", **env},
+                )
+                for node, host in enumerate(sandbox.address)
+            ]
+            return [job.finish(status) for job in jobs]
+
+        yield run_job

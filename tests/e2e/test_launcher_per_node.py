@@ -131,10 +131,19 @@ def test_the_secret_is_neither_sent_nor_given_to_the_ranks(static, port, tmp_pat
     assert b"sesame" not in b"".join(overheard)
 
 
-def test_the_store_admits_only_the_jobs_nodes(static, port):
+@pytest.mark.parametrize(
+    "greeting",
+    [
+        bytes.fromhex("00cef7853c0d01020304"),
+        b"cmd=initack pmiid=0\ncmd=finalize\n",
+        b"GET /a/b HTTP/1.1\r\n\r\n",
+    ],
+    ids=["c10d", "pmi", "horovod"],
+)
+def test_the_store_admits_only_the_jobs_nodes(static, port, greeting):
     def answers(source):
         with socket.create_connection(("127.0.0.1", port), PATIENCE, (source, 0)) as client:
-            client.sendall(bytes.fromhex("00cef7853c0d01020304"))
+            client.sendall(greeting)
             return client.recv(4) != b""
 
     coordinator = static(0, UNTIL_DONE)

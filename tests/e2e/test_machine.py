@@ -60,24 +60,6 @@ def plan(launch):
     )
 
 
-@pytest.fixture
-def with_files(start, tmp_path):
-    """Words that start a command which sees the given files in place of those of some folders."""
-    if start("unshare", "-rm", "true").process.wait() != 0:
-        pytest.skip("needs mount namespaces")
-
-    def prefix(folders, files):
-        root = tmp_path / uuid.uuid4().hex
-        for name, text in files.items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_text(f"{text}\n")
-        # The command keeps the shell's pid, and so its files in /proc.
-        mounts = [f"mount --bind {root}/{one} /{one.replace('self', '$$')}" for one in folders]
-        return ["unshare", "-rm", "sh", "-c", " && ".join([*mounts, 'exec "$@"']), "-"]
-
-    return prefix
-
-
 def two_numa_nodes(gpu_nodes):
     """A CPU on each, and the GPU on bus i + 1 at the node gpu_nodes[i]."""
     files = {f"sys/devices/system/cpu/cpu{CPUS[node]}/node{node}": "" for node in (0, 1)}

@@ -115,13 +115,22 @@ def read_collectives(frames: Iterable[FrameType]) -> dict[str, Any]:
     return _watchers[0].read_collectives(frames)
 
 
+def _note_size(size: int) -> None:
+    if size == int(probe.launch_variables["WORLD_SIZE"]):
+        probe.has_had_whole_group = True
+    elif not probe.has_had_whole_group:
+        from _dtrain import world
+
+        world.on_partial_group(size)
+
+
 def install(_torch: Any) -> None:
     c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
     update_default_group = c10d._update_default_pg
     watcher = Watcher(c10d)
     handler = rendezvous.Rendezvous(c10d)
 
-    def update(group: object) -> None:
+    def update(group: Any) -> None:
         update_default_group(group)
         with harmless:
             if group is None:
@@ -129,6 +138,7 @@ def install(_torch: Any) -> None:
             else:
                 watcher.on_group_made()
                 handler.on_group_made()
+                _note_size(group.size())
 
     c10d._update_default_pg = update
     c10d.rendezvous = handler

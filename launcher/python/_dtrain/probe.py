@@ -21,6 +21,15 @@ SIGURG = 23
 log_folder = ""
 stacks_file = -1
 launch_variables: dict[str, str] = {}
+has_had_whole_group = False  # Whether torch.distributed has had all of the job's ranks.
+
+# The module of another library after which each further part starts, and the part's function.
+PARTS = {
+    "horovod.common.basics": "with_horovod.install",
+    "jax": "with_jax.install",
+    "mpi4py.MPI": "world.watch_mpi4py",
+    "torch_xla": "with_xla.install",
+}
 
 
 def start() -> None:
@@ -63,6 +72,8 @@ def start() -> None:
         faulthandler.register(SIGURG, stacks_file)
     with harmless:
         channel.connect()
+        for module in PARTS:
+            imports.after(module, _start_part)
         if notes_imports:
             from _dtrain import import_notes
 
@@ -75,6 +86,11 @@ def _watch_torch(torch: ModuleType) -> None:
     for part in (steps, groups, loader):
         with harmless:
             part.install(torch)
+
+
+def _start_part(module: ModuleType) -> None:
+    part, function = PARTS[module.__name__].split(".")
+    getattr(__import__(f"_dtrain.{part}", fromlist=[function]), function)(module)
 
 
 def _prompts() -> ModuleType:

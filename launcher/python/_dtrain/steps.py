@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from time import monotonic_ns
+from types import FrameType
 from typing import Any
 
 from _dtrain import channel, harmless, imports, slot
@@ -16,6 +18,21 @@ def _own_count(torch: Any, optimizer: Any) -> int:
         if not (getattr(count, "is_cuda", False) and torch.cuda.is_current_stream_capturing()):
             return int(count) if not getattr(count, "is_xla", False) else 0
     return 0
+
+
+@functools.cache
+def _may_nest(kind: type) -> bool:
+    return sum(getattr(vars(base).get("step"), "hooked", False) for base in kind.__mro__) > 1
+
+
+def _is_nested(optimizer: Any, caller: FrameType) -> bool:
+    """Where `step` calls that of its base class, as Horovod's does, the hook runs for both."""
+    frame = caller.f_back
+    while frame is not None:
+        if frame.f_code is caller.f_code and frame.f_locals.get("self") is optimizer:
+            return True
+        frame = frame.f_back
+    return False
 
 
 class Counter:
@@ -33,6 +50,8 @@ class Counter:
             words = self._words = slot.own()
             # What is imported from here on may depend on the state of the training.
             imports.observer = None
+            if "_dtrain.world" in sys.modules:
+                sys.modules["_dtrain.world"].settle_doubts()
         # With several optimizers, as in a GAN, a step ends when one of them comes round again.
         is_next = id(optimizer) in self._stepped
         if is_next:
@@ -69,6 +88,7 @@ def install(torch: Any) -> None:
         # torch.compile traces hooks, and must find nothing here that breaks its graph.
         if not is_compiling() and channel.current is not None:
             with harmless:
-                counter.count(optimizer)
+                if not (_may_nest(type(optimizer)) and _is_nested(optimizer, sys._getframe(1))):
+                    counter.count(optimizer)
 
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)

@@ -1,0 +1,59 @@
+"""Stands by at hvd.init(), however the program gets there, as through ignite's `idist`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+from typing import Any
+
+from _dtrain import harmless, world
+
+
+def _is_for_open_mpi(basics: Any) -> bool:
+    return hasattr(basics.MPI_LIB_CTYPES, "ompi_mpi_comm_world")
+
+
+def _prepare(basics: Any, has_communicator: bool) -> None:
+    if world.framework() != "horovod":
+        os.environ.update(world.variables_for("horovod"))
+    if _is_for_open_mpi(basics) and basics.gloo_built() and not has_communicator:
+        controller = os.environ.setdefault("HOROVOD_CONTROLLER", "gloo")
+        os.environ.setdefault("HOROVOD_CPU_OPERATIONS", controller)
+
+
+def _require_host_name(basics: Any) -> None:
+    """Horovod's Gloo uses that name whatever its interface, and crashes without an address."""
+    default = "mpi" if basics.mpi_built() else "gloo"
+    if os.environ.get("HOROVOD_CONTROLLER", default).lower() != "gloo":
+        return
+    try:
+        socket.getaddrinfo(socket.gethostname(), None)
+    except socket.gaierror:
+        raise OSError(
+            f"Horovod's Gloo controller needs this host's name, {socket.gethostname()}, to resolve "
+            "to an address that the other hosts can reach; add it to /etc/hosts"
+        ) from None
+
+
+def _check(basics: Any) -> None:
+    is_open_mpi = _is_for_open_mpi(basics) and basics.mpi_enabled()
+    other_way = ", or one with Gloo and leave HOROVOD_CONTROLLER unset"
+    world.check("Horovod", basics.size(), world.remedy_for_mpi(is_open_mpi, "horovod", other_way))
+
+
+def install(module: Any) -> None:
+    original = module.HorovodBasics.init
+
+    @functools.wraps(original)
+    def init(self: Any, comm: Any = None, *arguments: object, **options: object) -> None:
+        with harmless:
+            _prepare(self, hasattr(comm, "Get_size"))
+        _require_host_name(self)
+        original(self, comm, *arguments, **options)
+        with harmless:
+            # A program that names some of the ranks wants a smaller world, but not one of its own.
+            if not comm or self.size() == 1:
+                _check(self)
+
+    module.HorovodBasics.init = init
