@@ -112,5 +112,4 @@ def _storable(path: str, tensor: torch.Tensor, details: dict[str, Any]) -> torch
         details["dtype"] = str(tensor.dtype)
     if not tensor.is_cpu:
         details["device"] = tensor.device.type
-    stored = _tensors.as_stored(tensor.detach())
-    return stored if stored.is_cuda else stored.cpu()
+    return _tensors.as_stored(tensor.detach() if tensor.is_cuda else tensor.detach().cpu())

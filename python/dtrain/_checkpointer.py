@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dtrain import _metrics, _native
+from dtrain import _metrics, _native, _xla
 from dtrain._errors import NonFiniteError
 from dtrain._ranks import Ranks
 from dtrain._saved import Saved
@@ -191,6 +191,7 @@ class Checkpointer:
 
     def _end_step(self, step: int) -> bool:
         """Returns whether the ranks are due to check in."""
+        _xla.end_step()
         self._step = self._ended_step = step
         _metrics.current.step = step + 1
         return bool(_native.library.dtrain_end_step(self._open_session.handle, step))

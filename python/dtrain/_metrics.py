@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dtrain import _native
+from dtrain import _native, _xla
 from dtrain._errors import warn
 
 _FIELDS = ("time", "split", "step", "logged_at")
@@ -20,7 +20,7 @@ Line = tuple[str, int, int, dict[str, Any]]
 
 
 class _InFlight(NamedTuple):
-    """A number on its way from a GPU."""
+    """A number on its way from a GPU, or one that XLA has yet to compute."""
 
     host: Any
     arrival: Any
@@ -36,6 +36,9 @@ def _value_of(name: str, value: Any) -> Any:
         if not all(placement.is_replicate() for placement in value.placements):
             raise TypeError(f"each rank has only a part of '{name}'; log its full_tensor()")
         value = value.to_local()
+    if getattr(value, "is_xla", False):
+        kept = value.detach().clone()
+        return _InFlight(kept, _xla.Arrival(kept))
     if not getattr(value, "is_cuda", False):
         return _value_of(name, value.item())
     cuda = sys.modules["torch"].cuda
@@ -54,7 +57,7 @@ def read(lines: list[Line]) -> list[Line]:
         for name, value in values.items():
             if isinstance(value, _InFlight):
                 value.arrival.synchronize()
-                values[name] = _value_of(name, value.host)
+                values[name] = _value_of(name, value.host.item())
     return lines
 
 

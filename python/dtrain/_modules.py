@@ -35,6 +35,8 @@ def _has_infinity(tensor: Any) -> bool:
     values = _tensors.local_part(tensor).detach()
     if values.dtype not in _tensors.ELEMENTS or values.is_meta or not values.is_floating_point():
         return False
+    if values.is_xla:
+        values = values.cpu()  # Or XLA would compile a sum for every shape.
     return not values.sum().isfinite() and bool(values.isinf().any())
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dtrain import _native, _tensors, _tree
+from dtrain import _native, _tensors, _tree, _xla
 from dtrain._capture import TREE_NAME, TREE_VERSION, prefix_of
 from dtrain._errors import CheckpointError
 
@@ -132,9 +132,13 @@ class Saved:
             self.fill(node, tensor, stored.name)
             return tensor
         if isinstance(live, torch.Tensor) and not live.is_cpu:
-            return self.whole(node).to(live.device)
+            tensor = self.whole(node).to(live.device)
+            return _xla.shard_like(tensor, live) if live.is_xla else tensor
         device = node.get("device", "cpu") if type(node) is dict else "cpu"
-        is_there = device != "cpu" and getattr(torch, device, torch.cuda).is_available()
+        if device == "xla":
+            is_there = _xla.running() is not None
+        else:
+            is_there = device != "cpu" and getattr(torch, device, torch.cuda).is_available()
         return self.whole(node).to(device) if is_there else self.whole(node)
 
     def are_equal(self, first: Any, second: Any) -> bool:

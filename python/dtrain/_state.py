@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dtrain import _loaders
+from dtrain import _loaders, _xla
 from dtrain._capture import Capture, Holders, Rules
 from dtrain._errors import CheckpointError, warn
 from dtrain._modules import ModulePart, list_some
@@ -125,6 +125,7 @@ class TrackedState:
             )
 
     def capture(self, rank: int, divides: bool) -> Capture:
+        _xla.end_step()
         self._survey()
         capture = Capture(rank, divides)
         entries = {part.name: {"kind": part.kind, **part.capture(capture)} for part in self._parts}
@@ -172,6 +173,7 @@ class TrackedState:
         for part in self._parts:
             part.begin()
         put_back()
+        _xla.end_step()
 
     def bookmark(self) -> Callable[[], object]:
         bookmarks = [part.bookmark() for part in self._parts]
