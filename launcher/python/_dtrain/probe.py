@@ -72,6 +72,8 @@ def start() -> None:
         faulthandler.register(SIGURG, stacks_file)
     with harmless:
         channel.connect()
+        if tracker := launch_variables.get("DTRAIN_TRACK", "").partition(":")[0]:
+            PARTS[tracker] = f"track_{tracker}.install"
         for module in PARTS:
             imports.after(module, _start_part)
         if notes_imports:

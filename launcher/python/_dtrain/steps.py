@@ -22,7 +22,7 @@ def _own_count(torch: Any, optimizer: Any) -> int:
 
 @functools.cache
 def _may_nest(kind: type) -> bool:
-    return sum(getattr(vars(base).get("step"), "hooked", False) for base in kind.__mro__) > 1
+    return sum(hasattr(vars(base).get("step"), "hooked") for base in kind.__mro__) > 1
 
 
 def _is_nested(optimizer: Any, caller: FrameType) -> bool:
@@ -88,7 +88,7 @@ def install(torch: Any) -> None:
         # torch.compile traces hooks, and must find nothing here that breaks its graph.
         if not is_compiling() and channel.current is not None:
             with harmless:
-                if not (_may_nest(type(optimizer)) and _is_nested(optimizer, sys._getframe(1))):
+                if not (_may_nest(optimizer.__class__) and _is_nested(optimizer, sys._getframe(1))):
                     counter.count(optimizer)
 
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)
