@@ -25,6 +25,7 @@ dtrain_library(dtrain_policy
   plan/python_source.cpp
   plan/rank_plan.cpp
   plan/scheduler.cpp
+  plan/tracking.cpp
   process/keeper_core.cpp
   supervisor/attempt.cpp
   supervisor/blame.cpp
@@ -85,6 +86,7 @@ dtrain_library(dtrain_launcher
   job/run_job.cpp
   job/run_record.cpp
   job/signal_watcher.cpp
+  job/tracker_process.cpp
   network/addresses.cpp
   network/agent_links.cpp
   network/dialer.cpp
@@ -133,13 +135,17 @@ dtrain_executable(dtrain
   cli/resume.cpp
   cli/run_commands.cpp
   cli/store_command.cpp
+  cli/track_command.cpp
   doctor/checks.cpp
   job/detach.cpp
   observe/find_runs.cpp
   observe/history.cpp
   observe/log_index.cpp
   observe/log_printer.cpp
-  observe/log_reader.cpp)
+  observe/log_reader.cpp
+  track/run_description.cpp
+  track/sender.cpp
+  track/weights.cpp)
 target_link_libraries(dtrain PRIVATE dtrain_launcher CLI11::CLI11)
 target_compile_definitions(dtrain PRIVATE DTRAIN_VERSION="${PROJECT_VERSION}")
 # Loading shared libraries would be most of the launcher's start-up time and memory.

@@ -64,6 +64,7 @@ class RunDirectory {
   fs::path logs() const { return root_ / "logs"; }
   fs::path checkpoints() const { return root_ / "checkpoints"; }
   fs::path copies() const { return root_ / "copies"; }
+  fs::path tracking() const { return root_ / "tracking"; }
   fs::path tensorboard() const { return root_ / "tensorboard"; }
 
   /// Folds count from 1. Each has its own metrics, weights and checkpoints.

@@ -28,4 +28,13 @@ std::vector<std::string> PythonSupport::template_command(const Job& job) const {
   return command;
 }
 
+// The archive takes the place of the working directory, where a folder may have an SDK's name.
+std::vector<std::string> PythonSupport::command_for(const std::string& python,
+                                                    const std::string& module) const {
+  return {python, "-c",
+          strf("import sys; sys.path[:] = ['{0}', *filter(None, sys.path)]; from _dtrain import "
+               "{1}; {1}.main()",
+               archive_.path(), module)};
+}
+
 }  // namespace dtrain::launch

@@ -20,6 +20,9 @@ class PythonSupport {
   /// The command of a template for the job's script or module.
   std::vector<std::string> template_command(const Job& job) const;
 
+  /// The command with which `python` runs `main` of one of those modules, without the probe.
+  std::vector<std::string> command_for(const std::string& python, const std::string& module) const;
+
  private:
   MemoryFile archive_;
 };

@@ -28,6 +28,7 @@ Subcommand stacks_command();
 Subcommand profile_command();
 Subcommand stop_command();
 Subcommand report_command();
+Subcommand track_command();
 Subcommand list_command();
 Subcommand logs_command();
 Subcommand doctor_command();
@@ -44,6 +45,9 @@ int start_job(JobRequest request);
 
 /// What `dtrain launch` starts on each host.
 int run_agent(const std::vector<std::string>& arguments);
+
+/// What `dtrain launch --track` starts beside the job.
+int run_tracker(const std::vector<std::string>& arguments);
 
 /// Prints the completion script for `shell`. Throws InputError.
 int print_completion(const std::string& shell);

@@ -111,7 +111,7 @@ JobRequest request_from_config(const std::vector<std::string>& target,
   return {.options = config.launch,
           .target = config.launch.command,
           .name = config.name,
-          .config_yaml = to_yaml(config),
+          .config_yaml = to_recorded_yaml(config),
           .shared_settings = config.launch.command.empty() ? to_yaml(shared) : "",
           .saves_checkpoints = config.checkpoint.enabled,
           .data_path = config.data.format == DataFormat::kGenerated ? "" : config.data.path};

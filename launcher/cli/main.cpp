@@ -58,6 +58,7 @@ int dispatch(const std::vector<std::string>& arguments) {
   if (name == "--help" || name == "-h" || name == "help") return print(overview());
   if (name == "--version") return print("dtrain " DTRAIN_VERSION "\n");
   if (name == "agent") return run_agent(rest);
+  if (name == "tracker") return run_tracker(rest);
   std::vector<std::string> names;
   for (const Subcommand& command : subcommands()) {
     if (command.name == name) return command.run(rest);
@@ -72,10 +73,10 @@ int dispatch(const std::vector<std::string>& arguments) {
 }  // namespace
 
 std::vector<Subcommand> subcommands() {
-  return {launch_command(), evaluate_command(),  predict_command(), list_command(),
-          status_command(), logs_command(),      stacks_command(),  profile_command(),
-          stop_command(),   report_command(),    doctor_command(),  store_command(),
-          schema_command(), completion_command()};
+  return {launch_command(), evaluate_command(), predict_command(),   list_command(),
+          status_command(), logs_command(),     stacks_command(),    profile_command(),
+          stop_command(),   report_command(),   track_command(),     doctor_command(),
+          store_command(),  schema_command(),   completion_command()};
 }
 
 int print(std::string_view text) {

@@ -8,6 +8,8 @@
 #include "dtrain/error.h"
 #include "dtrain/run_directory.h"
 #include "dtrain/text.h"
+#include "launcher/observe/secrets.h"
+#include "launcher/plan/tracking.h"
 
 namespace dtrain::launch {
 namespace {
@@ -44,11 +46,19 @@ std::string to_command_yaml(const std::vector<std::string>& target, const Launch
   config.launch.command = target;
   std::error_code ignored;
   config.launch.working_dir = fs::current_path(ignored);
-  std::string yaml = to_yaml(config);
+  std::string yaml = to_recorded_yaml(config);
   return command_in(yaml) == target ? yaml : "";
 }
 
 }  // namespace
+
+std::string to_recorded_yaml(Config config) {
+  std::erase_if(config.launch.env, [&](const auto& variable) {
+    return is_trackers_variable(config.launch, variable.first) &&
+           holds_a_secret(variable.first, variable.second);
+  });
+  return to_yaml(std::move(config));
+}
 
 ResumeArguments expand_resume(const std::vector<std::string>& typed,
                               const std::vector<Flag>& flags) {

@@ -11,6 +11,9 @@
 // What `--resume` takes from a run directory, and what a script's run leaves there for it.
 namespace dtrain::launch {
 
+/// The config as a run records it, which is without the credentials of its tracker.
+std::string to_recorded_yaml(Config config);
+
 struct ResumeArguments {
   std::vector<std::string> arguments;
   /// With `--resume DIR PROGRAM`, the config that holds the run's launch options.

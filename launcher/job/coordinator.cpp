@@ -173,6 +173,11 @@ void Coordinator::start_hosts() {
                                             }});
 }
 
+void Coordinator::start_tracker() {
+  if (!tracker_ && !job_.options().track.empty())
+    tracker_.emplace(node_.frontend.io(), job_, node_.speaker());
+}
+
 void Coordinator::on_hello(NodeId id, const protocol::Hello& hello) {
   if (!orphaned_run_) return consider(id, hello);
   if (hello.handover && hello.handover->run.id == orphaned_run_ && !check_handover(hello)) {
@@ -262,7 +267,10 @@ void Coordinator::on_report(NodeId node, NodeReport report) {
   }
   if (const auto* const prompt = std::get_if<NodePrompting>(&report); prompt != nullptr && hosts_)
     hosts_->on_prompting(node, prompt->is_prompting);
-  if (!verdict_ && admission_.on_report(report)) record().accept();
+  if (!verdict_ && admission_.on_report(report)) {
+    record().accept();
+    start_tracker();
+  }
   supervisor().on_report(node, report, Clock::now());
   act();
   if (std::holds_alternative<RankStarted>(report)) job_.on_under_way();
@@ -278,6 +286,7 @@ void Coordinator::on_lost(NodeId node, const std::string& reason) {
 }
 
 void Coordinator::on_interrupt(int signal) {
+  if (has_ended_ && tracker_) return tracker_->give_up();
   if (verdict_) return end();
   if (!supervisor_)
     return node_.frontend.end({.status = Verdict::Status::kStopped, .exit_code = 128 + signal},
@@ -370,6 +379,7 @@ void Coordinator::perform(const Finish& finish) {
   if (node_.agent) node_.agent->release_output();
   if (verdict.is_refused) record().withdraw();
   record().write_summary(verdict);
+  if (!verdict.is_refused) start_tracker();
   nodes_.send_to_all(protocol::Farewell{verdict});
   callbacks_.on_verdict(verdict);
   if (hosts_) hosts_->stop_starting();
@@ -401,7 +411,8 @@ void Coordinator::end() {
   if (const std::string hint = record().how_to_resume();
       !hint.empty() && verdict.status == Verdict::Status::kStopped)
     console.say(hint);
-  node_.frontend.end(verdict, &record());
+  const auto leave = [this, &verdict] { node_.frontend.end(verdict, &record()); };
+  tracker_ ? tracker_->finish(verdict.status == Verdict::Status::kStopped, leave) : leave();
 }
 
 }  // namespace dtrain::launch

@@ -3,6 +3,7 @@
 #include "launcher/job/control_server.h"
 #include "launcher/job/heirs.h"
 #include "launcher/job/local_node.h"
+#include "launcher/job/tracker_process.h"
 #include "launcher/remote/host_starter.h"
 #include "launcher/supervisor/admission.h"
 #include "launcher/supervisor/supervisor.h"
@@ -54,6 +55,7 @@ class Coordinator {
   void open(const protocol::Handover* handover);
   void start_own_agent(const protocol::Handover* handover);
   void start_hosts();
+  void start_tracker();
 
   void on_hello(NodeId id, const protocol::Hello& hello);
   void consider(NodeId id, const protocol::Hello& hello);
@@ -102,6 +104,7 @@ class Coordinator {
   ThroughputMeter throughput_;
   RankZero rank_zero_;
   std::optional<HostStarter> hosts_;
+  std::optional<TrackerProcess> tracker_;
   Alarm alarm_;
   std::optional<Verdict> verdict_;
   bool has_adopted_ = false;

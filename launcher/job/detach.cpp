@@ -20,10 +20,7 @@ namespace {
 RunDirectory settle_directory(Job& job) {
   LaunchOptions& options = job.request.options;
   if (options.run_dir.empty()) {
-    const std::string& name = job.request.name;
-    options.run_dir = RunDirectory::claim_default(
-                          name.empty() ? fs::path(job.request.target.at(0)).stem().native() : name)
-                          .root();
+    options.run_dir = RunDirectory::claim_default(job.request.run_name()).root();
   } else if (job.rendezvous().nodes.max > 1 && !options.has_hosts()) {
     fs::create_directories(options.run_dir);  // it may be the coordinator's
     return RunDirectory(options.run_dir);

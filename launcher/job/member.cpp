@@ -129,6 +129,7 @@ void Member::perform(const member::Action& action, const SocketEnds& ends) {
 
 void Member::join(const protocol::Welcome& welcome, const SocketEnds& ends) {
   node_.job.run_id = welcome.job.run_id;
+  node_.job.run = welcome.job.run;
   node_.job.request.options.max_restarts = welcome.max_restarts;
   const bool is_new = !node_.agent;
   try {

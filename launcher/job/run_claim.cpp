@@ -63,7 +63,8 @@ std::string id_in(const RunDirectory& run) {
 }  // namespace
 
 bool needs_temporary_folder(const Job& job) {
-  return job.options().run_dir.empty() && job.request.config_yaml.empty();
+  return job.options().run_dir.empty() && job.request.config_yaml.empty() &&
+         job.options().track.empty();
 }
 
 fs::path temporary_pattern(const Job& job) {
@@ -81,7 +82,7 @@ RunClaim claim_run(const Job& job) {
   }
   if (!asked.empty())
     return {job.has_claimed_directory ? RunDirectory::reclaim(asked) : RunDirectory::claim(asked)};
-  if (!needs_temporary_folder(job)) return {RunDirectory::claim_default(job.request.name)};
+  if (!needs_temporary_folder(job)) return {RunDirectory::claim_default(job.request.run_name())};
   std::string root = temporary_pattern(job);
   if (::mkdtemp(root.data()) == nullptr) {
     throw InputError(strf("cannot create {}: {}; set TMPDIR or give --run-dir", in_quotes(root),

@@ -91,7 +91,7 @@ JobPaths preview_paths(const Job& job) {
   fs::path root = job.options().run_dir;
   if (root.empty())
     root = needs_temporary_folder(job) ? temporary_pattern(job)
-                                       : RunDirectory::default_path(job.request.name);
+                                       : RunDirectory::default_path(job.request.run_name());
   return paths_in(RunDirectory(root), job);
 }
 
@@ -150,8 +150,12 @@ void RunRecord::begin(const Job& job) {
   if (is_accepted_) write_target();
 
   const bool has_other_nodes = job.rendezvous().nodes.max > 1 || !job.rendezvous().hosts.empty();
-  if (needs_temporary_folder(job) || !has_other_nodes) return;
-  if (!earlier().exist) replace_file(run.id(), random_id() + '\n', Durability::kPowerLoss);
+  const bool is_tracked = !job.options().track.empty();
+  if (needs_temporary_folder(job) || (!has_other_nodes && !is_tracked)) return;
+  if (!earlier().exist || (is_tracked && !is_present(run.id()))) {
+    replace_file(run.id(), random_id() + '\n', Durability::kPowerLoss);
+    has_made_id_ = true;
+  }
   reference_ = {.directory = run.root(),
                 .id = std::string(trim(read_if_present(run.id()).value_or(""))),
                 .is_resumed = earlier().exist,
@@ -190,7 +194,7 @@ void RunRecord::withdraw() {
   } else {
     fs::remove(run.events(), ignored);
   }
-  if (!earlier().exist) fs::remove(run.id(), ignored);
+  if (has_made_id_) fs::remove(run.id(), ignored);
   remove_logs(paths_, earlier().next_attempt);
   if (!is_accepted_) return;
   for (const fs::path& file : {run.config(), run.command(), run.summary()}) {

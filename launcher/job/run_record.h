@@ -80,6 +80,7 @@ class RunRecord {
   std::map<fs::path, std::size_t> inherited_bytes_;
   fs::path own_error_file_;
   bool is_accepted_ = false;
+  bool has_made_id_ = false;
   bool events_have_failed_ = false;
   bool throughput_has_failed_ = false;
 };

@@ -97,6 +97,7 @@ void read_summary(const RunDirectory& run, bool has_open_job, RunHistory& histor
     return;
   }
   history.restarts = integer_in(summary, "restarts");
+  history.warning = text_in(summary, "warning");
   history.goodput = number_in(summary, "goodput");
   for (const Json& failure : summary.value("failures", Json::array())) {
     const auto attempt = std::ranges::find(history.attempts, integer_in(failure, "attempt"),

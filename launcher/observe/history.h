@@ -53,6 +53,7 @@ struct RunHistory {
   std::map<std::int64_t, Rank> ranks;  ///< Of the last attempt.
   std::int64_t restarts = 0;
   std::optional<double> goodput;
+  std::string warning;
   std::string root_cause;
   std::vector<std::string> root_cause_quote;
 

@@ -108,6 +108,12 @@ std::vector<std::string> mask_secrets(std::vector<std::string> words,
   return words;
 }
 
+bool holds_a_secret(const std::string& name, const std::string& value) {
+  std::vector<std::string> secrets;
+  mask_secrets({name + "=" + value}, secrets);
+  return !secrets.empty();
+}
+
 std::string without_secrets(std::string text, std::vector<std::string> secrets) {
   constexpr std::size_t kShortest = 4;
   // A secret may hold a shorter one.

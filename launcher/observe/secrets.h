@@ -19,6 +19,9 @@ bool names_a_secret(std::string_view name);
 std::vector<std::string> mask_secrets(std::vector<std::string> words,
                                       std::vector<std::string>& secrets);
 
+/// Whether `mask_secrets` would hide any of that variable.
+bool holds_a_secret(const std::string& name, const std::string& value);
+
 /// `text` with kMask for each of `secrets` that is too long to be there by chance.
 std::string without_secrets(std::string text, std::vector<std::string> secrets);
 

@@ -30,6 +30,9 @@ struct JobRequest {
   /// For the built-in worker to evaluate or predict. They take the place of a config.
   std::vector<std::string> worker_arguments;
 
+  std::string run_name() const {
+    return name.empty() ? fs::path(target.at(0)).stem().native() : name;
+  }
   bool trains_from_config() const { return target.empty() && worker_arguments.empty(); }
 };
 
@@ -59,7 +62,7 @@ struct Job {
   JobRequest request;
   Machine machine;
   JobPaths paths;
-  RunReference run;  ///< Set on the coordinator, once it has the directory.
+  RunReference run;  ///< Set once the coordinator has the directory.
   std::string run_id;
   int ranks = 1;
   Kind kind = Kind::kProgram;

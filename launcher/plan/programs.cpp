@@ -50,6 +50,15 @@ bool is_clearly_a_program(const std::string& target, const Machine& machine) {
 
 }  // namespace
 
+// A program that uses our library may be its own launcher.
+fs::path find_dtrain(const Job& job) {
+  const std::vector<std::string>& target = job.request.target;
+  if (target.empty() || target[0] != job.machine.launcher) return job.machine.launcher;
+  fs::path dtrain = find_beside_launcher_or_on_path({"dtrain"}, job.machine);
+  if (dtrain.empty()) throw NotFoundError("found no dtrain on PATH");
+  return dtrain;
+}
+
 fs::path find_worker(const Machine& machine) {
   fs::path worker = find_beside_launcher_or_on_path({"dtrain-worker"}, machine);
   if (worker.empty()) {

@@ -16,7 +16,8 @@ class NotFoundError : public std::runtime_error {
 /// Throws InputError.
 Job::Kind classify(const JobRequest& request, const Machine& machine);
 
-/// These two throw NotFoundError.
+/// These three throw NotFoundError.
+fs::path find_dtrain(const Job& job);
 fs::path find_worker(const Machine& machine);
 fs::path find_python(const Machine& machine);
 

@@ -6,6 +6,7 @@
 #include "dtrain/config/launch_syntax.h"
 #include "dtrain/text.h"
 #include "launcher/plan/frameworks.h"
+#include "launcher/plan/tracking.h"
 #include "runtime/error_file.h"
 #include "runtime/progress.h"
 
@@ -56,6 +57,7 @@ Environment plan_defaults(const Job& job, const StoreRoute& store) {
   // Left alone, NCCL reads nccl.conf and prefers InfiniBand. Without the "=" a name is a prefix.
   if (!store.interface.empty() && !job.options().local_addr.empty())
     defaults["NCCL_SOCKET_IFNAME"] = "=" + store.interface;
+  defaults.merge(tracking_defaults(job));
   std::erase_if(defaults,
                 [&](const auto& entry) { return job.machine.environment.contains(entry.first); });
   return defaults;

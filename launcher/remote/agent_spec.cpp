@@ -7,6 +7,8 @@
 #include "dtrain/error.h"
 #include "dtrain/text.h"
 #include "launcher/network/protocol.h"
+#include "launcher/observe/secrets.h"
+#include "launcher/plan/tracking.h"
 #include "runtime/wire.h"
 
 namespace dtrain::launch {
@@ -50,10 +52,11 @@ AgentSpec read_agent_spec(int fd) {
   }
 }
 
-Environment variables_to_pass_on(const Environment& environment) {
-  Environment passed = environment;
-  std::erase_if(passed, [](const auto& variable) {
+Environment variables_to_pass_on(const Job& job) {
+  Environment passed = job.machine.environment;
+  std::erase_if(passed, [&](const auto& variable) {
     const std::string& name = variable.first;
+    if (is_trackers_variable(job.options(), name)) return holds_a_secret(name, variable.second);
     return !name.starts_with("NCCL_") && !name.starts_with("GLOO_") &&
            !name.starts_with("TORCH_") && name != "PYTHONPATH" && name != "PYTHON_EXEC";
   });

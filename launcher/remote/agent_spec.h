@@ -28,6 +28,6 @@ std::string encode_agent_spec(const AgentSpec& spec);
 AgentSpec read_agent_spec(int fd);
 
 /// The launcher's variables that hosts get too.
-Environment variables_to_pass_on(const Environment& environment);
+Environment variables_to_pass_on(const Job& job);
 
 }  // namespace dtrain::launch

@@ -158,7 +158,7 @@ void HostStarter::start(Session& session) {
                  job_.run,
                  addresses_,
                  fs::current_path(),
-                 variables_to_pass_on(job_.machine.environment),
+                 variables_to_pass_on(job_),
                  {console_.terminal(Stream::kOut), console_.terminal(Stream::kErr)}};
   spec.request.rendezvous.port = port_;
   // Only the first host of the first attempt must have what a resumed run goes on from.

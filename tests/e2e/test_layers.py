@@ -6,7 +6,9 @@ import pytest
 from harness import ROOT
 
 PARTS = ["common", "runtime", "rendezvous", "python", "launcher", "worker"]
-LAUNCHER = "plan supervisor process output http etcd network observe doctor remote agent job cli"
+LAUNCHER = (
+    "plan supervisor process output http etcd network observe doctor remote agent track job cli"
+)
 WORKER = (
     "formats runtime shared_memory distributed optim checkpoint nn data metrics models tasks train"
 )

@@ -50,6 +50,20 @@ Binding rank_or_none(std::optional<std::int64_t>& target) {
   return binding;
 }
 
+Binding tracker(std::string& target) {
+  std::vector<std::string> names{kTrackerNames.begin(), kTrackerNames.end()};
+  names.emplace_back("none");
+  return choice(
+      names,
+      [&target](std::size_t index) {
+        target = index < kTrackerNames.size() ? kTrackerNames[index] : "";
+      },
+      [&target] {
+        return static_cast<std::size_t>(std::ranges::find(kTrackerNames, target) -
+                                        kTrackerNames.begin());
+      });
+}
+
 /// A number, `auto`, or `auto:` and a number.
 Binding hang_timeout(LaunchOptions& options) {
   const Binding seconds = number(options.hang_timeout, kPositiveSeconds);
@@ -121,6 +135,8 @@ void add_job_options(Table& table, LaunchOptions& o) {
             "without a config.");
   table.add("resume", "", boolean(o.resume),
             "Continue the run in --run-dir, or in the directory that follows this flag.");
+  table.add("track", "mlflow|clearml|wandb", tracker(o.track),
+            "Send the config, metrics, restarts, verdict and final weights to this tracker.");
   table.add("detach", "", boolean(o.detach),
             "Go on in the background once the ranks have started, and print the run directory.");
   table.add("dry_run", "", boolean(o.dry_run),

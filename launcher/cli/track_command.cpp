@@ -1,0 +1,53 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "dtrain/error.h"
+#include "dtrain/text.h"
+#include "launcher/cli/commands.h"
+#include "launcher/observe/history.h"
+#include "launcher/track/sender.h"
+
+namespace dtrain::launch {
+namespace {
+
+int run_track(const std::vector<std::string>& arguments) {
+  const Usage usage{
+      .description =
+          "Send a run's config, metrics, restarts, verdict and final weights to a tracker.",
+      .synopsis = "Usage: dtrain track RUN mlflow|clearml|wandb",
+      .examples = R"(
+The tracker's own variables and files say where it is and who you are. What has been sent is not sent
+again, and a job that is running is followed to its end.
+
+Example:
+  MLFLOW_TRACKING_URI=http://localhost:5000 dtrain track runs/fashion-20260101-120000 mlflow
+)",
+      .operands = {2, 2}};
+  const auto given = parse_options("track", usage, arguments, {});
+  if (!given) return EXIT_SUCCESS;
+  const std::string tracker = to_lower(given->operands[1]);
+  if (std::ranges::count(kTrackerNames, tracker) == 0) {
+    throw InputError(
+        strf("there is no tracker {}\n{}", in_quotes(given->operands[1]), usage.synopsis));
+  }
+  const RunDirectory run = open_run(given->operands[0]);
+  if (run.is_in_use()) warn("the job is running, and is followed to its end");
+  return send_run(run, {.tracker = tracker, .say = warn}) ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+}  // namespace
+
+Subcommand track_command() {
+  return {"track", "Send a run to MLflow, ClearML or W&B", {}, run_track};
+}
+
+int run_tracker(const std::vector<std::string>& arguments) {
+  if (arguments.size() != 2)
+    throw InputError("`dtrain tracker` is for dtrain launch to start; use `dtrain track`");
+  return send_run(RunDirectory(arguments[0]), {arguments[1], STDIN_FILENO, warn}) ? EXIT_SUCCESS
+                                                                                  : EXIT_FAILURE;
+}
+
+}  // namespace dtrain::launch
