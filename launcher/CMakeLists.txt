@@ -151,7 +151,7 @@ target_compile_definitions(dtrain PRIVATE DTRAIN_VERSION="${PROJECT_VERSION}")
 # Loading shared libraries would be most of the launcher's start-up time and memory.
 target_link_options(dtrain PRIVATE -static-libstdc++ -static-libgcc LINKER:--gc-sections,--strip-debug,--as-needed)
 
-dtrain_optimise_for_size(dtrain_policy output/canvas.cpp output/line_merger.cpp)
+dtrain_optimise_for_size(dtrain_policy output/canvas.cpp output/line_merger.cpp plan/python_source.cpp)
 dtrain_optimise_for_size(dtrain_launcher output/console.cpp output/rank_output.cpp output/rank_stream.cpp output/sink.cpp)
 dtrain_optimise_for_size(dtrain)
 

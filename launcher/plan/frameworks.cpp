@@ -8,17 +8,8 @@
 namespace dtrain::launch {
 namespace {
 
-bool may_use_torch_distributed(const PythonSource& code) {
-  constexpr std::array kModules{"torch.distributed", "accelerate",   "deepspeed",        "ignite",
-                                "lightning",         "transformers", "pytorch_lightning"};
-  constexpr std::array kWords{"init_process_group", "init_device_mesh", "DistributedDataParallel"};
-  return std::ranges::any_of(kModules, [&](const char* name) { return code.has_import(name); }) ||
-         std::ranges::any_of(kWords, [&](const char* word) { return code.words.contains(word); });
-}
-
 bool drives_xla(const PythonSource& code) {
-  return code.has_import("torch_xla.distributed") || code.words.contains("use_spmd") ||
-         (code.has_import("torch_xla") && code.words.contains("launch"));
+  return code.has_import("torch_xla.distributed") || code.uses_spmd || code.names_launch;
 }
 
 /// Those that MPICH's own launcher sets.
@@ -87,6 +78,13 @@ Environment defaults_of(Framework framework, const Job& job, const StoreRoute& s
 }
 
 }  // namespace
+
+bool may_use_torch_distributed(const PythonSource& code) {
+  constexpr std::array kModules{"torch.distributed", "accelerate",   "deepspeed",        "ignite",
+                                "lightning",         "transformers", "pytorch_lightning"};
+  return code.makes_torch_group ||
+         std::ranges::any_of(kModules, [&](const char* name) { return code.has_import(name); });
+}
 
 Framework imported_framework(const PythonSource& code) {
   if (code.has_import("horovod")) return Framework::kHorovod;

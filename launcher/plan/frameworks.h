@@ -10,6 +10,9 @@ namespace dtrain::launch {
 /// Tells the probe the job's framework, unless that is still open.
 inline constexpr const char* kFrameworkVariable = "DTRAIN_FRAMEWORK";
 
+/// By itself, or through a library that makes the process group for it.
+bool may_use_torch_distributed(const PythonSource& code);
+
 /// The first of those that the code imports, or kAuto.
 Framework imported_framework(const PythonSource& code);
 

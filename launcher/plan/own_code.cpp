@@ -1,6 +1,7 @@
 #include "launcher/plan/own_code.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "dtrain/text.h"
 
@@ -56,16 +57,17 @@ class Reader {
   void add_code(std::string_view code, const fs::path& folder) {
     PythonSource one = scan_python(code);
     for (const std::string& name : one.imports) {
-      if (!all_.imports.contains(name) || name.starts_with('.')) add_module(name, folder);
+      if (!all_.imports.contains(name) || name.starts_with('.')) unsought_.emplace_back(name, folder);
     }
-    all_.imports.merge(one.imports);
-    all_.words.merge(one.words);
+    all_.merge(std::move(one));
   }
 
   /// Reading a file can add more, so the script's own imports are read before theirs.
-  PythonSource read_files() {
-    for (std::size_t next = 0; next < files_.size();) {
-      const fs::path file = files_[next++];
+  PythonSource read_files(const IsEnough& is_enough) {
+    for (std::size_t next = 0; !is_enough(all_); ++next) {
+      for (const auto& [name, folder] : std::exchange(unsought_, {})) add_module(name, folder);
+      if (next == files_.size()) break;
+      const fs::path file = files_[next];
       add_code(try_read_file(file, kMostBytesOfFile).value_or(""), file.parent_path());
     }
     return std::move(all_);
@@ -74,12 +76,14 @@ class Reader {
  private:
   std::vector<fs::path> search_path_;
   std::vector<fs::path> files_;
+  std::vector<std::pair<std::string, fs::path>> unsought_;  ///< Arguments for add_module.
   PythonSource all_;
 };
 
 }  // namespace
 
-PythonSource read_own_code(const Job& job, const Environment& environment) {
+PythonSource read_own_code(const Job& job, const Environment& environment,
+                           const IsEnough& is_enough) {
   const std::vector<std::string> words = python_arguments(job);
   const bool is_file = !words.empty() && !words[0].starts_with('-');
   if (!is_file && words.size() < 2) return {};
@@ -94,7 +98,7 @@ PythonSource read_own_code(const Job& job, const Environment& environment) {
   if (is_file) reader.add_file(script);
   if (!is_file)
     reader.add_code(words[0] == "-m" ? strf("import {}.__main__", words[1]) : words[1], ".");
-  return reader.read_files();
+  return reader.read_files(is_enough);
 }
 
 }  // namespace dtrain::launch

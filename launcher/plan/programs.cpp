@@ -116,9 +116,13 @@ bool is_linked_with_our_library(const fs::path& program) {
 }
 
 // The names that a program takes from shared libraries stand near its start.
-bool calls_mpi(const fs::path& program) {
-  return first_line_of(program).starts_with("\177ELF") &&
-         contains(to_lower(try_read_file(program, 32 << 10).value_or("")), "mpi_init");
+bool calls_mpi(const fs::path& program) try {
+  if (!first_line_of(program).starts_with("\177ELF")) return false;
+  const MappedFile file(program);
+  const std::string_view start = file.bytes().substr(0, 32 << 10);
+  return contains(start, "MPI_Init") || contains(start, "mpi_init_");
+} catch (const std::system_error&) {
+  return false;
 }
 
 }  // namespace dtrain::launch

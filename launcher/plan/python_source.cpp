@@ -18,15 +18,16 @@ bool is_word_letter(char letter) {
 std::size_t length_of_string(std::string_view code) {
   const std::string_view quote = code.substr(0, code.starts_with(std::string(3, code[0])) ? 3 : 1);
   std::size_t at = quote.size();
-  while (at < code.size() && !code.substr(at).starts_with(quote)) {
+  while (at < code.size() && (code[at] != quote[0] || !code.substr(at).starts_with(quote))) {
     if (code[at] == '\n' && quote.size() == 1) return at;
-    at += code.substr(at).starts_with("\\\r\n") ? 3 : code[at] == '\\' ? 2 : 1;
+    at += code[at] != '\\' ? 1 : code.substr(at + 1).starts_with("\r\n") ? 3 : 2;
   }
   return std::min(at + quote.size(), code.size());
 }
 
 std::size_t length_of_token(std::string_view code) {
   if (code[0] == '"' || code[0] == '\'') return length_of_string(code);
+  if (code[0] == ' ') return std::min(code.find_first_not_of(' '), code.size());
   if (code[0] == '#') return std::min(code.find_first_of("\r\n"), code.size());
   if (code[0] == '\\')
     return std::min<std::size_t>(code.starts_with("\\\r\n") ? 3 : 2, code.size());
@@ -61,7 +62,21 @@ void note_statement(Tokens tokens, std::set<std::string>& imports) {
     imports.insert(package + name);
 }
 
+void note_word(std::string_view word, PythonSource& source) {
+  source.makes_torch_group |= word == "init_process_group" || word == "init_device_mesh" ||
+                              word == "DistributedDataParallel";
+  source.names_launch |= word == "launch";
+  source.uses_spmd |= word == "use_spmd";
+}
+
 }  // namespace
+
+void PythonSource::merge(PythonSource other) {
+  imports.merge(other.imports);
+  makes_torch_group |= other.makes_torch_group;
+  names_launch |= other.names_launch;
+  uses_spmd |= other.uses_spmd;
+}
 
 bool PythonSource::has_import(const std::string& module) const {
   const auto part = imports.lower_bound(module + '.');
@@ -85,7 +100,7 @@ PythonSource scan_python(std::string_view code) {
       statement.clear();
     } else if (is_word_letter(token[0]) || token == "." || token == ",") {
       statement.push_back(token);
-      if (!source.words.contains(token)) source.words.emplace(token);
+      note_word(token, source);
     }
   }
   note_statement(statement, source.imports);

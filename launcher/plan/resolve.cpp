@@ -81,8 +81,7 @@ std::optional<int> count_ranks_for_xla(const Job& job, const std::string& word,
         strf("--nproc-per-node tpu: {} has no TPU; give a number or auto", job.machine.host));
   }
   // Under JAX and SPMD one process drives all chips. torch_xla has no other way on the CPU.
-  const bool is_spmd =
-      code.words.contains("use_spmd") || value_of(environment, "XLA_USE_SPMD") == "1";
+  const bool is_spmd = code.uses_spmd || value_of(environment, "XLA_USE_SPMD") == "1";
   if (chips > 0) return is_jax || is_spmd ? 1 : chips;
   return job.framework == Framework::kXla && device != "CUDA" ? std::optional(1) : std::nullopt;
 }
@@ -99,6 +98,16 @@ void count_ranks(Job& job, const PythonSource& code) {
   if (number) job.ranks = static_cast<int>(*number);
   if (!number) count_ranks_by_device(job, to_lower(asked));
   if (!job.request.slots.empty()) job.ranks = static_cast<int>(job.request.slots.size());
+}
+
+// Most jobs show in their first file that they use torch.distributed, and need no more read.
+PythonSource read_telling_code(const Job& job) {
+  const Environment environment = users_environment(job);
+  const std::string word = to_lower(job.options().nproc_per_node);
+  const bool counts_chips = (word == "auto" || word == "tpu") && count_tpu_processes({}) > 0;
+  return read_own_code(job, environment, [&](const PythonSource& code) {
+    return !counts_chips && may_use_torch_distributed(code);
+  });
 }
 
 void choose_framework(Job& job, const PythonSource& code) {
@@ -291,7 +300,7 @@ Job resolve(JobRequest request, Machine machine) {
                         ? is_python_or_a_script_for_it(
                               find_program(job.request.target[0], job.machine.environment))
                         : job.kind == Job::Kind::kPython;
-  const PythonSource code = read_own_code(job, users_environment(job));
+  const PythonSource code = read_telling_code(job);
   choose_framework(job, code);
   count_ranks(job, code);
   if (rendezvous.nodes.max == 1 && options.stdin_rank >= job.ranks) {

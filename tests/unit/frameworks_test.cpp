@@ -18,7 +18,7 @@ TEST(PythonSource, FindsImportsHoweverTheyAreWritten) {
                                                    "..l", ".m", "n", "last"));
   EXPECT_TRUE(source.has_import("a"));
   EXPECT_FALSE(source.has_import("las"));
-  EXPECT_FALSE(source.words.contains("docs"));
+  EXPECT_FALSE(scan_python("# use_spmd()\n'use_spmd'").uses_spmd);
 }
 
 TEST(PythonSource, NoLineOfNoiseHidesTheNextImport) {
