@@ -65,6 +65,9 @@ bool read_events(const RunDirectory& run, RunHistory& history) {
         history.attempts.back().outcome = "died";
       history.ranks.clear();
       history.restarts = 0;
+      history.warning.clear();
+    } else if (kind == "world_mismatch") {
+      history.warning = text_in(event, "detail");
     } else if (kind == "attempt_started") {
       if (!history.attempts.empty() && history.attempts.back().outcome.empty())
         history.attempts.back().outcome = "regrouped";

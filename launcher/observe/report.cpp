@@ -166,6 +166,7 @@ std::string story(const RunHistory& run) {
     html += strf(R"(<p><b class="failed">Root cause:</b> {}</p>)", escape_html(run.root_cause));
   if (!run.root_cause_quote.empty())
     html += strf("<pre>{}</pre>\n", escape_html(join(run.root_cause_quote, "\n")));
+  if (!run.warning.empty()) html += strf(R"(<p class="failed">{}</p>)", escape_html(run.warning));
   html += timeline(run.attempts);
   if (run.attempts.size() > 1) {
     html +=

@@ -149,6 +149,7 @@ RunStatus assess(const RunHistory& history, const Survey& before,
                    .attempt = history.attempts.empty() ? 0 : history.attempts.back().number,
                    .restarts = history.restarts,
                    .root_cause = history.root_cause,
+                   .warning = history.warning,
                    .metrics = history.latest};
   const Movements movements =
       now && now->attempt == status.attempt ? compare(before, *now) : Movements{};
@@ -180,6 +181,7 @@ std::string to_table(const RunStatus& status, bool in_colour) {
                           painted(status.state, colour_of(status.state), in_colour), status.attempt,
                           count_of(status.restarts, "restart"));
   if (!status.root_cause.empty()) text += strf("root cause: {}\n", printable(status.root_cause));
+  if (!status.warning.empty()) text += printable(status.warning) + '\n';
   if (!status.stall.empty()) text += strf("stalled: {}\n", printable(status.stall));
   if (status.copy) {
     text += strf("copy on other nodes: step {}, {:.1f} s old\n", status.copy->step,
@@ -251,6 +253,7 @@ std::string to_json_line(const RunStatus& status) {
                   {"attempt", status.attempt},
                   {"restarts", status.restarts},
                   {"root_cause", status.root_cause.empty() ? Json() : Json(status.root_cause)},
+                  {"warning", status.warning.empty() ? Json() : Json(status.warning)},
                   {"stall", status.stall.empty() ? Json() : Json(status.stall)},
                   {"copy", status.copy ? Json{{"step", status.copy->step},
                                               {"age_seconds", status.copy->age_seconds}}

@@ -31,6 +31,7 @@ struct RunStatus {
   std::int64_t attempt = 0;
   std::int64_t restarts = 0;
   std::string root_cause;
+  std::string warning;
   std::vector<RankStatus> ranks;
   std::string stall;
   std::optional<CopyStatus> copy;

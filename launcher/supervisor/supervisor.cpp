@@ -161,7 +161,8 @@ void Supervisor::warn_of(const WorldMismatch& mismatch) {
   record("world_mismatch", {{"rank", mismatch.rank},
                             {"runtime", mismatch.runtime},
                             {"size", mismatch.size},
-                            {"world_size", world_size_}});
+                            {"world_size", world_size_},
+                            {"detail", warning_}});
   actions_.emplace_back(Say{warning_, /*to_all_nodes=*/true});
 }
 

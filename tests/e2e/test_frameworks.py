@@ -139,7 +139,7 @@ def test_ranks_that_never_ask_for_their_peers_are_pointed_out(shell):
 
 
 @pytest.mark.any_pytorch
-def test_a_group_of_one_is_pointed_out_and_a_wrapped_optimizer_steps_once(python):
+def test_a_group_of_one_is_pointed_out_and_a_wrapped_optimizer_steps_once(python, status):
     source = """
         import os, torch, torch.distributed as dist
         from _dtrain import slot
@@ -157,3 +157,4 @@ def test_a_group_of_one_is_pointed_out_and_a_wrapped_optimizer_steps_once(python
     job = python(2, source).finish()
     assert job.stdout == "5\n5\n"
     assert "torch.distributed has a world of 1" in job.summary["warning"]
+    assert status(job.run_dir)["warning"] == job.summary["warning"]

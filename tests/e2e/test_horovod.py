@@ -130,6 +130,7 @@ def test_mpi_beside_torch_distributed_is_left_alone_unless_the_ranks_rely_on_it(
         if False:
             import torch.distributed
         print(MPI.COMM_WORLD.size)
+        MPI.Finalize()
     """
     job = python(2, source, **inside(build)).finish()
     assert job.stdout == "1\n1\n"

@@ -76,12 +76,17 @@ def remedy_for_mpi(is_open_mpi: bool, name: str, alternative: str = "") -> str:
 
 
 def watch_mpi4py(mpi: ModuleType) -> None:
+    # Importing it starts MPI, unless the program has said otherwise.
+    if not mpi.Is_initialized():
+        return
+    size, remedy = (
+        mpi.COMM_WORLD.Get_size(),
+        remedy_for_mpi(mpi.get_vendor()[0] == "Open MPI", "mpi"),
+    )
+
     def look() -> None:
         # Horovod gives its own account, and may be using its Gloo controller.
-        if mpi.Is_initialized() and not mpi.Is_finalized() and "horovod" not in sys.modules:
-            is_open_mpi = mpi.get_vendor()[0] == "Open MPI"
-            check("MPI", mpi.COMM_WORLD.Get_size(), remedy_for_mpi(is_open_mpi, "mpi"))
+        if "horovod" not in sys.modules:
+            check("MPI", size, remedy)
 
-    if framework() == "mpi":
-        look()
-    doubt(look)
+    look() if framework() == "mpi" else doubt(look)
