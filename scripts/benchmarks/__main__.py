@@ -13,6 +13,7 @@ from benchmarks import (
     checkpoints,
     gpt,
     gradient_memory,
+    horovod,
     launch,
     node_loss,
     probe,
@@ -29,6 +30,7 @@ from benchmarks.measure import Row
 
 BENCHMARKS: dict[str, Callable[[int], Iterator[Row]]] = {
     "launch": launch.run,
+    "horovod": horovod.run,
     "one-step": step.run_one_step,
     "step": step.run_steps,
     "resnet": step.run_resnet,
