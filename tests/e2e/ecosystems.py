@@ -29,7 +29,7 @@ def needs(name):
     """The marks of a test that uses that environment."""
     is_there = (ECOSYSTEMS / name / ".installed").exists()
     reason = _why_no_sandbox() if is_there else f"needs scripts/get-ecosystems {name}"
-    return [pytest.mark.ecosystems, pytest.mark.skipif(bool(reason), reason=str(reason))]
+    return [pytest.mark.ecosystem(name=name), pytest.mark.skipif(bool(reason), reason=str(reason))]
 
 
 def program_of(name, program="python"):
