@@ -57,7 +57,8 @@ class Reader {
   void add_code(std::string_view code, const fs::path& folder) {
     PythonSource one = scan_python(code);
     for (const std::string& name : one.imports) {
-      if (!all_.imports.contains(name) || name.starts_with('.')) unsought_.emplace_back(name, folder);
+      if (!all_.imports.contains(name) || name.starts_with('.'))
+        unsought_.emplace_back(name, folder);
     }
     all_.merge(std::move(one));
   }
