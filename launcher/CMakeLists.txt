@@ -2,6 +2,7 @@
 dtrain_library(dtrain_policy
   agent/agent_core.cpp
   cli/arguments.cpp
+  cli/foreign_flags.cpp
   job/member_core.cpp
   job/throughput.cpp
   network/protocol.cpp

@@ -1,11 +1,11 @@
 #include "launcher/cli/arguments.h"
 
 #include <algorithm>
-#include <map>
 #include <optional>
 
 #include "dtrain/error.h"
 #include "dtrain/text.h"
+#include "launcher/cli/foreign_flags.h"
 
 namespace dtrain::launch {
 namespace {
@@ -36,35 +36,10 @@ Flag find_long(const std::string& typed, const std::vector<Flag>& flags) {
   return *found;
 }
 
-/// Our spelling of a flag of horovodrun's or mpiexec's. Throws InputError for one that has none.
-std::string translate(const std::string& word) {
-  static const std::map<std::string, std::string> kSpellings{{"-np", "--world-size"},
-                                                             {"-n", "--world-size"},
-                                                             {"--num-proc", "--world-size"},
-                                                             {"-hostfile", "--hostfile"}};
-  constexpr const char* kElastic =
-      "elastic Horovod is not served; give --max-restarts, or --nnodes MIN:MAX";
-  static const std::map<std::string, std::string> kAdvice{
-      {"--gloo", "give --env HOROVOD_CONTROLLER=gloo"},
-      {"--mpi", "give --env HOROVOD_CONTROLLER=mpi"},
-      {"-x", "give --env NAME[=VALUE]"},
-      {"-p", "give --ssh-command 'ssh -p PORT'"},
-      {"--ssh-port", "give --ssh-command 'ssh -p PORT'"},
-      {"--min-np", kElastic},
-      {"--max-np", kElastic},
-      {"--min-num-proc", kElastic},
-      {"--max-num-proc", kElastic},
-      {"--host-discovery-script", kElastic}};
-  const std::string name = word.substr(0, word.find('='));
-  if (kAdvice.contains(name))
-    throw InputError(strf("{} is another launcher's option; {}", name, kAdvice.at(name)));
-  return kSpellings.contains(name) ? kSpellings.at(name) + word.substr(name.size()) : word;
-}
-
 /// The flag that `word` names, and the value that is attached to it, if any.
 std::pair<Flag, std::optional<std::string>> read_flag(const std::string& typed,
                                                       const std::vector<Flag>& flags) {
-  const std::string word = translate(typed);
+  const std::string word = translate_foreign_flag(typed);
   if (word.starts_with("--")) {
     const std::size_t equals = word.find('=');
     const Flag flag = find_long(word.substr(0, equals), flags);

@@ -82,6 +82,7 @@ def test_hosts_are_filled_in_order_as_by_horovodrun(plan):
         (["--min-np", "2"], "elastic Horovod is not served"),
         (["--framework=horovod", "--env=HOROVOD_ELASTIC=1"], "elastic Horovod is not served"),
         (["--gloo"], "--env HOROVOD_CONTROLLER=gloo"),
+        (["--cycle-time-ms=5"], "--env HOROVOD_CYCLE_TIME="),
         (["--framework=horvod"], "horovod"),
         (["--nproc-per-node=tpu"], "has no TPU"),
     ],
