@@ -111,6 +111,12 @@ def test_open_mpi_is_said_not_to_be_served(launch, build, flags):
 
 
 @with_mpich
+def test_a_controller_that_the_build_lacks_is_named(launch, build):
+    job = launch(2, "--env=HOROVOD_CONTROLLER=gloo", TRAIN, **inside(build)).finish(1)
+    assert "this build of Horovod has only mpi; unset it" in job.summary["root_cause"]["quote"][-1]
+
+
+@with_mpich
 def test_mpi4py_sums_and_an_exception_does_not_wait_in_finalize(launch, build):
     job = launch(
         3,

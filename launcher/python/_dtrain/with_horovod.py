@@ -22,10 +22,16 @@ def _prepare(basics: Any, has_communicator: bool) -> None:
         os.environ.setdefault("HOROVOD_CPU_OPERATIONS", controller)
 
 
-def _require_host_name(basics: Any) -> None:
-    """Horovod's Gloo uses that name whatever its interface, and crashes without an address."""
-    default = "mpi" if basics.mpi_built() else "gloo"
-    if os.environ.get("HOROVOD_CONTROLLER", default).lower() != "gloo":
+def _require_controller(basics: Any) -> None:
+    """Horovod crashes on a controller that its build lacks, and on Gloo without an address."""
+    built = [name for name in ("mpi", "gloo") if getattr(basics, f"{name}_built")()]
+    controller = os.environ.get("HOROVOD_CONTROLLER", built[0]).lower()
+    if controller not in built:
+        raise ValueError(
+            f"HOROVOD_CONTROLLER is {controller!r}, but this build of Horovod has only "
+            f"{' and '.join(built)}; unset it"
+        )
+    if controller != "gloo":
         return
     try:
         socket.getaddrinfo(socket.gethostname(), None)
@@ -49,7 +55,7 @@ def install(module: Any) -> None:
     def init(self: Any, comm: Any = None, *arguments: object, **options: object) -> None:
         with harmless:
             _prepare(self, hasattr(comm, "Get_size"))
-        _require_host_name(self)
+        _require_controller(self)
         original(self, comm, *arguments, **options)
         with harmless:
             # A program that names some of the ranks wants a smaller world, but not one of its own.
