@@ -64,7 +64,7 @@ bool read_events(const RunDirectory& run, RunHistory& history) {
       if (!history.attempts.empty() && history.attempts.back().outcome.empty())
         history.attempts.back().outcome = "died";
       history.ranks.clear();
-      history.restarts = 0;
+      history.earlier_restarts += std::exchange(history.restarts, 0);
       history.warning.clear();
     } else if (kind == "world_mismatch") {
       history.warning = text_in(event, "detail");

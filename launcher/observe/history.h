@@ -51,7 +51,8 @@ struct RunHistory {
   std::vector<Attempt> attempts;
   std::optional<double> began;         ///< Epoch seconds.
   std::map<std::int64_t, Rank> ranks;  ///< Of the last attempt.
-  std::int64_t restarts = 0;
+  std::int64_t restarts = 0;           ///< Of the last job.
+  std::int64_t earlier_restarts = 0;   ///< Of the jobs that it resumed.
   std::optional<double> goodput;
   std::string warning;
   std::string root_cause;

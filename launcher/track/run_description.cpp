@@ -66,7 +66,7 @@ const std::string& RunDescription::text() {
   // Every field is there each time, so that a resumed run leaves nothing of an earlier verdict.
   Json summary{{"status", history.state},
                {"attempts", history.attempts.size()},
-               {"restarts", history.restarts},
+               {"restarts", history.earlier_restarts + history.restarts},
                {"world_size", history.attempts.empty() ? 0 : history.attempts.back().world_size},
                {"goodput", history.goodput ? Json(*history.goodput) : Json("")},
                {"failures", join(failures, "\n")},

@@ -111,6 +111,12 @@ def test_a_script_that_logs_itself_shares_the_run_and_no_curve_goes_back(
     assert (run["status"], run["tags"]["dtrain.restarts"]) == ("FINISHED", "1")
     assert "attempt 0: rank 1" in run["tags"]["dtrain.failures"]
 
+    launch(
+        2, "--track=mlflow", "--resume", "--no-python", "true", run_dir=job.run_dir, **options
+    ).finish()
+    (run,) = mlflow.runs(place)
+    assert (run["tags"]["dtrain.attempts"], run["tags"]["dtrain.restarts"]) == ("3", "1")
+
 
 def test_ranks_that_come_late_to_the_tracker_join_the_run(python, mlflow, online, tmp_path):
     source = """
