@@ -1,5 +1,6 @@
 """Ranks that stop or stall, and slow ones that must be left alone."""
 
+import fcntl
 import os
 import signal
 import time
@@ -53,18 +54,24 @@ def test_our_worker_reports_where_each_rank_is(launch):
     assert cause["context"]
 
 
-def test_the_worker_that_fell_behind_is_named(launch, tmp_path):
-    """Rank 0 blocks on metrics.jsonl, which has become a pipe that nobody reads."""
+@pytest.mark.parametrize("save_every", ["null", 1])
+def test_the_worker_that_fell_behind_is_named(launch, tmp_path, save_every):
+    """Rank 0 blocks on metrics.jsonl, which has become a pipe that nobody reads.
+
+    If each step is saved, the others wait for it within a snapshot.
+    """
     data = write_idx_folder(tmp_path / "data")
     labels = data / "train-labels-idx1-ubyte.gz"
     content = labels.read_bytes()
     labels.unlink()
     os.mkfifo(labels)
     overrides = [f"data={{format: idx, path: {data}}}", "train={epochs: 100000, log_every: 1}"]
+    overrides += ["eval.every_epochs=1000", f"checkpoint.every_steps={save_every}"]
     job = launch(3, "--hang-timeout=2", SMOKE, *overrides)
     with labels.open("wb") as slow_disk:
         os.mkfifo(job.run_dir / "metrics.jsonl")
         unread = os.open(job.run_dir / "metrics.jsonl", os.O_RDWR)
+        fcntl.fcntl(unread, fcntl.F_SETPIPE_SZ, 16384)
         time.sleep(5)  # a start-up that outlasts the timeout is the point
         slow_disk.write(content)
     cause = job.finish(HANG).summary["root_cause"]

@@ -33,6 +33,16 @@ class GroupRanks final : public runtime::Ranks {
 
 }  // namespace detail
 
+namespace {
+
+// Saving may take any time, so a rank that waited as part of it would hide a peer's hang.
+int worst_of_all(const Group& group, int own) {
+  report_phase(Phase::kWaiting);
+  return group.all_reduce(own, Reduction::kMax);
+}
+
+}  // namespace
+
 struct Checkpointer::Parts {
   runtime::Pacing pacing;
   detail::LossWatch losses;
@@ -147,7 +157,7 @@ void Checkpointer::take_snapshot(bool is_for_disk, const std::optional<Score>& s
     non_finite = copy_state(is_for_disk, score);
     detail::report_saving(Clock::now() - began);
   } else if (std::string name = find_non_finite_parameter();
-             group_.all_reduce(name.size(), Reduction::kMax) > 0) {
+             worst_of_all(group_, name.empty() ? 0 : 1) > 0) {
     non_finite = std::move(name);
   }
   parts_->pacing.note_snapshot(began, Clock::now(), is_for_disk);
@@ -166,7 +176,7 @@ std::optional<std::string> Checkpointer::copy_state(bool is_for_disk,
   const auto places = storage().begin(share.pieces(), step_, is_for_disk);
   if (places && !non_finite) non_finite = share.copy_to(*places);
   const int own = places ? kCopied : kNoMemory;
-  const int worst = group_.all_reduce(non_finite ? kNotFinite : own, Reduction::kMax);
+  const int worst = worst_of_all(group_, non_finite ? kNotFinite : own);
   if (worst == kCopied)
     storage().submit({step_, group_.size(), parts_->timer.total_seconds(), score}, is_for_disk);
   return worst == kNotFinite ? std::optional(non_finite.value_or("")) : std::nullopt;
