@@ -100,13 +100,14 @@ void count_ranks(Job& job, const PythonSource& code) {
   if (!job.request.slots.empty()) job.ranks = static_cast<int>(job.request.slots.size());
 }
 
-// Most jobs show in their first file that they use torch.distributed, and need no more read.
+// Most jobs name their framework or show in their first file that they use torch.distributed, and
+// need no more read.
 PythonSource read_telling_code(const Job& job) {
   const Environment environment = users_environment(job);
   const std::string word = to_lower(job.options().nproc_per_node);
   const bool counts_chips = (word == "auto" || word == "tpu") && count_tpu_processes({}) > 0;
   return read_own_code(job, environment, [&](const PythonSource& code) {
-    return !counts_chips && may_use_torch_distributed(code);
+    return !counts_chips && (job.framework != Framework::kAuto || may_use_torch_distributed(code));
   });
 }
 
