@@ -18,8 +18,7 @@ namespace dtrain::launch {
 TrackerProcess::TrackerProcess(asio::io_context& io, const Job& job,
                                std::function<void(const std::string&)> say)
     : say_(std::move(say)),
-      advice_(strf("`dtrain track {} {}` sends the rest",
-                   shell_quote(shown_path(job.paths.run_dir)), job.options().track)),
+      advice_(advice_to_send_the_rest(job.paths.run_dir, job.options().track)),
       socket_(io),
       alarm_(io) {
   try {

@@ -28,4 +28,8 @@ Environment tracker_environment(const Job& job) {
   return environment;
 }
 
+std::string advice_to_send_the_rest(const fs::path& run_dir, const std::string& tracker) {
+  return strf("`dtrain track {} {}` sends the rest", shell_quote(shown_path(run_dir)), tracker);
+}
+
 }  // namespace dtrain::launch

@@ -88,8 +88,7 @@ class Sender {
       const Time retry_at = outcome == Outcome::kFailed ? Clock::now() + backoff : kNever;
       while (Clock::now() < retry_at && !is_over()) wait_for(-1);
     }
-    const std::string advice = strf("`dtrain track {} {}` sends the rest",
-                                    shell_quote(shown_path(run_.root())), options_.tracker);
+    const std::string advice = advice_to_send_the_rest(run_.root(), options_.tracker);
     const bool is_known = has_warned_ && has_launcher();
     options_.say(is_known
                      ? advice

@@ -69,9 +69,12 @@ class Sending:
         time.sleep(0.5)
         self._run = self._parent.ask("describe")
 
-    def _is_scripts(self, place: dict[str, Any]) -> bool:
+    def _is_held_by_script(self, place: dict[str, Any]) -> bool:
+        return "opened_by" in place and not self._adapter.SHARES_RUN
+
+    def _must_wait(self, place: dict[str, Any]) -> bool:
         """Where a run takes one writer at a time, ours waits for the job's end."""
-        return self._is_running() and "opened_by" in place and not self._adapter.SHARES_RUN
+        return self._is_running() and self._is_held_by_script(place)
 
     def _open(self) -> Writer | None:
         # A script that uses the tracker opens it before its first step, and should choose where.
@@ -85,7 +88,7 @@ class Sending:
             job = file.read().strip()
         self._parent.ask("wait", busy=LONGEST_LOCK_WAIT)
         with self._place.opening() as place:
-            if self._is_scripts(place):
+            if self._must_wait(place):
                 return None
             self._parent.ask("wait")
             writer: Writer = self._adapter.Writer(job, self._run, place)
@@ -93,9 +96,7 @@ class Sending:
         if self._sent.get("place") != writer.place:
             self._sent = {"place": writer.place, "steps": {}, "files": {}}
             # Our curves come after the script's, and must not run into those of the same names.
-            self._sent["prefix"] = (
-                "dtrain/" if "opened_by" in place and not self._adapter.SHARES_RUN else ""
-            )
+            self._sent["prefix"] = "dtrain/" if self._is_held_by_script(place) else ""
         self._sent["steps"] = writer.last_steps(self._sent["steps"])
         return writer
 
@@ -137,7 +138,7 @@ class Sending:
             return "left"
         self._parent.ask("say", text=f"{self._tracker} has the run {writer.address}")
         described = None
-        while not self._is_scripts(self._place.read()):
+        while not self._must_wait(self._place.read()):
             if described != self._run:
                 writer.describe(self._run["parameters"], self._run["summary"])
                 described = self._run
