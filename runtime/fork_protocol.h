@@ -7,8 +7,8 @@
 #include "runtime/rank_environment.h"
 
 // What a keeper and a template say to each other, as wire frames. A template is a program that has
-// done its slow loading and now forks ranks on request. launcher/python/_dtrain/template.py is the
-// other implementation of this protocol.
+// done its slow loading and now forks ranks on request. launcher/python/_dtrain/standby/template.py
+// is the other implementation of this protocol.
 //
 // A rank is forked twice over, so that it is orphaned at once and the keeper adopts it. From then
 // on nothing tells it from a spawned rank.

@@ -32,8 +32,8 @@ std::vector<std::string> PythonSupport::template_command(const Job& job) const {
 std::vector<std::string> PythonSupport::command_for(const std::string& python,
                                                     const std::string& module) const {
   return {python, "-c",
-          strf("import sys; sys.path[:] = ['{0}', *filter(None, sys.path)]; from _dtrain import "
-               "{1}; {1}.main()",
+          strf("import sys; sys.path[:] = ['{0}', *filter(None, sys.path)]; from _dtrain.{1} "
+               "import main; main()",
                archive_.path(), module)};
 }
 

@@ -8,7 +8,7 @@ import sys
 
 _is_supported = sys.version_info >= (3, 9)
 if _is_supported:
-    from _dtrain import probe
+    from _dtrain import start
 
 _archive = os.path.dirname(__file__)
 sys.path[:] = [entry for entry in sys.path if entry != _archive]
@@ -26,4 +26,4 @@ except ImportError as _error:
 finally:
     sys.modules.setdefault(__name__, _ours)
     if _is_supported:
-        probe.start()
+        start.start()

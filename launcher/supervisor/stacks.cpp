@@ -29,7 +29,7 @@ std::vector<Place> threads_in(const std::string& dump) {
       is_below_the_program = false;
     }
     is_below_the_program =
-        is_below_the_program || contains(line, "/_dtrain/program.py") ||
+        is_below_the_program || contains(line, "/_dtrain/standby/program.py") ||
         (contains(line, "/multiprocessing/process.py") && line.ends_with(" in run"));
     if (!threads.empty() && line.starts_with("  File ") && !is_below_the_program &&
         !contains(line, "/_dtrain/"))

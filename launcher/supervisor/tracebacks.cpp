@@ -187,7 +187,7 @@ std::optional<Finding> find_crash(const Lines& lines) {
       std::max(starts({"Current thread", "Stack (most"}).value_or(0), *banner) + 1;
   Lines frames;
   for (std::size_t at = top; at < lines.size() && lines[at].starts_with(' '); ++at) {
-    if (contains(lines[at], "/_dtrain/program.py")) break;
+    if (contains(lines[at], "/_dtrain/standby/program.py")) break;
     if (!contains(lines[at], "/_dtrain/")) frames.push_back(demangled(lines[at]));
   }
   // A thread of C++'s has no frames of the program's, and the main thread is listed last.

@@ -60,7 +60,7 @@ void kill_descendants() {
 }
 
 /// One Python after another asks it what to send. A fresh one follows a failure, since an SDK that
-/// has failed is in no known state. launcher/python/_dtrain/track_sender.py is the other end.
+/// has failed is in no known state. launcher/python/_dtrain/trackers/sender.py is the other end.
 class Sender {
  public:
   Sender(const RunDirectory& run, const SendOptions& options)
@@ -130,7 +130,7 @@ class Sender {
                                  open_file("/dev/null", O_WRONLY), std::move(theirs)};
     const std::string chosen = value_of(machine_.environment, kTrackerPythonVariable);
     python_ = chosen.empty() ? find_python(machine_).native() : chosen;
-    std::vector<std::string> command = support_.command_for(python_, "track_sender");
+    std::vector<std::string> command = support_.command_for(python_, "trackers.sender");
     command.insert(command.end(), {options_.tracker, run_.root()});
     // A scheduler may signal every process of a job, and the verdict has still to be sent.
     try {

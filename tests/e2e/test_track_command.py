@@ -49,7 +49,7 @@ def test_every_step_is_followed_once_however_the_file_is_cut(tmp_path, monkeypat
     monkeypatch.syspath_prepend(ROOT / "launcher" / "python")
     monkeypatch.setitem(sys.modules, "_dtrain", type(sys)("_dtrain"))
     sys.modules["_dtrain"].__path__ = [str(ROOT / "launcher" / "python" / "_dtrain")]
-    from _dtrain.track_metrics import Metrics, beyond
+    from _dtrain.trackers.metrics import Metrics, beyond
 
     for seed in range(30):
         dice, folder = random.Random(seed), tmp_path / f"run[{seed}]"

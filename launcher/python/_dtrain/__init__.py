@@ -25,8 +25,9 @@ class Harmless:
 class _Importer(zipimport.zipimporter):
     def get_filename(self, fullname: str) -> str:
         """The standard method compiles the module to find this out, and so doubles our start-up."""
-        return f"{__path__[0]}/{fullname.rpartition('.')[2]}.py"
+        return f"{self.archive}/{fullname.replace('.', '/')}.py"
 
 
 harmless = Harmless()
-sys.path_importer_cache[__path__[0]] = _Importer(__path__[0])
+for _folder in ("", "/probe", "/standby"):
+    sys.path_importer_cache[__path__[0] + _folder] = _Importer(__path__[0] + _folder)

@@ -11,9 +11,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-    from _dtrain.import_notes import Observer
-
-observer: Observer | None = None
+observer: Any = None  # The standby's, which is told of each import's beginning and end.
 _waiting: dict[str, Callable[[ModuleType], None]] = {}
 
 

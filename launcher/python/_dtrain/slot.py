@@ -6,7 +6,7 @@ import functools
 import mmap
 import os
 
-from _dtrain import probe
+from _dtrain import rank
 
 WORDS = 16
 STEP = 1
@@ -22,7 +22,7 @@ HAS_CHECKPOINTER = 14
 
 @functools.cache
 def own() -> memoryview:
-    index, path = probe.launch_variables["DTRAIN_PROGRESS"].split(":")
+    index, path = rank.launch_variables["DTRAIN_PROGRESS"].split(":")
     # In a container with a /proc of its own, the path could be another process's file.
     if not os.readlink(path).startswith("/memfd:dtrain-progress"):
         raise FileNotFoundError(path)

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from _dtrain.import_notes import changes
+from _dtrain.standby.notes import changes
 
 # These are read as the libraries load, but mostly in C, where the template cannot see it.
 READ_NATIVELY = (

@@ -50,8 +50,8 @@ class Counter:
             words = self._words = slot.own()
             # What is imported from here on may depend on the state of the training.
             imports.observer = None
-            if "_dtrain.world" in sys.modules:
-                sys.modules["_dtrain.world"].settle_doubts()
+            if "_dtrain.probe.world" in sys.modules:
+                sys.modules["_dtrain.probe.world"].settle_doubts()
         # With several optimizers, as in a GAN, a step ends when one of them comes round again.
         is_next = id(optimizer) in self._stepped
         if is_next:
@@ -70,7 +70,7 @@ class Counter:
             self._go_on_profiling(words)
 
     def _go_on_profiling(self, words: memoryview) -> None:
-        from _dtrain import profiling
+        from _dtrain.probe import profiling
 
         self._profile = self._profile or profiling.Profile(
             self._torch, words[slot.STEPS_TO_PROFILE]

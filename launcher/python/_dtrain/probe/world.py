@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import sys
 
-from _dtrain import TYPE_CHECKING, channel, harmless, probe
+from _dtrain import TYPE_CHECKING, channel, harmless, rank
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -17,16 +17,16 @@ _has_reported = False
 
 def framework() -> str:
     """The one that was named or recognised, or else `auto`."""
-    return probe.launch_variables.get("DTRAIN_FRAMEWORK", "auto")
+    return rank.launch_variables.get("DTRAIN_FRAMEWORK", "auto")
 
 
 def job_size() -> int:
-    return int(probe.launch_variables["WORLD_SIZE"])
+    return int(rank.launch_variables["WORLD_SIZE"])
 
 
 def variables_for(name: str) -> dict[str, str]:
     """Asks on a connection of its own, since another thread may be reading the probe's."""
-    request = channel.Channel(probe.launch_variables["DTRAIN_CHANNEL"])
+    request = channel.Channel(rank.launch_variables["DTRAIN_CHANNEL"])
     try:
         request.send_plain("framework", name=name)
         request.socket.setblocking(True)
@@ -55,7 +55,7 @@ def doubt(look: Callable[[], object]) -> None:
 
 
 def settle_doubts() -> None:
-    for look in [] if probe.has_had_whole_group else _doubts:
+    for look in [] if rank.has_had_whole_group else _doubts:
         with harmless:
             look()
 

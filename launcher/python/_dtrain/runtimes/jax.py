@@ -8,7 +8,8 @@ import os
 import sys
 from typing import Any
 
-from _dtrain import channel, harmless, imports, probe, world
+from _dtrain import channel, harmless, imports, rank
+from _dtrain.probe import world
 
 PREEMPTION = "JAX_ENABLE_PREEMPTION_SERVICE"
 
@@ -107,7 +108,7 @@ def install(_jax: object) -> None:
     imports.after("jax._src.xla_bridge", _watch_backends)
     imports.after("jax.experimental.multihost_utils", _watch_preemption)
     # Left alone, JAX's Gloo needs the host's name to resolve to an address that others reach.
-    if interface := probe.launch_variables.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
+    if interface := rank.launch_variables.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]:
         native = distributed._jax
         native.make_gloo_tcp_collectives = functools.partial(
             native.make_gloo_tcp_collectives, interface=interface

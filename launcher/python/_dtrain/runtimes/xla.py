@@ -13,7 +13,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from _dtrain import harmless, probe, world
+from _dtrain import harmless, rank
+from _dtrain.probe import world
 
 COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_gradients", "reduce_scatter")
 ON_THE_CPU = (
@@ -68,7 +69,7 @@ def _as_under_python() -> Iterator[None]:
 
 def _run_here(xla: Any, function: Callable[[], object]) -> Any:
     pjrt = xla._internal.pjrt
-    place = [int(probe.launch_variables[name]) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+    place = [int(rank.launch_variables[name]) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE")]
     pjrt.initialize_multiprocess(*place)
     if xla.runtime.addressable_device_count() > 1:
         return pjrt._run_thread_per_device(*place, function, lambda *_: None)
@@ -80,7 +81,7 @@ def _run_here(xla: Any, function: Callable[[], object]) -> Any:
 def _watch_starters(xla: Any) -> None:
     pjrt, launch = xla._internal.pjrt, xla.launch
     spawn_processes = pjrt.run_multiprocess
-    is_only_rank = probe.launch_variables["LOCAL_WORLD_SIZE"] == "1"
+    is_only_rank = rank.launch_variables["LOCAL_WORLD_SIZE"] == "1"
 
     @functools.wraps(spawn_processes)
     def run_multiprocess(

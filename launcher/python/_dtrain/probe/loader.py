@@ -66,7 +66,7 @@ class _WorkerLoop:
     def __reduce__(self) -> tuple[Any, ...]:
         code = f"""(
             __import__("sys").path.append({ARCHIVE!r}),
-            __import__("_dtrain.loader").loader.watch_workers(__import__("torch")),
+            __import__("_dtrain.probe.loader").loader.watch_workers(__import__("torch")),
             __import__("sys").path.remove({ARCHIVE!r}),
         )[1]"""
         return eval, (code,)

@@ -8,10 +8,10 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from _dtrain import harmless
-from _dtrain.track_script import Job
+from _dtrain.trackers.script import Job
 
 if TYPE_CHECKING:
-    from _dtrain.track_metrics import Point
+    from _dtrain.trackers.metrics import Point
 
 SHARES_RUN = False
 

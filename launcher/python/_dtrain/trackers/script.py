@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from _dtrain import probe
-from _dtrain.track_files import Place
+from _dtrain import rank
+from _dtrain.trackers.files import Place
 
 
 class Job:
     def __init__(self) -> None:
-        variables = probe.launch_variables
+        variables = rank.launch_variables
         tracker, self.id = variables["DTRAIN_TRACK"].split(":")
         self.place = Place(variables["DTRAIN_RUN_DIR"], tracker)
         self.rank = int(variables["RANK"])

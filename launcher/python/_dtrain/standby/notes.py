@@ -12,7 +12,8 @@ import os
 import site
 import sys
 
-from _dtrain import TYPE_CHECKING, channel, gpu, harmless, imports
+from _dtrain import TYPE_CHECKING, channel, harmless, imports
+from _dtrain.standby import gpu
 
 if TYPE_CHECKING:
     from collections.abc import Callable

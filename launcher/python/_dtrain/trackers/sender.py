@@ -14,8 +14,8 @@ import sys
 import time
 from typing import Any, Protocol
 
-from _dtrain.track_files import LONGEST_LOCK_WAIT, Note, Place
-from _dtrain.track_metrics import Metrics, Point, beyond
+from _dtrain.trackers.files import LONGEST_LOCK_WAIT, Note, Place
+from _dtrain.trackers.metrics import Metrics, Point, beyond
 
 POINTS_AT_ONCE = 1000
 SECONDS_TO_IMPORT = 120
@@ -54,7 +54,7 @@ class Parent:
 class Sending:
     def __init__(self, parent: Parent, tracker: str, run_dir: str) -> None:
         self._parent, self._tracker, self._run_dir = parent, tracker, run_dir
-        self._adapter = importlib.import_module(f"_dtrain.track_{tracker}")
+        self._adapter = importlib.import_module(f"_dtrain.trackers.{tracker}")
         self._place = Place(run_dir, tracker)
         self._note = Note(run_dir, tracker + "-sent")
         self._sent = self._note.read()

@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from _dtrain import gpu
+from _dtrain.standby import gpu
 
 READY, REFUSED, FORKED = range(3)
 PR_SET_PDEATHSIG = 1

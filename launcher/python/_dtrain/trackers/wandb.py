@@ -10,10 +10,10 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from _dtrain import harmless
-from _dtrain.track_script import Job
+from _dtrain.trackers.script import Job
 
 if TYPE_CHECKING:
-    from _dtrain.track_metrics import Point
+    from _dtrain.trackers.metrics import Point
 
 SHARES_RUN = False
 # W&B's own step can only grow, and ours starts over with each fold and each late curve.

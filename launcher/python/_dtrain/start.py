@@ -8,40 +8,34 @@ import os
 import stat
 import sys
 
-from _dtrain import TYPE_CHECKING, channel, errors, harmless, imports
+from _dtrain import TYPE_CHECKING, channel, harmless, imports, rank
+from _dtrain.probe import errors
 
 if TYPE_CHECKING:
     from types import ModuleType
 
-    from _dtrain.import_notes import Note
+    from _dtrain.standby.notes import Note
 
 SIGURG = 23
 
-# Where stacks and profiles go, and the launcher's variables as they were before the program ran.
-log_folder = ""
-stacks_file = -1
-launch_variables: dict[str, str] = {}
-has_had_whole_group = False  # Whether torch.distributed has had all of the job's ranks.
-
 # The module of another library after which each further part starts, and the part's function.
 PARTS = {
-    "horovod.common.basics": "with_horovod.install",
-    "jax": "with_jax.install",
-    "mpi4py.MPI": "world.watch_mpi4py",
-    "torch_xla": "with_xla.install",
+    "horovod.common.basics": "runtimes.horovod.install",
+    "jax": "runtimes.jax.install",
+    "mpi4py.MPI": "probe.world.watch_mpi4py",
+    "torch_xla": "runtimes.xla.install",
 }
 
 
 def start() -> None:
     """A standby returns from this only when its turn has come."""
-    global log_folder, stacks_file  # noqa: PLW0603
     path = os.environ.pop("DTRAIN_STACKS_FILE", None)
     notes_imports = os.environ.pop("DTRAIN_NOTES_IMPORTS", None)
     standby_socket = os.environ.pop("DTRAIN_STANDBY_FD", None)
     if path is None:
         return
-    log_folder = os.path.dirname(path)
-    launch_variables.update(os.environ)
+    rank.log_folder = os.path.dirname(path)
+    rank.launch_variables.update(os.environ)
     with harmless:
         faulthandler.enable()
     with harmless:
@@ -60,30 +54,30 @@ def start() -> None:
 
     repeated: list[Note] = []
     if standby_socket is not None:
-        from _dtrain import standby
+        from _dtrain.standby import process
 
-        repeated, changes = standby.await_turn(int(standby_socket))
+        repeated, changes = process.await_turn(int(standby_socket))
         path = os.environ.pop("DTRAIN_STACKS_FILE", path)
-        log_folder = os.path.dirname(path)
-        launch_variables.update({name: value for name, value in changes.items() if value})
+        rank.log_folder = os.path.dirname(path)
+        rank.launch_variables.update({name: value for name, value in changes.items() if value})
     with harmless:
-        stacks_file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        rank.stacks_file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         # This handler is in C, so it answers even while some thread holds the interpreter.
-        faulthandler.register(SIGURG, stacks_file)
+        faulthandler.register(SIGURG, rank.stacks_file)
     with harmless:
         channel.connect()
-        if tracker := launch_variables.get("DTRAIN_TRACK", "").partition(":")[0]:
-            PARTS[tracker] = f"track_{tracker}.install"
+        if tracker := rank.launch_variables.get("DTRAIN_TRACK", "").partition(":")[0]:
+            PARTS[tracker] = f"trackers.{tracker}.install"
         for module in PARTS:
             imports.after(module, _start_part)
         if notes_imports:
-            from _dtrain import import_notes
+            from _dtrain.standby import notes
 
-            imports.observer = import_notes.Observer(repeated)
+            imports.observer = notes.Observer(repeated)
 
 
 def _watch_torch(torch: ModuleType) -> None:
-    from _dtrain import groups, loader, steps
+    from _dtrain.probe import groups, loader, steps
 
     for part in (steps, groups, loader):
         with harmless:
@@ -91,12 +85,12 @@ def _watch_torch(torch: ModuleType) -> None:
 
 
 def _start_part(module: ModuleType) -> None:
-    part, function = PARTS[module.__name__].split(".")
+    part, function = PARTS[module.__name__].rsplit(".", 1)
     getattr(__import__(f"_dtrain.{part}", fromlist=[function]), function)(module)
 
 
 def _prompts() -> ModuleType:
-    from _dtrain import prompts
+    from _dtrain.probe import prompts
 
     return prompts
 

@@ -7,7 +7,8 @@ import os
 import socket
 from typing import Any
 
-from _dtrain import harmless, world
+from _dtrain import harmless
+from _dtrain.probe import world
 
 
 def _is_for_open_mpi(basics: Any) -> bool:

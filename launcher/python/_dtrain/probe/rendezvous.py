@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlparse
 
-from _dtrain import harmless, probe, slot
+from _dtrain import harmless, rank, slot
 
 USES_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
@@ -36,7 +36,7 @@ class Rendezvous:
         port = _port_of(url) if os.environ.get(USES_AGENT_STORE) == "True" else None
         if port is None:
             return found
-        if port == probe.launch_variables.get("MASTER_PORT"):
+        if port == rank.launch_variables.get("MASTER_PORT"):
             return iter([self._with_fresh_keys(*next(found))])
         # The script has chosen a port of its own, at which rank 0 must host the store.
         os.environ[USES_AGENT_STORE] = "False"

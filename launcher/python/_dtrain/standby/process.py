@@ -17,13 +17,14 @@ import marshal
 import os
 import sys
 
-from _dtrain import TYPE_CHECKING, harmless, import_notes, user_signals
+from _dtrain import TYPE_CHECKING, harmless, user_signals
+from _dtrain.standby import notes
 
 if TYPE_CHECKING:
     from collections.abc import Iterator, Sequence
     from typing import NoReturn
 
-    from _dtrain.import_notes import Note
+    from _dtrain.standby.notes import Note
 
 
 class Unfit(BaseException):
@@ -37,7 +38,7 @@ class OwnCodeGuard:
     def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> None:
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         is_loaded = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
-        if is_loaded and spec is not None and import_notes.is_users_own(name, spec.origin):
+        if is_loaded and spec is not None and notes.is_users_own(name, spec.origin):
             raise Unfit(f"a package imports the program's own module {name}")
 
 
@@ -75,7 +76,7 @@ class Standby:
     def follow_name(self, name: str) -> None:
         note: Note = {"name": name, "path": sys.path[:], "variables": {}, "files": {}}
         self.follow(note)
-        note["files"][note["file"]] = import_notes.stamp_of(note["file"])
+        note["files"][note["file"]] = notes.stamp_of(note["file"])
 
     def follow(self, note: Note) -> None:
         self.notes.append(note)
@@ -87,7 +88,7 @@ class Standby:
         own_path, sys.path[:] = sys.path[:], note["path"]
         guard_at = sys.meta_path.index(importlib.machinery.PathFinder)
         sys.meta_path.insert(guard_at, OwnCodeGuard)
-        before = import_notes.Surroundings()
+        before = notes.Surroundings()
         try:
             with _noting_reads(self.variables_read):
                 importlib.import_module(note["name"])
@@ -97,7 +98,7 @@ class Standby:
             sys.meta_path.remove(OwnCodeGuard)
         if disturbance := before.find_disturbance():
             raise Unfit(f"importing {note['name']} {disturbance}")
-        file = import_notes.file_of(note["name"])
+        file = notes.file_of(note["name"])
         if note.setdefault("file", file) != file:
             raise Unfit(f"{note['name']} is no longer {note['file']}")
         # A package may add to the path, at either end.
@@ -108,7 +109,7 @@ class Standby:
     def is_up_to_date(self) -> bool:
         importlib.machinery.PathFinder.invalidate_caches()
         for note in self.notes:
-            if any(import_notes.stamp_of(file) != stamp for file, stamp in note["files"].items()):
+            if any(notes.stamp_of(file) != stamp for file, stamp in note["files"].items()):
                 return False
             if "name" in note and "." not in note["name"]:
                 spec = importlib.machinery.PathFinder.find_spec(note["name"], note["path"])
@@ -151,7 +152,7 @@ def _start_afresh(changes: dict[str, str | None]) -> NoReturn:
     with open("/proc/self/environ", "rb") as file:
         variables = {**_variables_in(file.read()), **changes, "DTRAIN_STANDBY_FD": None}
     kept = {name: value for name, value in variables.items() if value is not None}
-    os.execve(sys.executable, import_notes.command_line(), kept)
+    os.execve(sys.executable, notes.command_line(), kept)
 
 
 def _variables_in(entries: bytes) -> dict[str, str | None]:

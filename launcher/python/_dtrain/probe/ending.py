@@ -59,5 +59,5 @@ def describe(code: object, error: BaseException | None) -> dict[str, Any]:
         ]
     with harmless:
         frames = (f for link in chain_of(error) for f, _ in traceback.walk_tb(link.__traceback__))
-        fields["collectives"] = sys.modules["_dtrain.groups"].read_collectives(frames)
+        fields["collectives"] = sys.modules["_dtrain.probe.groups"].read_collectives(frames)
     return fields

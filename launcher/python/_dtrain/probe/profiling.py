@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from _dtrain import channel, probe
+from _dtrain import channel, rank
 
 
 class Profile:
@@ -41,7 +41,7 @@ class Profile:
     def _finish(self) -> str:
         self._profiler.stop()
         name = f"profile_step_{self._first_step}.json"
-        path = os.path.join(probe.log_folder, name)
+        path = os.path.join(rank.log_folder, name)
         self._profiler.export_chrome_trace(path)
         # The profiler only logs a failure to write.
         os.stat(path)

@@ -65,7 +65,7 @@ def _report(code: object, error: BaseException | None) -> None:
         return
     with harmless:
         if code not in (None, 0):
-            from _dtrain import ending
+            from _dtrain.probe import ending
 
             _has_reported = True
             fields = ending.describe(code, error or uncaught())

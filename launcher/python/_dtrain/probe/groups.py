@@ -18,7 +18,8 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from _dtrain import channel, ending, errors, flight_recorder, harmless, probe, rendezvous, slot
+from _dtrain import channel, harmless, rank, slot
+from _dtrain.probe import ending, errors, flight_recorder, rendezvous
 
 MILLISECONDS_BETWEEN_LOOKS = 200
 
@@ -98,7 +99,7 @@ class Watcher:
             answer["collectives"] = self.read_collectives(frames)
         if with_stacks:
             # With the interpreter's lock held, no thread's stack changes while it is read.
-            faulthandler.dump_traceback(probe.stacks_file)
+            faulthandler.dump_traceback(rank.stacks_file)
             handled: Any = (
                 sys._current_exceptions().get(main) if sys.version_info >= (3, 10) else None
             )
@@ -116,10 +117,10 @@ def read_collectives(frames: Iterable[FrameType]) -> dict[str, Any]:
 
 
 def _note_size(size: int) -> None:
-    if size == int(probe.launch_variables["WORLD_SIZE"]):
-        probe.has_had_whole_group = True
-    elif not probe.has_had_whole_group:
-        from _dtrain import world
+    if size == int(rank.launch_variables["WORLD_SIZE"]):
+        rank.has_had_whole_group = True
+    elif not rank.has_had_whole_group:
+        from _dtrain.probe import world
 
         world.on_partial_group(size)
 

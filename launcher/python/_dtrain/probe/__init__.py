@@ -1,0 +1,1 @@
+"""What watches a running rank: its errors, steps, collectives, loaders and prompts."""

@@ -1,0 +1,1 @@
+"""An adapter for each runtime other than torch.distributed."""
