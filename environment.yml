@@ -18,6 +18,7 @@ dependencies:
   - libopenssl-static
   # Worker
   - python =3.13
+  - pip
   - pytorch-cpu =2.14.1
   - libpng
   - libjpeg-turbo

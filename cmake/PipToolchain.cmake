@@ -1,10 +1,9 @@
 # For `pip install`. The launcher needs a recent compiler and Boost, which few systems have, so they
-# are borrowed from conda-forge for the length of the build where that is possible. What is built
-# needs only glibc either way: 2.28, as RHEL 8 has, or else that of this system.
-find_program(conda NAMES micromamba mamba conda $ENV{MAMBA_EXE} $ENV{CONDA_EXE})
-if(NOT conda OR DEFINED ENV{CMAKE_PREFIX_PATH})
+# are borrowed from conda-forge for the length of the build. What is built needs only glibc either
+# way: 2.28, as RHEL 8 has, or else that of this system.
+if(DEFINED ENV{CMAKE_PREFIX_PATH})
   message(STATUS "Using this system's compiler (GCC 13 or later), Boost, yaml-cpp, zlib, OpenSSL, CLI11 and "
-                 "nlohmann_json. With micromamba, mamba or conda on PATH, none of them would be needed.")
+                 "nlohmann_json, since CMAKE_PREFIX_PATH is set.")
   return()
 endif()
 
@@ -13,7 +12,7 @@ cmake_host_system_information(RESULT processor QUERY OS_PLATFORM)
 string(REPLACE x86_64 64 processor ${processor})
 if(NOT EXISTS ${tools}/bin/c++)
   execute_process(COMMAND_ERROR_IS_FATAL ANY
-    COMMAND ${conda} create --yes --quiet --override-channels --channel conda-forge --prefix ${tools}
+    COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/../scripts/lib/create_environment.py ${tools}
             cxx-compiler sysroot_linux-${processor}=2.28 "libboost-devel>=1.88" "yaml-cpp-static>=0.8" cli11
             nlohmann_json zlib libopenssl-static)
 endif()

@@ -11,31 +11,29 @@ die() {
   exit 1
 }
 
-find_conda() {
-  local candidate
-  for candidate in micromamba mamba conda "${MAMBA_EXE:-}" "${CONDA_EXE:-}"; do
-    if [[ -n $candidate ]] && command -v "$candidate"; then return 0; fi
-  done
-  return 1
+# Makes a conda environment: create_environment PREFIX PACKAGE...
+create_environment() {
+  local rattler=$root/.cache/rattler
+  if [[ ! -f $rattler/.installed ]]; then
+    command -v python3 >/dev/null || die "found no python3; install Python 3.9 or later and run this again"
+    { python3 -m venv --clear "$rattler" && "$rattler/bin/python" -m pip install --quiet 'py-rattler>=0.15,<0.31'; } >&2 ||
+      die "could not install py-rattler; python3 needs its venv module (python3-venv on Debian), and pip an index"
+    touch "$rattler/.installed"
+  fi
+  "$rattler/bin/python" "$root/scripts/lib/create_environment.py" "$@" >&2 || die "could not install ${*:2}"
 }
 
 # Makes .deps/ match environment.yml. The stamp is written last, so an interrupted install is
 # redone. It includes the prefix, because a conda environment does not survive being moved.
 install_deps() {
-  local stamp=$deps/.dtrain-stamp wanted conda
+  local stamp=$deps/.dtrain-stamp wanted packages
   wanted=$(cat "$root/environment.yml" && echo "# prefix: $deps")
   if [[ -f $stamp && $(<"$stamp") == "$wanted" ]]; then return 0; fi
 
-  conda=$(find_conda) ||
-    die "found no micromamba, mamba or conda; install one (https://mamba.readthedocs.io) and run this again"
-  say "installing dependencies into .deps/ with ${conda##*/} (about 800 MB to download, once)"
+  mapfile -t packages < <(sed -n '/^dependencies:/,$s/^  - \([^#]*[^# ]\).*/\1/p' "$root/environment.yml")
   rm -rf "$deps" "$build/CMakeCache.txt" "$build/build.ninja"
-  if [[ ${conda##*/} == micromamba ]]; then
-    "$conda" create --yes --quiet --prefix "$deps" --file "$root/environment.yml" >&2
-  else
-    CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
-      "$conda" env create --quiet --prefix "$deps" --file "$root/environment.yml" >&2
-  fi || die "${conda##*/} could not create .deps/; its reason is above"
+  if command -v python3 >/dev/null; then say "installing dependencies into .deps/ (about 800 MB to download, once)"; fi
+  create_environment "$deps" "${packages[@]}"
   printf '%s\n' "$wanted" >"$stamp"
 }
 
@@ -55,19 +53,11 @@ build_jobs() {
   echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$((cores < by_memory ? cores : by_memory))}"
 }
 
-# A further conda environment: create_environment PREFIX PACKAGE...
-create_environment() {
-  local conda
-  conda=$(find_conda) || die "found no micromamba, mamba or conda"
-  "$conda" create --yes --quiet --override-channels --channel conda-forge --prefix "$@" >&2 ||
-    die "${conda##*/} could not install ${*:2}"
-}
-
 # These are too heavy for .deps/, so pip installs them into a virtual environment on top of it.
 frameworks=$root/.cache/frameworks
 install_frameworks() {
   "$deps/bin/python" -m venv --system-site-packages "$frameworks"
-  "$frameworks/bin/python" -m pip install --quiet accelerate lightning pyarrow torchdata transformers >&2
+  "$frameworks/bin/python" -m pip install --quiet --requirement "$root/tests/frameworks.txt" >&2
 }
 
 # Builds targets with Clang's sanitizers and without LibTorch, into $sanitized.

@@ -16,14 +16,14 @@ FILES = sorted(f"{name}.gz" for names in IDX_NAMES.values() for name in names)
 
 @pytest.fixture
 def tools(tmp_path):
-    """A PATH with the basic tools, and without conda or apt."""
+    """A PATH with the basic tools, and without Python or apt."""
     folder = tmp_path / "bin"
     folder.mkdir()
-    basics = "bash dirname cat cp mv rm mkdir mktemp gzip sha256sum curl wget nproc"
+    basics = "bash dirname cat cp mv rm mkdir mktemp sed gzip sha256sum curl wget nproc"
     for name in basics.split():
         if shutil.which(name):
             (folder / name).symlink_to(shutil.which(name))
-    return {"PATH": str(folder), "MAMBA_EXE": None, "CONDA_EXE": None, "no_proxy": "*"}
+    return {"PATH": str(folder), "no_proxy": "*"}
 
 
 @pytest.fixture
@@ -51,9 +51,9 @@ def checkout(tmp_path):
     return copy
 
 
-def test_without_conda_there_is_one_clear_line(start, checkout, tools):
+def test_without_python_there_is_one_clear_line(start, checkout, tools):
     (line,) = start(checkout / "scripts" / "run", env=tools).finish(1).stderr.splitlines()
-    assert "micromamba, mamba or conda" in line
+    assert "found no python3" in line
 
 
 def test_a_wrong_checksum_is_refused(start, checkout, tools, mirror):
