@@ -292,7 +292,8 @@ PlannedRank Agent::plan(const Placement& placement, int local_rank) const {
     plan.variables[kOldSnapshotVariable] = strf("{}:{}", local_rank, old_snapshots_->path());
   const bool has_probe = job_.has_probe() && python_;
   if (has_probe) plan.variables["DTRAIN_STACKS_FILE"] = plan.stacks_file();
-  if (has_probe && job_.keeps_standby()) plan.variables["DTRAIN_NOTES_IMPORTS"] = "1";
+  if (has_probe && job_.keeps_standby())
+    plan.variables["DTRAIN_NOTES_IMPORTS"] = join(job_.options().preload, ",");
   keeper::Start start{placement.attempt,
                       local_rank,
                       {plan.arguments, plan.variables, plan.cpus},

@@ -200,9 +200,8 @@ void choose_start_method(Job& job) {
   job.forks = options.start_method == StartMethod::kAuto
                   ? job.kind == Job::Kind::kWorker || !options.preload.empty()
                   : options.start_method != StartMethod::kSpawn;
-  if (!options.preload.empty() && (!job.forks || job.kind != Job::Kind::kPython)) {
-    throw InputError("--preload is for a Python script or module with --start-method fork");
-  }
+  if (!options.preload.empty() && job.kind != Job::Kind::kPython)
+    throw InputError("--preload is for a Python script or module");
   if (const std::string obstacle = job.forks ? obstacle_to_forking(job) : ""; !obstacle.empty()) {
     job.forks = false;
     job.notes.push_back(cannot_fork_note(obstacle));

@@ -33,12 +33,11 @@ def packages(tmp_path):
 
 @pytest.fixture
 def begin(python, packages, tmp_path):
-    def begin_job(body, *flags, ranks=1, **options):
+    def begin_job(body, *flags, ranks=1, preload="heavy,loud,odd,once,large", **options):
         (tmp_path / "fail").unlink(missing_ok=True)
         source = SCRIPT.format(textwrap.dedent(body))
-        return python(
-            ranks, source, "--max-restarts=1", *flags, env={"PYTHONPATH": str(packages)}, **options
-        )
+        flags = ["--max-restarts=1", "--start-method=spawn", f"--preload={preload}", *flags]
+        return python(ranks, source, *flags, env={"PYTHONPATH": str(packages)}, **options)
 
     return begin_job
 
@@ -83,9 +82,8 @@ def test_a_restart_finds_its_imports_done_in_the_surroundings_that_the_script_ga
 @pytest.mark.parametrize(
     ("module", "reason"),
     [
-        ("import random; VALUE = random.random()", "seeds or draws from a random generator"),
+        ("import random; VALUE = random.random()", "draws from `random`"),
         ("import os; os.environ['SETTING'] = VALUE = 'mine'", "changes a variable"),
-        ("import socket; S = socket.socket(); VALUE = 1", "opens a socket"),
         ("import mine; VALUE = 1", "imports the program's own code"),
         (
             "import sys, types; VALUE = 1\n"
@@ -113,6 +111,44 @@ def test_an_import_that_cannot_be_made_early_is_left_to_the_script(
     assert (was_warm, found["early"]) == (True, False)
     assert f"importing odd {reason}" in job.stderr
     assert restart(begin(body, "--no-standby")) == [False, found]
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "LOG = open('train.log', 'w'); VALUE = open('latest').read()",
+        "import random; VALUE = random.random()",
+        "import logging, os; logging.basicConfig(); VALUE = os.path.basename(os.getcwd())",
+        "import multiprocessing; LOCK = multiprocessing.Lock(); VALUE = 1",
+    ],
+)
+def test_an_installed_package_that_is_not_listed_runs_only_in_its_turn(
+    begin, packages, tmp_path, module
+):
+    (packages / "project.py").write_text(module)
+    body = """
+        found["early"] = ["project" in sys.modules, "loud" in sys.modules]
+        import heavy, logging, multiprocessing, random
+        random.seed(1)
+        multiprocessing.set_start_method("spawn")
+        logging.basicConfig(level=logging.INFO)
+        import project, loud
+        open("train.log", "a").write("settings")
+        found["values"] = [project.VALUE, random.random(), logging.root.level]
+    """
+    (packages / "loud.py").touch()
+    results = []
+    for flags in ([], ["--no-standby"]):
+        (tmp_path / "latest").write_text("step 1")
+        job = begin(body, *flags)
+        if not flags:
+            await_standby(job)
+            assert "project is not known to be safe to import early" in job.stderr
+            assert (tmp_path / "train.log").read_text() == "settings"
+        (tmp_path / "latest").write_text("step 5000")
+        results.append(restart(job))
+    assert results == [[True, results[1][1]], [False, results[0][1]]]
+    assert results[0][1]["early"] == [False, False]
 
 
 @pytest.mark.parametrize("change", ["script", "package", "shadow", "killed"])

@@ -128,7 +128,7 @@ void add_job_options(Table& table, LaunchOptions& o) {
       "start_method", "spawn|fork", choice(o.start_method, {"auto", "spawn", "fork", "forkserver"}),
       "fork starts every rank from one warm process; auto does so for the built-in worker only.");
   table.add("preload", "MODULE,...", words(o.preload),
-            "Python modules to import before forking, besides torch.");
+            "Python modules to import before forking or, with spawn, in the standby.");
   table.add("env", "NAME[=VALUE]", variables(o.env), "Extra variables for every rank.");
   table.add("run_dir", "DIR", path(o.run_dir),
             "Where the run's files go; by default runs/<name>-<time>, or a temporary folder "

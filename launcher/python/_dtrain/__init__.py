@@ -25,7 +25,8 @@ class Harmless:
 class _Importer(zipimport.zipimporter):
     def get_filename(self, fullname: str) -> str:
         """The standard method compiles the module to find this out, and so doubles our start-up."""
-        return f"{self.archive}/{fullname.replace('.', '/')}.py"
+        ending = "/__init__.py" if self.is_package(fullname) else ".py"
+        return f"{self.archive}/{fullname.replace('.', '/')}{ending}"
 
 
 harmless = Harmless()

@@ -30,7 +30,7 @@ PARTS = {
 def start() -> None:
     """A standby returns from this only when its turn has come."""
     path = os.environ.pop("DTRAIN_STACKS_FILE", None)
-    notes_imports = os.environ.pop("DTRAIN_NOTES_IMPORTS", None)
+    preload = os.environ.pop("DTRAIN_NOTES_IMPORTS", None)
     standby_socket = os.environ.pop("DTRAIN_STANDBY_FD", None)
     if path is None:
         return
@@ -70,10 +70,10 @@ def start() -> None:
             PARTS[tracker] = f"trackers.{tracker}.install"
         for module in PARTS:
             imports.after(module, _start_part)
-        if notes_imports:
+        if preload is not None:
             from _dtrain.standby import notes
 
-            imports.observer = notes.Observer(repeated)
+            imports.observer = notes.Observer(repeated, preload.split(","))
 
 
 def _watch_torch(torch: ModuleType) -> None:

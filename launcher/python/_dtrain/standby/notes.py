@@ -1,7 +1,7 @@
-"""Notes, for the standby, which installed packages the program imports and in what surroundings.
+"""Notes, for the standby, which libraries the program imports and with which variables.
 
-A standby imports them all before the program's first line. So the notes end at the first import
-whose effect depends on what the program did before it, or reaches beyond the process.
+A standby imports them all before the program's first line, while the job is running. So the notes
+end at the first installed package that is not known to be indifferent to that.
 """
 
 from __future__ import annotations
@@ -13,26 +13,16 @@ import site
 import sys
 
 from _dtrain import TYPE_CHECKING, channel, harmless, imports
-from _dtrain.standby import gpu
+from _dtrain.standby import gpu, libraries
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from typing import Any
 
     Note = dict[str, Any]
 
-GENERATORS: dict[str, Callable[[Any], object]] = {
-    "random": lambda random: random.getstate(),
-    "numpy.random": lambda random: (random.get_state()[1].tobytes(), *random.get_state()[2:]),
-    "torch": lambda torch: torch.default_generator.get_state().tolist(),
-}
+STANDARD = os.path.join(os.path.dirname(os.__file__), "")
 PACKAGES = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        os.path.dirname(os.__file__),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-    )
+    os.path.join(folder, "") for folder in (*site.getsitepackages(), site.getusersitepackages())
 )
 
 
@@ -64,61 +54,60 @@ def _own_package() -> str:
 OWN_PACKAGE = _own_package()
 
 
-def is_users_own(name: str, file: str | None) -> bool:
-    """A package that is run with -m is the program, even if it is installed."""
-    if file is None or name.startswith("_dtrain"):
-        return False
-    is_installed = file.startswith(PACKAGES) or "/site-packages/" in file
-    return not is_installed or name.partition(".")[0] == OWN_PACKAGE
+def _is_installed(file: str) -> bool:
+    return file.startswith(PACKAGES) or "/site-packages/" in file
 
 
-def _count_sockets() -> int:
-    count = 0
-    for number in os.listdir("/proc/self/fd"):
-        with harmless:
-            count += os.readlink(f"/proc/self/fd/{number}").startswith("socket:")
-    return count
+def _is_wanted_by_a_library() -> bool:
+    """Whether the import under way comes from a function of a listed library."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("_dtrain", "importlib", "_frozen_importlib"):
+            return package in libraries.LISTED
+        frame = frame.f_back
+    return False
+
+
+def _not_listed(name: str) -> str:
+    return (
+        f"{name} is not known to be safe to import early. Import it after the large libraries, or "
+        "name it with --start-method spawn --preload"
+    )
 
 
 def changes(before: dict[str, str], after: dict[str, str]) -> dict[str, str | None]:
     return {name: after.get(name) for name, _ in before.items() ^ after.items()}
 
 
-class Surroundings:
-    """What an import must leave as it found it, if it is to be made ahead of its time."""
+def _state_of_random() -> object:
+    with harmless:
+        return sys.modules["random"].getstate()
+    return None
 
+
+class Surroundings:
     def __init__(self) -> None:
+        self.random = _state_of_random()
         self.variables = dict(os.environ)
         self.path = [entry for entry in sys.path if isinstance(entry, str)]
-        self._sockets = _count_sockets()
         self._had_context = gpu.has_context()
-        self._generators = self._read_generators()
 
-    @staticmethod
-    def _read_generators() -> dict[str, object]:
-        states = {}
-        for name, read in GENERATORS.items():
-            with harmless:
-                states[name] = read(sys.modules[name])
-        return states
-
-    def find_disturbance(self) -> str:
-        if not self._generators.items() <= self._read_generators().items():
-            return "seeds or draws from a random generator"
-        if not self._had_context and gpu.has_context():
-            return "opens a GPU context"
-        return "opens a socket" if _count_sockets() > self._sockets else ""
+    def has_opened_gpu(self) -> bool:
+        return not self._had_context and gpu.has_context()
 
 
 class Observer:
-    def __init__(self, repeated: list[Note]) -> None:
+    def __init__(self, repeated: list[Note], preload: list[str]) -> None:
         """`repeated` are the notes that this process followed as a standby."""
+        self._preload = [f"{name.strip()}." for name in preload if name]
         self._thread = _thread.get_ident()
         self._loading: list[tuple[str, Surroundings | None]] = []
         # The installed packages that are loading, each with its outermost module that is.
         self.open_packages: dict[str, str] = {}
         self._variables = dict(os.environ)
         self._set_by_program: set[str] = set()
+        self._unseeded = _state_of_random()  # As the imports alone have left it.
         self._main_file: str | None = None
         self._files: dict[str, tuple[int, int] | None] = {}
         self._runs_own_code = False
@@ -127,6 +116,17 @@ class Observer:
         self._tells_names = True
         for note in repeated or [{"files": self._files}]:
             self._send(note)
+
+    def _is_preloaded(self, name: str) -> bool:
+        name += "."
+        return any(name.startswith(one) or one.startswith(name) for one in self._preload)
+
+    def _is_users_own(self, name: str, file: str) -> bool:
+        """A package that is run with -m is the program, even if it is installed."""
+        if name.startswith("_dtrain") or self._is_preloaded(name):
+            return False
+        is_library = file.startswith(STANDARD) or _is_installed(file)
+        return not is_library or name.partition(".")[0] == OWN_PACKAGE
 
     def begin(self, name: str) -> None:
         if _thread.get_ident() == self._thread and not self._is_noting:
@@ -151,13 +151,14 @@ class Observer:
     def _is_inside_a_package(self) -> bool:
         for name, _ in self._loading[-1:]:
             file = file_of(name)
-            if file is not None and not is_users_own(name, file):
+            if file is not None and not self._is_users_own(name, file):
                 self.open_packages.setdefault(name.partition(".")[0], name)
         return bool(self.open_packages)
 
     def _note(self, name: str, before: Surroundings | None) -> None:
         file = file_of(name)
-        if file is not None and is_users_own(name, file):
+        is_own = file is not None and self._is_users_own(name, file)
+        if file is not None and is_own:
             self._files[file] = stamp_of(file)
             self._runs_own_code = self._runs_own_code or before is None
         if before is None:
@@ -166,23 +167,39 @@ class Observer:
         if self._main_file is None and main is not None:
             self._main_file = os.path.abspath(main)
             self._files[self._main_file] = stamp_of(main)
-        if file is None or is_users_own(name, file) or self._has_met_obstacle:
+        is_other = file is not None and not is_own and not self._may_be_early(name, file)
+        # What a library imports only when it needs it is left for that moment.
+        is_left = file is None or is_own or (is_other and _is_wanted_by_a_library())
+        if file is None or is_left or self._has_met_obstacle:
             self._runs_own_code = False
             return self._send({"files": self._files})
         set_by_program = changes(self._variables, before.variables)
         self._set_by_program.update(set_by_program)
         self._variables = dict(os.environ)
-        obstacle = "imports the program's own code" if self._runs_own_code else ""
-        if self._set_by_program & changes(before.variables, self._variables).keys():
-            obstacle = "changes a variable that the program has set"
-        if obstacle := obstacle or before.find_disturbance():
+        if obstacle := _not_listed(name) if is_other else self._find_obstacle(name, before):
             imports.observer = None
             self._has_met_obstacle = True
             assert channel.current is not None
-            return channel.current.send("imported", obstacle=f"importing {name} {obstacle}")
+            return channel.current.send("imported", obstacle=obstacle)
         self._files[file] = stamp_of(file)
         note = {"name": name, "file": file, "path": before.path, "variables": set_by_program}
         return self._send({**note, "files": self._files})
+
+    def _may_be_early(self, name: str, file: str) -> bool:
+        is_listed = name.partition(".")[0] in libraries.LISTED
+        return is_listed or not _is_installed(file) or self._is_preloaded(name)
+
+    def _find_obstacle(self, name: str, before: Surroundings) -> str:
+        if self._runs_own_code:
+            return f"importing {name} imports the program's own code"
+        if self._set_by_program & changes(before.variables, self._variables).keys():
+            return f"importing {name} changes a variable that the program has set"
+        # Several libraries import `rich` if it is installed, and that draws a number.
+        if self._unseeded in (None, before.random):
+            self._unseeded = _state_of_random()
+        elif before.random != _state_of_random():
+            return f"importing {name} draws from `random`, which the program has seeded"
+        return f"importing {name} opens a GPU context" if before.has_opened_gpu() else ""
 
     def _send(self, note: Note) -> None:
         # A spare on another node is told only names, so those end where more would be needed.

@@ -21,25 +21,14 @@ from _dtrain import TYPE_CHECKING, harmless, user_signals
 from _dtrain.standby import notes
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Sequence
+    from collections.abc import Iterator
     from typing import NoReturn
 
     from _dtrain.standby.notes import Note
 
 
-class Unfit(BaseException):
-    """Not an Exception, so that it passes through a package's own handlers."""
-
-
-class OwnCodeGuard:
-    """A finder that finds nothing, and stops an import of the program's own modules."""
-
-    @staticmethod
-    def find_spec(name: str, path: Sequence[str] | None = None, target: object = None) -> None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
-        is_loaded = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
-        if is_loaded and spec is not None and notes.is_users_own(name, spec.origin):
-            raise Unfit(f"a package imports the program's own module {name}")
+class Unfit(Exception):
+    """The standby is of no use, for this reason."""
 
 
 def _set_variables(values: dict[str, str | None]) -> None:
@@ -86,18 +75,14 @@ class Standby:
             self._own_variables.setdefault(name, os.environ.get(name))
         _set_variables(note["variables"])
         own_path, sys.path[:] = sys.path[:], note["path"]
-        guard_at = sys.meta_path.index(importlib.machinery.PathFinder)
-        sys.meta_path.insert(guard_at, OwnCodeGuard)
         before = notes.Surroundings()
         try:
             with _noting_reads(self.variables_read):
                 importlib.import_module(note["name"])
         except (Exception, SystemExit) as error:
             raise Unfit(f"importing {note['name']} failed with {error!r}") from None
-        finally:
-            sys.meta_path.remove(OwnCodeGuard)
-        if disturbance := before.find_disturbance():
-            raise Unfit(f"importing {note['name']} {disturbance}")
+        if before.has_opened_gpu():
+            raise Unfit(f"importing {note['name']} opens a GPU context")
         file = notes.file_of(note["name"])
         if note.setdefault("file", file) != file:
             raise Unfit(f"{note['name']} is no longer {note['file']}")
@@ -194,7 +179,7 @@ def await_turn(agent: int) -> tuple[list[Note], dict[str, str | None]]:
                 # Or each collection before the first step, as Accelerate makes, would take 0.2 s.
                 gc.collect()
                 gc.freeze()
-            except (Unfit, Exception) as error:
+            except Exception as error:
                 problem = str(error) or repr(error)
             _reply(agent, problem)
     os.close(agent)
