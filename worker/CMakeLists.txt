@@ -3,6 +3,7 @@ dtrain_library(dtrain_formats
   dtrain/formats/array_files.cpp
   dtrain/formats/bmp.cpp
   dtrain/formats/csv.cpp
+  dtrain/formats/numbers.cpp
   dtrain/formats/image.cpp
   dtrain/formats/tiff.cpp)
 target_include_directories(dtrain_formats PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)

@@ -20,9 +20,8 @@ std::string from_utf16(std::string_view bytes, bool is_big_endian) {
 }  // namespace
 
 std::string plain_text(std::string_view bytes) {
-  // As in YAML: without a mark, the first character is taken to be ASCII.
-  const bool is_big = bytes.starts_with("\xFE\xFF") || (bytes.size() > 1 && bytes[0] == 0);
-  const bool is_little = bytes.starts_with("\xFF\xFE") || (bytes.size() > 1 && bytes[1] == 0);
+  const bool is_big = bytes.starts_with("\xFE\xFF");
+  const bool is_little = bytes.starts_with("\xFF\xFE");
   std::string text = is_big || is_little ? from_utf16(bytes, is_big) : std::string(bytes);
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   return replace_all(replace_all(text, "\r\n", "\n"), "\r", "\n");

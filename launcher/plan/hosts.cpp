@@ -137,6 +137,8 @@ std::map<std::string, std::vector<int>> parse_filter(const std::string& text,
 std::vector<Host> parse_hostfile(std::string_view bytes, const std::string& file_name) {
   constexpr std::size_t kMostShown = 20;
   const std::string text = plain_text(bytes);
+  if (text.find('\0') != std::string::npos)
+    throw InputError(strf("{}: is not UTF-8 text; save it as UTF-8", printable(file_name)));
   HostTable table;
   std::vector<std::string> problems;
   int number = 0;

@@ -173,6 +173,7 @@ def test_a_table_as_spreadsheets_save_it_gives_the_same_weights(launch, table, t
             ":4: the column 'age' has the text 'old', which is not a number",
         ),
         (b'50,"1,200",Ely,1.5', "seed=1", ":4: has '1,200' with a comma, and line 2 has"),
+        (b"50,1 96,Ely,1.5", "seed=1", "has '1 96', whose marks do not stand between thousands"),
         (b"Total,9", "seed=1", ":4: has 2 cells, but the header in line 1 has 4"),
         (b'50,1,"Ely,1.5', "seed=1", ":4: has a quote that does not close"),
         (b"50,1,S\xe3o,1.5", "seed=1", ":4: is not UTF-8"),
@@ -192,6 +193,17 @@ def test_commas_that_may_mark_thousands_are_refused(launch, table, tmp_path):
         ":2: has '1,200', whose comma may mark decimals or thousands"
         in launch(1, table).finish(2).stderr
     )
+
+
+def test_marks_between_thousands_are_read_where_the_file_shows_what_they_mean(
+    launch, table, tmp_path
+):
+    weights = set()
+    for cells in ("9581.24|1965|7", "9,581.24|1,965|7", "9.581,24|1.965|7", "9 581,24|1 965|7"):
+        rows = [f"{cell};Ely;{cell}\n" for cell in cells.split("|") * 9]
+        (tmp_path / "houses.csv").write_text("size;town;price\n" + "".join(rows))
+        weights.add((launch(1, table).finish().run_dir / "model.safetensors").read_bytes())
+    assert len(weights) == 1
 
 
 def test_a_misspelt_category_is_pointed_out(launch, table, tmp_path):

@@ -11,6 +11,6 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       test::require(row.cells.size() == reader.header().cells.size() && row.line > line);
       reader.number(row, column);
     }
-    reader.check_decimal_marks();
+    reader.settle_marks();
   });
 }

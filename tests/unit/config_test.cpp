@@ -98,13 +98,13 @@ TEST_F(ConfigTest, EverySpellingGivesTheResultOfTheCleanFile) {
       bytes += is_big_endian ? std::string{'\0', latin1} : std::string{latin1, '\0'};
     return bytes;
   };
+  EXPECT_THAT(test::refusal([&] { result_of(in_utf16(false)); }), testing::HasSubstr("as UTF-8"));
   ::setenv("DTRAIN_TEST_NAME", name.c_str(), 1);
   for (const std::string& variant :
        {replace_all(clean, "\n", "\r\n"), replace_all(clean, "\n", "\r"), "\xEF\xBB\xBF" + clean,
-        in_utf16(true), "\xFE\xFF" + in_utf16(true), "\xFF\xFE" + in_utf16(false),
-        replace_all(clean, "mlp", "MLP"), replace_all(clean, "[flip]", "Flip"),
-        replace_all(clean, "0.001", "1e-3"), replace_all(clean, "1000", "1_000"),
-        replace_all(clean, "1000", "1e3"),
+        "\xFE\xFF" + in_utf16(true), "\xFF\xFE" + in_utf16(false), replace_all(clean, "mlp", "MLP"),
+        replace_all(clean, "[flip]", "Flip"), replace_all(clean, "0.001", "1e-3"),
+        replace_all(clean, "1000", "1_000"), replace_all(clean, "1000", "1e3"),
         replace_all(replace_all(clean, "true", "Yes"), "false", "NO"),
         clean + "train: {max_steps: ~}", replace_all(clean, name, "${DTRAIN_TEST_NAME}"),
         replace_all(clean, "1000", "${DTRAIN_TEST_UNSET:-1000}")}) {

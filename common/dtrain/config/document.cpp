@@ -284,6 +284,8 @@ Document parse_yaml(std::string_view bytes) {
             .is_whole = false};
   }
   const std::string text = plain_text(bytes);
+  if (text.find('\0') != std::string::npos)
+    return {.errors = {{1, "is not UTF-8 text; save it as UTF-8"}}, .is_whole = false};
   Document document;
   TreeBuilder builder(document);
   try {

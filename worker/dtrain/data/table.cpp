@@ -26,6 +26,7 @@ struct ColumnCells {
   bool is_target = false;
   std::map<std::string, Text> texts;
   std::vector<double> values;
+  std::map<char, std::vector<std::size_t>> ambiguous;  // the places of those such as 1,965, by mark
 };
 
 /// A program that saves whole numbers as floats writes the class 1 as 1.0.
@@ -80,7 +81,12 @@ class TableFile {
     if (cells_[0].values.empty())
       formats::refuse(
           file_, dropped_ > 0 ? "has no row without a missing value" : "has a header, but no rows");
-    if (csv_.check_decimal_marks()) warn("its commas are read as decimal marks");
+    const formats::CsvReader::Marks marks = csv_.settle_marks();
+    if (marks.has_decimal_commas) warn("its commas are read as decimal marks");
+    for (ColumnCells& cells : cells_) {
+      for (const std::size_t at : cells.ambiguous[marks.thousands])
+        cells.values[at] = std::round(1000 * cells.values[at]);
+    }
     if (dropped_ > 0) warn(strf("left out {} with a missing value", count_of(dropped_, "row")));
     if (filled_ > 0) {
       warn(strf("{}: {}", count_of(filled_, "missing value"),
@@ -190,10 +196,21 @@ class TableFile {
       ++entry->second.rows;
       return static_cast<double>(entry->second.number);
     }
-    if (const auto number = csv_.number(row, cells.place)) return *number;
+    if (const auto number = csv_.number(row, cells.place)) {
+      if (number->is_ambiguous)
+        cells.ambiguous[number->decimal_mark].push_back(cells.values.size());
+      return number->value;
+    }
     const char* mend = "list it in data.categorical, or in data.ignore";
     if (cells.is_target) mend = "for classes, set loss.name to cross_entropy";
     if (!cells.values.empty() || !has_target_) mend = "write a plain number there";
+    if (formats::looks_like_a_number(cell)) {
+      refuse_cell(row, cells,
+                  strf("has {}, whose marks do not stand between thousands; write the number "
+                       "without a thousands mark, or if it is none, list the column in "
+                       "data.categorical or data.ignore",
+                       in_quotes(cell)));
+    }
     refuse_cell(row, cells,
                 strf("has the text {}, which is not a number; {}", in_quotes(cell), mend));
   }

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
-#include <cmath>
 
 #include <boost/locale/utf.hpp>
 #include <boost/spirit/home/x3.hpp>
@@ -35,21 +33,6 @@ std::int64_t count_filled(const CsvRow& row) {
   return std::ssize(row.cells) - std::ranges::count(row.cells, "");
 }
 
-std::optional<double> to_finite_number(std::string_view text) {
-  if (text.starts_with('+')) text.remove_prefix(1);
-  double value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  const bool is_number = error == std::errc() && end == text.data() + text.size();
-  return is_number && std::isfinite(value) ? std::optional(value) : std::nullopt;
-}
-
-/// As in 1,234.
-bool may_separate_thousands(std::string_view number) {
-  number.remove_prefix(number.find_first_not_of("+-"));
-  const std::size_t comma = number.find(',');
-  return comma >= 1 && comma <= 3 && number[0] != '0' && number.size() == comma + 4;
-}
-
 }  // namespace
 
 CsvReader::CsvReader(std::string_view bytes, fs::path file, const std::vector<std::string>& known)
@@ -59,7 +42,8 @@ CsvReader::CsvReader(std::string_view bytes, fs::path file, const std::vector<st
   namespace utf = boost::locale::utf;
   for (auto next = text_.begin(); next != text_.end();) {
     const auto start = next;
-    if (!utf::is_valid_codepoint(utf::utf_traits<char>::decode(next, text_.end())))
+    // UTF-16 without a byte-order mark shows by its zero bytes.
+    if (*next == 0 || !utf::is_valid_codepoint(utf::utf_traits<char>::decode(next, text_.end())))
       refuse_line(1 + std::count(text_.begin(), start, '\n'),
                   "is not UTF-8; save the file as CSV UTF-8");
   }
@@ -157,33 +141,41 @@ bool CsvReader::next(CsvRow& row) {
   return true;
 }
 
-std::optional<double> CsvReader::number(const CsvRow& row, std::size_t column) {
+std::optional<WrittenNumber> CsvReader::number(const CsvRow& row, std::size_t column) {
   const std::string& cell = row.cells[column];
-  const bool has_comma = contains(cell, ",");
-  const auto value =
-      has_comma ? to_finite_number(replace_all(cell, ",", ".")) : to_finite_number(cell);
-  if (!value) return std::nullopt;
-  if (has_comma && !comma_) comma_ = {row.line, cell};
-  if (!point_ && contains(cell, ".")) point_ = {row.line, cell};
-  is_comma_surely_decimal_ =
-      is_comma_surely_decimal_ || (has_comma && !may_separate_thousands(cell));
-  return value;
+  const std::optional<WrittenNumber> number = read_number(cell);
+  if (!number) return std::nullopt;
+  const auto note = [&](char mark, std::optional<Example> Uses::* use) {
+    std::optional<Example>& first = (mark == ',' ? comma_ : point_).*use;
+    if (mark != 0 && !first) first = {row.line, cell};
+  };
+  note(number->decimal_mark, number->is_ambiguous ? &Uses::either : &Uses::decimals);
+  note(number->thousands_mark, &Uses::thousands);
+  return number;
 }
 
-bool CsvReader::check_decimal_marks() const {
+CsvReader::Marks CsvReader::settle_marks() const {
   constexpr std::string_view kMend =
       "save the numbers with a decimal point, and no mark between thousands";
-  if (!comma_) return false;
-  if (point_) {
-    refuse_line(comma_->line,
-                strf("has {} with a comma, and line {} has {} with a point; {}",
-                     in_quotes(comma_->cell), point_->line, in_quotes(point_->cell), kMend));
+  const auto refuse_both = [&](const std::optional<Example>& one, std::string_view as_one,
+                               const std::optional<Example>& other, std::string_view as_other) {
+    if (!one || !other) return;
+    refuse_line(one->line,
+                strf("has {} with {}, and line {} has {} with {}; {}", in_quotes(one->cell), as_one,
+                     other->line, in_quotes(other->cell), as_other, kMend));
+  };
+  refuse_both(comma_.thousands, "a comma between thousands", comma_.decimals, "a decimal comma");
+  refuse_both(point_.thousands, "a point between thousands", point_.decimals, "a decimal point");
+  refuse_both(comma_.thousands, "a comma between thousands", point_.thousands, "a point there");
+  if (comma_.thousands) return {.thousands = ','};
+  if (point_.thousands) return {.has_decimal_commas = true, .thousands = '.'};
+  refuse_both(comma_.decimals ? comma_.decimals : comma_.either, "a comma",
+              point_.decimals ? point_.decimals : point_.either, "a point");
+  if (comma_.either && !comma_.decimals) {
+    refuse_line(comma_.either->line, strf("has {}, whose comma may mark decimals or thousands; {}",
+                                          in_quotes(comma_.either->cell), kMend));
   }
-  if (!is_comma_surely_decimal_) {
-    refuse_line(comma_->line, strf("has {}, whose comma may mark decimals or thousands; {}",
-                                   in_quotes(comma_->cell), kMend));
-  }
-  return true;
+  return {.has_decimal_commas = comma_.decimals.has_value()};
 }
 
 bool is_missing_value(std::string_view cell) {
@@ -192,7 +184,8 @@ bool is_missing_value(std::string_view cell) {
 }
 
 bool is_formula(std::string_view text) {
-  return text.size() > 1 && text.find_first_of("=+-@\t\r") == 0 && !to_finite_number(text);
+  return text.size() > 1 && text.find_first_of("=+-@\t\r") == 0 &&
+         (contains(text, ",") || contains(text, " ") || !read_number(text));
 }
 
 std::string csv_cell(std::string_view text) {

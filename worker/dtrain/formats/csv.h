@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "dtrain/files.h"
+#include "dtrain/formats/numbers.h"
 
 // Tables as spreadsheets save them. What refuses one throws an InputError that names file and line.
 namespace dtrain::formats {
@@ -29,12 +30,15 @@ class CsvReader {
   /// Reads the next row that is not empty. It has as many cells as the header.
   bool next(CsvRow& row);
 
-  /// Nothing if the cell is text. It may have a decimal point or a decimal comma.
-  std::optional<double> number(const CsvRow& row, std::size_t column);
+  /// Nothing if the cell is text.
+  std::optional<WrittenNumber> number(const CsvRow& row, std::size_t column);
 
-  /// Once all numbers are read: refuses them if their commas could mean either of two things.
-  /// Returns whether they had decimal commas.
-  bool check_decimal_marks() const;
+  struct Marks {
+    bool has_decimal_commas = false;
+    char thousands = 0;  ///< A point or a comma. It also says what the ambiguous numbers mean.
+  };
+  /// Once all numbers are read: refuses them if their marks could mean either of two things.
+  Marks settle_marks() const;
 
   [[noreturn]] void refuse_line(std::int64_t line, std::string_view problem) const;
 
@@ -49,6 +53,13 @@ class CsvReader {
     std::string cell;
   };
 
+  /// The first number that uses a mark in each way.
+  struct Uses {
+    std::optional<Example> decimals;
+    std::optional<Example> thousands;
+    std::optional<Example> either;
+  };
+
   bool read_row(Cursor& cursor, char separator, CsvRow& row) const;
   void find_header(Cursor start, std::string_view separators,
                    const std::vector<std::string>& known);
@@ -59,9 +70,8 @@ class CsvReader {
   Cursor cursor_;
   CsvRow header_;
   bool has_title_ = false;
-  std::optional<Example> point_;
-  std::optional<Example> comma_;
-  bool is_comma_surely_decimal_ = false;
+  Uses point_;
+  Uses comma_;
 };
 
 /// Whether a cell is empty, or has one of the usual words for a value that is not known.
