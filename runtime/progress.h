@@ -20,11 +20,6 @@ inline constexpr const char* kProgressFileName = "dtrain-progress";
 /// A file that any program may touch to show that it is getting on.
 inline constexpr const char* kHeartbeatFileVariable = "DTRAIN_HEARTBEAT_FILE";
 
-/// Programs that were built before checkpoint format 2 keep their snapshots in this memory, which
-/// outlives them: "<slot>:<path>", as above. It is set only where a rank may be restarted.
-inline constexpr const char* kOldSnapshotVariable = "DTRAIN_SNAPSHOTS";
-inline constexpr const char* kOldSnapshotFileName = "dtrain-snapshots";
-
 /// What the agent means by the signal that it sends next.
 enum class StopOrder {
   kNone,
@@ -47,7 +42,6 @@ struct alignas(64) ProgressSlot {
 
   std::atomic<StopOrder> stop_order;  ///< The agent writes this.
 
-  // Programs that were built earlier use this layout too, so new fields go last.
   std::atomic<std::int64_t> saving_time;  ///< In which it stood still for snapshots and saves.
 
   // These are the probe's, which knows the layout from launcher/python/_dtrain/slot.py.

@@ -79,7 +79,6 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
   } else if (job.runs_python && job.has_probe()) {
     console.say("the ranks run without the probe, since `ulimit -f` is too small for it");
   }
-  if (job.may_restart()) old_snapshots_.emplace(kOldSnapshotFileName, "");
   snapshots_.guard_saves_with(lease.fence());
   std::vector<UniqueFd> descriptors;
   descriptors.push_back(lease.take_keepers_end());
@@ -288,8 +287,6 @@ PlannedRank Agent::plan(const Placement& placement, int local_rank) const {
   RankPlan plan = plan_rank(job_, placement, store_, local_rank);
   plan.variables[kProgressVariable] = progress_.variable_for(local_rank);
   plan.variables[runtime::kChannelVariable] = channels_.variable_for(placement.attempt, local_rank);
-  if (old_snapshots_)
-    plan.variables[kOldSnapshotVariable] = strf("{}:{}", local_rank, old_snapshots_->path());
   const bool has_probe = job_.has_probe() && python_;
   if (has_probe) plan.variables["DTRAIN_STACKS_FILE"] = plan.stacks_file();
   if (has_probe && job_.keeps_standby())

@@ -100,7 +100,6 @@ class Agent {
   Keyboard keyboard_;
   Standbys standbys_;
   GpuMonitor gpus_;
-  std::optional<MemoryFile> old_snapshots_;
   std::optional<PythonSupport> python_;
   std::optional<OomWatch> oom_;
   std::optional<RankOutput> template_output_;

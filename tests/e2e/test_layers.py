@@ -12,11 +12,10 @@ LAUNCHER = (
 WORKER = (
     "formats runtime shared_memory distributed optim checkpoint nn data metrics models tasks train"
 )
-FORWARDING = {ROOT / "worker/dtrain/distributed/auto.h"}
 
 
 def includes(folder):
-    for file in sorted({*folder.rglob("*.h"), *folder.rglob("*.cpp")} - FORWARDING):
+    for file in sorted({*folder.rglob("*.h"), *folder.rglob("*.cpp")}):
         for name in re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE):
             places = [base / name for base in (ROOT, ROOT / "common", ROOT / "worker")]
             yield from ((file, header) for header in places if header.exists())

@@ -6,7 +6,7 @@
 #include <torch/optim/adam.h>
 #include <torch/utils.h>
 
-#include "dtrain/distributed/auto.h"
+#include "dtrain/auto.h"
 #include "runtime/checkpoint/folder.h"
 #include "tests/support.h"
 #include "tests/worker/job_group.h"
@@ -64,11 +64,17 @@ struct Training {
   int seen = 0;
 };
 
-void expect_equal_state(const TensorMap& found, const TensorMap& expected) {
-  for (const auto& [key, tensor] : expected) {
-    if (key.starts_with("ranks/")) continue;
-    EXPECT_TRUE(found.at(key).equal(tensor)) << key;
+/// `found` may hold only a part of a tensor, which is counted in the order of its own layout.
+void expect_equal_state(const TrainingState& found, const TensorMap& expected) {
+  std::size_t compared = 0;
+  for (const detail::HeldTensor& held : found.held_tensors(0)) {
+    if (held.key.starts_with("ranks/") || held.key == "model/own") continue;
+    const at::Tensor whole = at::empty_like(held.part.layout()).copy_(expected.at(held.key));
+    const at::Tensor same = flat_view(whole).narrow(0, held.part.first, held.part.values.numel());
+    EXPECT_TRUE(flat_view(held.part.values.detach()).equal(same)) << held.key;
+    ++compared;
   }
+  EXPECT_EQ(compared, 9);
 }
 
 TEST(Checkpointer, RestoresIntoAnyRankCountLayoutAndSharding) {
@@ -83,7 +89,11 @@ TEST(Checkpointer, RestoresIntoAnyRankCountLayoutAndSharding) {
   ASSERT_TRUE(saver.after_step(1));
   saver.save();
   EXPECT_EQ(saver.saved_step(), 1);
-  const TensorMap expected = saver.capture(group);
+  Training whole(group, at::MemoryFormat::Contiguous, /*zero=*/false);
+  TrainingState unsharded;
+  whole.track_in(unsharded);
+  whole.step();
+  const TensorMap expected = test::own_state(unsharded);
 
   for (const Group& readers : {group, group.split(group.rank() < 2 ? 0 : 1)}) {
     // Only one group at a time may use a folder.
@@ -95,7 +105,7 @@ TEST(Checkpointer, RestoresIntoAnyRankCountLayoutAndSharding) {
         second.track_in(loader);
         EXPECT_TRUE(loader.can_restore());
         EXPECT_EQ(loader.restore(), 1);
-        expect_equal_state(loader.capture(readers), expected);
+        expect_equal_state(loader, expected);
         EXPECT_EQ(second.model.named_buffers()["own"][0].item<int>(), readers.rank());
         EXPECT_EQ(readers.all_reduce(second.seen), group.size());
       }
@@ -115,20 +125,6 @@ TEST(Checkpointer, RestoringAgainGoesBackToTheLastCheckpointAndNotToASnapshot) {
     ASSERT_TRUE(checkpoints.after_step(value, {.check_in = true}));
   EXPECT_EQ(checkpoints.restore(), 1);
   EXPECT_EQ(value, 1);
-}
-
-TEST(TrainingState, WhatItCapturesCanBeRestored) {
-  const Group alone = Group::alone();
-  Training first(alone, at::MemoryFormat::ChannelsLast, /*zero=*/true);
-  Training second(alone, at::MemoryFormat::Contiguous, /*zero=*/false);
-  TrainingState from;
-  TrainingState to;
-  first.track_in(from);
-  second.track_in(to);
-  first.step();
-  to.restore(alone, from.capture(alone), 1);
-  expect_equal_state(to.capture(alone), from.capture(alone));
-  EXPECT_EQ(second.seen, 1);
 }
 
 }  // namespace

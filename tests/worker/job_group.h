@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "dtrain/distributed/group.h"
+#include "dtrain/checkpoint/training_state.h"
 
 namespace dtrain::test {
 
@@ -30,6 +30,13 @@ inline at::Tensor own_rows(const at::Tensor& batch, std::int64_t dim = 0) {
 inline double distance(const at::Tensor& a, const at::Tensor& b) {
   TORCH_CHECK(a.sizes() == b.sizes(), a.sizes(), " is not ", b.sizes());
   return a.numel() == 0 ? 0 : (a.to(at::kDouble) - b.to(at::kDouble)).abs().max().item<double>();
+}
+
+inline TensorMap own_state(const TrainingState& state) {
+  TensorMap tensors;
+  for (const detail::HeldTensor& held : state.held_tensors(job_group().rank()))
+    tensors[held.key] = held.part.values.detach();
+  return tensors;
 }
 
 }  // namespace dtrain::test

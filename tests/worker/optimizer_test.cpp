@@ -69,9 +69,10 @@ TEST(Zero, GivesTheSameBitsAndStateInAFractionOfTheMemory) {
                 1.0 / job_group().size(), 0.02);
 
     const TensorMap whole = optimizer_state(*plain.optimizer, plain.names());
-    const TensorMap gathered = optimizer_state(*zero.optimizer, zero.names());
-    EXPECT_EQ(gathered.size(), job_group().rank() == 0 ? whole.size() : 0);
-    for (const auto& [key, tensor] : gathered) EXPECT_TRUE(tensor.equal(whole.at(key))) << key;
+    for (const auto& [key, part] : detail::held_optimizer_state(*zero.optimizer, zero.names())) {
+      const at::Tensor same = flat_view(whole.at(key)).narrow(0, part.first, part.values.numel());
+      EXPECT_TRUE(flat_view(part.values).equal(same)) << key;
+    }
     load_optimizer_state(*zero.optimizer, zero.names(), whole);
     EXPECT_TRUE(zero.train().equal(plain.train()));
   }

@@ -182,8 +182,8 @@ TEST(Step, IsReplayedOnlyIfTheFirstReplayMatchesAndEndsAlikeEitherWay) {
       });
       EXPECT_TRUE(graphed.take(8).equal(losses));
       EXPECT_EQ(replays, expected);
-      const TensorMap state = graphed.state.capture(job_group());
-      for (const auto& [key, tensor] : eager.state.capture(job_group()))
+      const TensorMap state = test::own_state(graphed.state);
+      for (const auto& [key, tensor] : test::own_state(eager.state))
         EXPECT_TRUE(tensor.equal(state.at(key))) << key;
     }
   }
@@ -226,7 +226,8 @@ TEST(TensorDataset, KeepsTargetsThatAreNoClasses) {
   const at::Tensor all = at::arange(3);
   for (const at::Tensor& y : {at::tensor({0.25F, -0.5F, 3.0F}), at::ones({3, 2}, at::kDouble)})
     EXPECT_TRUE(TensorDataset(x, y).batch(all).targets.equal(y));
-  EXPECT_EQ(TensorDataset(x, at::ones({3})).batch(all).targets.scalar_type(), at::kLong);
+  EXPECT_EQ(TensorDataset(x, at::ones({3})).batch(all).targets.scalar_type(), at::kFloat);
+  EXPECT_EQ(TensorDataset(x, at::ones({3}, at::kByte)).batch(all).targets.scalar_type(), at::kLong);
   EXPECT_EQ(Dataset::from_tensors({{kInputs, all}}).batch(all).inputs.scalar_type(), at::kLong);
   const Dataset read(3, {2}, [&](const at::Tensor&) { return Batch{x, at::full({3}, 0.5)}; });
   EXPECT_THAT(test::refusal([&] { read.batch(all); }), testing::HasSubstr("not class indices"));

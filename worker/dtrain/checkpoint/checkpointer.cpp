@@ -91,7 +91,8 @@ std::int64_t Checkpointer::restore() {
     const runtime::CheckpointInfo info = reader.manifest().info;
     config::check_resumable(info.config, options_.config,
                             strf("the checkpoint of step {}", info.step));
-    load(group_, *detail::saved_state_in(std::move(reader), name), info.world_size);
+    detail::SavedState saved(reader, name);
+    load(group_, saved, info.world_size);
   });
   if (restored) {
     step_ = restored->info.step;
@@ -103,9 +104,8 @@ std::int64_t Checkpointer::restore() {
 }
 
 bool Checkpointer::after_step(std::int64_t step, const StepEnd& end) {
-  const std::vector<double> losses = end_step(step, end.loss, end.check_in || end.save);
-  const bool calls_back = !losses.empty() && end.on_check_in;
-  return save_if_due(end.save, calls_back ? end.on_check_in(losses) : std::nullopt);
+  end_step(step, end.loss, end.check_in || end.save);
+  return save_if_due(end.save);
 }
 
 std::vector<double> Checkpointer::end_step(std::int64_t step, const at::Tensor& loss,

@@ -35,10 +35,6 @@ struct StepEnd {
   at::Tensor loss;        ///< This rank's, if it is to be watched. It is not read until a check-in.
   bool check_in = false;  ///< These two must be the same on every rank.
   bool save = false;
-  /// Called on every rank at a check-in, before anything is saved, with the sum over the ranks of
-  /// each step's loss since the last one. The time that it takes is not the step's. A score that
-  /// it returns asks for a checkpoint, which stays for as long as it is the best.
-  std::function<std::optional<Score>(std::span<const double> losses)> on_check_in;
 };
 
 /// Saves and restores what it tracks, exactly, and makes the ranks agree on when to save or stop.

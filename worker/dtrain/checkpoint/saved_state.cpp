@@ -15,92 +15,61 @@
 namespace dtrain::detail {
 namespace {
 
-template <class Entries, class ShapeOf>
-TensorShapes shapes_under(const Entries& entries, const std::string& folder, ShapeOf shape_of) {
-  const std::string prefix = folder + "/";
-  TensorShapes shapes;
-  for (auto entry = entries.lower_bound(prefix);
-       entry != entries.end() && entry->first.starts_with(prefix); ++entry)
-    shapes[entry->first.substr(prefix.size())] = shape_of(entry->second);
-  return shapes;
-}
-
 std::span<char> memory_of(const at::Tensor& dense) {
   return {static_cast<char*>(dense.data_ptr()), dense.nbytes()};
 }
 
-class StateInTensors final : public SavedState {
- public:
-  explicit StateInTensors(const TensorMap& tensors) : tensors_(tensors) {}
-
-  TensorShapes shapes_in(const std::string& folder) const override {
-    return shapes_under(tensors_, folder, [](const at::Tensor& one) { return one.sizes().vec(); });
-  }
-  at::Tensor get(const std::string& key) override { return tensors_.at(key); }
-
- private:
-  const TensorMap& tensors_;
-};
-
-class StateInFiles final : public SavedState {
- public:
-  StateInFiles(runtime::CheckpointReader reader, std::string name)
-      : reader_(std::move(reader)), name_(std::move(name)) {}
-
-  TensorShapes shapes_in(const std::string& folder) const override {
-    return shapes_under(reader_.manifest().tensors, folder,
-                        [](const runtime::StoredTensor& one) { return one.type.shape; });
-  }
-
-  at::Tensor get(const std::string& key) override {
-    // A large tensor is mapped, so that lending it to its owner takes no memory of our own.
-    constexpr std::uint64_t kFewestMappedBytes = 1 << 20;
-    const runtime::TensorType& type = reader_.manifest().tensors.at(key).type;
-    const runtime::Region all = runtime::Region::all_of(type);
-    const at::ScalarType scalar = scalar_type_of(type.element);
-    std::shared_ptr<char> mapped;
-    if (runtime::count_bytes(type, all) >= kFewestMappedBytes)
-      runtime::reading(name_, [&] { mapped = reader_.map(key); });
-    const at::Tensor flat = mapped ? at::from_blob(
-                                         mapped.get(), all.shape, [mapped](void*) {}, scalar)
-                                   : at::empty(all.shape, scalar);
-    if (!mapped) runtime::reading(name_, [&] { reader_.read(key, all, memory_of(flat)); });
-    if (type.order.empty()) return flat.view(type.shape);
-
-    runtime::Shape strides(type.shape.size());
-    std::int64_t stride = 1;
-    for (auto dim = type.order.rbegin(); dim != type.order.rend(); ++dim)
-      strides[*dim] = std::exchange(stride, stride * type.shape[*dim]);
-    return flat.as_strided(type.shape, strides);
-  }
-
-  void read(const std::string& key, const TensorPart& into) override {
-    const at::Tensor& values = into.values;
-    if (!into.layout().is_non_overlapping_and_dense() ||
-        reader_.manifest().tensors.at(key).type != stored_type_of(key, into.layout()))
-      return SavedState::read(key, into);
-    const at::Tensor flat =
-        values.is_cpu() ? flat_view(values) : at::empty({values.numel()}, values.scalar_type());
-    runtime::reading(name_, [&] {
-      reader_.read(key, runtime::Region::range(into.first, flat.numel()), memory_of(flat));
-    });
-    if (!values.is_cpu()) flat_view(values).copy_(flat);
-  }
-
- private:
-  runtime::CheckpointReader reader_;
-  std::string name_;
-};
-
 }  // namespace
 
+TensorShapes SavedState::shapes_in(const std::string& folder) const {
+  const auto& tensors = reader_.manifest().tensors;
+  const std::string prefix = folder + "/";
+  TensorShapes shapes;
+  for (auto entry = tensors.lower_bound(prefix);
+       entry != tensors.end() && entry->first.starts_with(prefix); ++entry)
+    shapes[entry->first.substr(prefix.size())] = entry->second.type.shape;
+  return shapes;
+}
+
+at::Tensor SavedState::get(const std::string& key) {
+  // A large tensor is mapped, so that lending it to its owner takes no memory of our own.
+  constexpr std::uint64_t kFewestMappedBytes = 1 << 20;
+  const runtime::TensorType& type = reader_.manifest().tensors.at(key).type;
+  const runtime::Region all = runtime::Region::all_of(type);
+  const at::ScalarType scalar = scalar_type_of(type.element);
+  std::shared_ptr<char> mapped;
+  if (runtime::count_bytes(type, all) >= kFewestMappedBytes)
+    runtime::reading(name_, [&] { mapped = reader_.map(key); });
+  const at::Tensor flat = mapped ? at::from_blob(
+                                       mapped.get(), all.shape, [mapped](void*) {}, scalar)
+                                 : at::empty(all.shape, scalar);
+  if (!mapped) runtime::reading(name_, [&] { reader_.read(key, all, memory_of(flat)); });
+  if (type.order.empty()) return flat.view(type.shape);
+
+  runtime::Shape strides(type.shape.size());
+  std::int64_t stride = 1;
+  for (auto dim = type.order.rbegin(); dim != type.order.rend(); ++dim)
+    strides[*dim] = std::exchange(stride, stride * type.shape[*dim]);
+  return flat.as_strided(type.shape, strides);
+}
+
 void SavedState::read(const std::string& key, const TensorPart& into) {
-  const at::Tensor whole = get(key);
-  if (whole.sizes() != into.layout().sizes()) {
-    throw InputError(c10::str(printable(key), " is ", whole.sizes(), " in the checkpoint and ",
-                              into.layout().sizes(), " here"));
+  const at::Tensor& values = into.values;
+  if (!into.layout().is_non_overlapping_and_dense() ||
+      reader_.manifest().tensors.at(key).type != stored_type_of(key, into.layout())) {
+    const at::Tensor whole = get(key);
+    if (whole.sizes() != into.layout().sizes()) {
+      throw InputError(c10::str(printable(key), " is ", whole.sizes(), " in the checkpoint and ",
+                                into.layout().sizes(), " here"));
+    }
+    return copy_part(whole, into);
   }
-  copy_part(whole, into);
+  const at::Tensor flat =
+      values.is_cpu() ? flat_view(values) : at::empty({values.numel()}, values.scalar_type());
+  runtime::reading(name_, [&] {
+    reader_.read(key, runtime::Region::range(into.first, flat.numel()), memory_of(flat));
+  });
+  if (!values.is_cpu()) flat_view(values).copy_(flat);
 }
 
 TensorMap SavedState::get_all(const std::string& folder) {
@@ -110,20 +79,12 @@ TensorMap SavedState::get_all(const std::string& folder) {
   return tensors;
 }
 
-std::unique_ptr<SavedState> saved_state_in(const TensorMap& tensors) {
-  return std::make_unique<StateInTensors>(tensors);
-}
-
-std::unique_ptr<SavedState> saved_state_in(runtime::CheckpointReader reader, std::string name) {
-  return std::make_unique<StateInFiles>(std::move(reader), std::move(name));
-}
-
 TensorMap load_from_checkpoint(const fs::path& checkpoint, const std::string& tracked) {
   const std::string name = runtime::name_of_checkpoint(checkpoint);
   try {
-    StateInFiles state(
-        {runtime::open_checkpoint(checkpoint), std::make_unique<runtime::LocalFiles>(checkpoint)},
-        name);
+    runtime::CheckpointReader reader(runtime::open_checkpoint(checkpoint),
+                                     std::make_unique<runtime::LocalFiles>(checkpoint));
+    SavedState state(reader, name);
     TensorMap tensors = state.get_all(tracked);
     if (tensors.empty()) throw InputError(strf("{} has no {}", name, in_quotes(tracked)));
     for (auto& entry : tensors) entry.second = entry.second.clone();

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "dtrain/files.h"
 #include "dtrain/tensors.h"
 
@@ -16,26 +14,27 @@ namespace dtrain::detail {
 /// asked for. A key that is not there throws std::out_of_range.
 class SavedState {
  public:
-  virtual ~SavedState() = default;
+  /// `reader` must outlive it. Its methods throw runtime::DamagedCheckpoint, or an InputError that
+  /// calls the checkpoint `name`.
+  SavedState(runtime::CheckpointReader& reader, std::string name)
+      : reader_(reader), name_(std::move(name)) {}
 
   /// Of the tensors under `folder/`, without that prefix.
-  virtual TensorShapes shapes_in(const std::string& folder) const = 0;
+  TensorShapes shapes_in(const std::string& folder) const;
 
-  /// A whole tensor, on the CPU. It may be valid only for as long as this object is.
-  virtual at::Tensor get(const std::string& key) = 0;
+  /// A whole tensor, on the CPU.
+  at::Tensor get(const std::string& key);
 
   /// Fills a tensor, or this rank's part of one.
-  virtual void read(const std::string& key, const TensorPart& into);
+  void read(const std::string& key, const TensorPart& into);
 
   /// All whole tensors under `folder/`.
   TensorMap get_all(const std::string& folder);
+
+ private:
+  runtime::CheckpointReader& reader_;
+  std::string name_;
 };
-
-/// `tensors` must outlive the result.
-std::unique_ptr<SavedState> saved_state_in(const TensorMap& tensors);
-
-/// Its methods throw runtime::DamagedCheckpoint, or an InputError that calls the checkpoint `name`.
-std::unique_ptr<SavedState> saved_state_in(runtime::CheckpointReader reader, std::string name);
 
 /// The tensors that a checkpoint has of one tracked thing, such as "model". Throws InputError.
 TensorMap load_from_checkpoint(const fs::path& checkpoint, const std::string& tracked);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "dtrain/checkpoint/safetensors.h"
 #include "dtrain/checkpoint/saved_state.h"
 #include "dtrain/checkpoint/state_dict.h"
 #include "dtrain/error.h"
@@ -17,10 +16,6 @@ using Holders = HeldTensor::Holders;
 
 constexpr const char* kRanksName = "ranks";
 constexpr const char* kRatesKey = "learning_rates";
-
-void insert_under(TensorMap& all, const std::string& prefix, const TensorMap& part) {
-  for (const auto& [key, tensor] : part) all[strf("{}/{}", prefix, key)] = tensor;
-}
 
 std::string folder_of_rank(int rank, const std::string& name) {
   return strf("{}/{}/{}", kRanksName, rank, name);
@@ -93,12 +88,7 @@ void TrainingState::track(const std::string& name, torch::nn::Module& module) {
     for (const auto& entry : shapes)
       saved.read(strf("{}/{}", name, entry.first), {own.at(entry.first)});
   };
-  add({name,
-       StateScope::kShared,
-       [&module] { return state_dict(module); },
-       {},
-       held,
-       load_in_place});
+  add({name, StateScope::kShared, {}, {}, held, load_in_place});
   // A rank that is new keeps those of rank 0, which the item before has loaded.
   items_.push_back({name, StateScope::kPerRank, [&module] { return buffers_of(module); },
                     [&module](const TensorMap& state) {
@@ -110,11 +100,6 @@ void TrainingState::track(const std::string& name, torch::nn::Module& module) {
 
 void TrainingState::track(const std::string& name, torch::optim::Optimizer& optimizer) {
   optimizer_state_bytes(optimizer);  // refuses an unknown kind now, not at the first save
-  const auto save = [this, &optimizer] {
-    TensorMap state = optimizer_state(optimizer, parameters());
-    state[kRatesKey] = learning_rates(optimizer);
-    return state;
-  };
   const auto held = [this, &optimizer] {
     std::vector<HeldTensor> tensors{
         {kRatesKey, {learning_rates(optimizer)}, Holders::kFirstCounts}};
@@ -132,7 +117,7 @@ void TrainingState::track(const std::string& name, torch::optim::Optimizer& opti
                                    saved.read(strf("{}/{}", name, key), part);
                                  });
   };
-  add({name, StateScope::kShared, save, {}, held, load_in_place});
+  add({name, StateScope::kShared, {}, {}, held, load_in_place});
 }
 
 void TrainingState::track(const std::string& name, at::Generator generator) {
@@ -168,25 +153,6 @@ std::string TrainingState::find_non_finite_parameter() const {
   return "";
 }
 
-TensorMap TrainingState::capture(const Group& group) const {
-  TensorMap all;
-  TensorMap own;
-  for (const Item& item : items_)
-    insert_under(item.scope == StateScope::kShared ? all : own, item.name, item.save());
-  std::string packed;
-  if (group.rank() != 0)
-    detail::write_safetensors(own, {}, [&](std::string_view bytes) { packed += bytes; });
-  const std::vector<at::Tensor> received = group.gather(borrow_bytes(packed));
-  if (group.rank() != 0) return {};
-  insert_under(all, strf("{}/0", kRanksName), own);
-  for (std::size_t rank = 1; rank < received.size(); ++rank) {
-    for (const auto& [key, tensor] :
-         detail::decode_safetensors(view_of(received[rank]), "a rank's state").tensors)
-      all[strf("{}/{}/{}", kRanksName, rank, key)] = tensor.clone();
-  }
-  return all;
-}
-
 std::vector<HeldTensor> TrainingState::held_tensors(int rank) const {
   std::vector<HeldTensor> all;
   for (const Item& item : items_) {
@@ -198,10 +164,6 @@ std::vector<HeldTensor> TrainingState::held_tensors(int rank) const {
     for (HeldTensor& tensor : tensors) all.emplace_back(std::move(tensor)).key.insert(0, folder);
   }
   return all;
-}
-
-void TrainingState::restore(const Group& group, const TensorMap& saved, int saved_ranks) {
-  load(group, *detail::saved_state_in(saved), saved_ranks);
 }
 
 void TrainingState::load(const Group& group, detail::SavedState& saved, int saved_ranks) {

@@ -81,21 +81,16 @@ class TrainingState {
          }});
   }
 
-  /// Everything, on rank 0, under keys such as `model/fc1.weight` and `ranks/1/random/state`. They
-  /// are not copies. A collective.
-  TensorMap capture(const Group& group) const;
-
-  /// From what `capture` gave on `saved_ranks` ranks. Throws InputError if that does not fit.
-  void restore(const Group& group, const TensorMap& saved, int saved_ranks);
-
   /// The name of a parameter that holds an infinity or a NaN; empty if none does.
   std::string find_non_finite_parameter() const;
 
- protected:
-  /// This rank's part of everything, under the keys of `capture`. It is not a collective.
+  /// This rank's part of everything, under keys such as `model/fc1.weight` and
+  /// `ranks/1/random/state`. They are not copies.
   std::vector<detail::HeldTensor> held_tensors(int rank) const;
 
-  /// As `restore`, reading only what this rank needs.
+ protected:
+  /// Reads only what this rank needs of what `saved_ranks` ranks saved. Throws InputError if that
+  /// does not fit.
   void load(const Group& group, detail::SavedState& saved, int saved_ranks);
 
  private:

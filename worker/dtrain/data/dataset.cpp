@@ -16,7 +16,7 @@ bool are_whole_numbers(const at::Tensor& values) {
 TensorMap paired(const at::Tensor& inputs, const at::Tensor& targets) {
   if (inputs.dim() < 1 || targets.dim() < 1 || inputs.size(0) != targets.size(0))
     throw InputError("a TensorDataset needs one target for each row of its inputs");
-  const bool are_classes = targets.dim() == 1 && are_whole_numbers(targets);
+  const bool are_classes = targets.dim() == 1 && !targets.is_floating_point();
   return {{kInputs, inputs}, {kTargets, are_classes ? targets.to(at::kLong) : targets}};
 }
 

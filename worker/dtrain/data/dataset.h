@@ -97,7 +97,7 @@ class Dataset {
 };
 
 /// Samples that are held in memory, or mapped into it. `inputs` has a row for each.
-/// Targets that are one whole number each are classes, and become int64. Others keep their type.
+/// Targets that are one integer each are classes, and become int64. Others keep their type.
 struct TensorDataset : Dataset {
   TensorDataset(const at::Tensor& inputs, const at::Tensor& targets);
 };

@@ -29,7 +29,10 @@ std::uint32_t fingerprint_of_bytes(std::string_view bytes) {
 Dataset identified_dataset(const at::Tensor& inputs, const at::Tensor& labels) {
   constexpr std::int64_t kMostBytes = 16 << 20;
   constexpr std::int64_t kMostSamples = 4096;
-  const TensorDataset data(inputs, labels);
+  // Programs that write such files often store classes as floats.
+  const bool are_classes =
+      labels.dim() == 1 && labels.equal(labels.to(at::kLong).to(labels.dtype()));
+  const TensorDataset data(inputs, are_classes ? labels.to(at::kLong) : labels);
   const auto sample_bytes = static_cast<std::int64_t>(inputs[0].nbytes());
   const std::int64_t samples = std::clamp<std::int64_t>(kMostBytes / sample_bytes, 1, kMostSamples);
   return data.identified_as({fingerprint(labels, samples, [&](std::int64_t index) {

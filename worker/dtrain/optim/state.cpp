@@ -58,7 +58,6 @@ class Holdings {
   }
 
   const std::vector<Item>& items() const { return items_; }
-  const Group* sharded_over() const { return zero_ != nullptr ? &zero_->group() : nullptr; }
 
   /// `values` as what they are to the whole parameter.
   detail::TensorPart as_part(const Item& item, at::Tensor values) const {
@@ -123,23 +122,6 @@ class ParameterNames {
   std::unordered_map<const void*, std::string> names_;
 };
 
-/// Fills `wholes` on rank 0 from every rank's `shares` of them.
-void assemble_on_rank_0(const Group& group, const std::vector<at::Tensor>& shares,
-                        const std::vector<at::Tensor>& wholes) {
-  if (shares.empty()) return;
-  std::vector<at::Tensor> bytes;
-  std::ranges::transform(shares, std::back_inserter(bytes), as_bytes);
-  int rank = 0;
-  for (const at::Tensor& received : group.gather(at::cat(bytes))) {
-    std::int64_t offset = 0;
-    for (const at::Tensor& whole : wholes) {
-      const at::Tensor place = as_bytes(detail::share_of(flat_view(whole), rank, group.size()));
-      place.copy_(received.narrow(0, std::exchange(offset, offset + place.numel()), place.numel()));
-    }
-    ++rank;
-  }
-}
-
 }  // namespace
 
 std::map<std::string, detail::TensorPart> detail::held_optimizer_state(
@@ -170,19 +152,13 @@ std::vector<at::Tensor> detail::optimizer_tensors(optim::Optimizer& optimizer) {
 }
 
 TensorMap optimizer_state(optim::Optimizer& optimizer, const TensorMap& parameters) {
-  const at::NoGradGuard no_grad;
-  const Group* const group = Holdings(optimizer).sharded_over();
   TensorMap state;
-  std::vector<at::Tensor> shares;
-  std::vector<at::Tensor> wholes;
   for (const auto& [key, part] : detail::held_optimizer_state(optimizer, parameters)) {
-    at::Tensor& entry = state[key] = part.values;
-    if (!part.whole.defined()) continue;
-    shares.push_back(part.values);
-    if (group->rank() == 0) wholes.push_back(entry = at::empty_like(part.whole));
+    if (part.whole.defined())
+      throw InputError("no rank has all of a ZeroOptimizer's state; track it in a Checkpointer");
+    state[key] = part.values;
   }
-  if (group != nullptr) assemble_on_rank_0(*group, shares, wholes);
-  return group == nullptr || group->rank() == 0 ? state : TensorMap{};
+  return state;
 }
 
 void detail::fill_optimizer_state(

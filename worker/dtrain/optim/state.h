@@ -11,7 +11,7 @@
 // These know SGD, Adam and AdamW, plain or in a ZeroOptimizer, and throw InputError for others.
 namespace dtrain {
 
-/// With ZeRO this is a collective, and only rank 0 gets the state. Otherwise it is not a copy.
+/// It is not a copy. Sharded state is refused, since only a Checkpointer can save that.
 TensorMap optimizer_state(torch::optim::Optimizer& optimizer, const TensorMap& parameters);
 
 void load_optimizer_state(torch::optim::Optimizer& optimizer, const TensorMap& parameters,
