@@ -10,12 +10,13 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dtrain import _metrics, _native, _xla
+from dtrain import _metrics, _native
 from dtrain._errors import NonFiniteError
 from dtrain._ranks import Ranks
-from dtrain._saved import Saved
-from dtrain._snapshots import Snapshots
 from dtrain._state import TrackedState
+from dtrain.capture import xla
+from dtrain.capture.saved import Saved
+from dtrain.capture.snapshots import Snapshots
 
 
 class Checkpointer:
@@ -191,7 +192,7 @@ class Checkpointer:
 
     def _end_step(self, step: int) -> bool:
         """Returns whether the ranks are due to check in."""
-        _xla.end_step()
+        xla.end_step()
         self._step = self._ended_step = step
         _metrics.current.step = step + 1
         return bool(_native.library.dtrain_end_step(self._open_session.handle, step))

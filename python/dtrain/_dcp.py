@@ -12,7 +12,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata
 
-from dtrain import _load, _tree
+from dtrain import _load
+from dtrain.capture import tree
 
 
 class _Unread(NamedTuple):
@@ -59,20 +60,20 @@ class StorageReader(dcp.StorageReader):
         weakref.finalize(self, self._saved.close)
         self._paths: dict[str, tuple[Any, ...]] = {}
         self._values: dict[str, Any] = {}
-        for name, tree in _load.trees_in(self._saved, self._rank).items():
-            for path, value in _flatten(self._decode(tree), (name,)):
+        for name, root in _load.trees_in(self._saved, self._rank).items():
+            for path, value in _flatten(self._decode(root), (name,)):
                 key = ".".join(map(str, path))
                 self._paths[key], self._values[key] = path, value
 
     def _decode(self, node: Any) -> Any:
         """Tensors in dicts and lists stay unread. PyTorch takes any other value as a whole."""
-        if _tree.is_tensor(node):
+        if tree.is_tensor(node):
             return _Unread(node)
         if type(node) is list:
             return [self._decode(item) for item in node]
-        if type(node) is dict and _tree.TAG not in node:
+        if type(node) is dict and tree.TAG not in node:
             return {key: self._decode(item) for key, item in node.items()}
-        return _tree.decode(node, lambda tensor, _: self._saved.whole(tensor))
+        return tree.decode(node, lambda tensor, _: self._saved.whole(tensor))
 
     def _describe(self, value: Any) -> Any:
         if isinstance(value, _Unread):

@@ -7,11 +7,12 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from dtrain import _native, _tree
-from dtrain._capture import prefix_of
+from dtrain import _native
 from dtrain._errors import CheckpointError
-from dtrain._optimizers import state_of_all_ranks
-from dtrain._saved import Saved
+from dtrain.capture import tree
+from dtrain.capture.optimizers import state_of_all_ranks
+from dtrain.capture.pieces import prefix_of
+from dtrain.capture.saved import Saved
 
 
 def open_checkpoint(path: str | os.PathLike[str]) -> Saved:
@@ -40,7 +41,7 @@ def _trees_of_cpp(saved: Saved, rank: int) -> dict[str, Any]:
     for prefix in dict.fromkeys(["", prefix_of(rank)]):
         for name in saved.index(prefix):
             tracked, _, key = name.removeprefix(prefix).partition("/")
-            trees.setdefault(tracked, {})[key] = _tree.TAG + name
+            trees.setdefault(tracked, {})[key] = tree.TAG + name
     return trees
 
 
@@ -67,4 +68,4 @@ def load(
                 tensors[name] = saved.whole(node)
             return tensors[name]
 
-        return {name: _tree.decode(trees[name], fetch) for name in names}
+        return {name: tree.decode(trees[name], fetch) for name in names}

@@ -10,8 +10,9 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dtrain import _native, _xla
+from dtrain import _native
 from dtrain._errors import warn
+from dtrain.capture import xla
 
 _FIELDS = ("time", "split", "step", "logged_at")
 
@@ -38,7 +39,7 @@ def _value_of(name: str, value: Any) -> Any:
         value = value.to_local()
     if getattr(value, "is_xla", False):
         kept = value.detach().clone()
-        return _InFlight(kept, _xla.Arrival(kept))
+        return _InFlight(kept, xla.Arrival(kept))
     if not getattr(value, "is_cuda", False):
         return _value_of(name, value.item())
     cuda = sys.modules["torch"].cuda

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from dtrain import _star, _xla
+from dtrain import _star
 from dtrain._errors import CheckpointError
+from dtrain.capture import xla
 
 _SIZE_BYTES = 8
 _SMALLEST_ROOM = 256
@@ -25,7 +26,7 @@ def _has_group() -> bool:
     """XLA numbers its ranks by their chips, in an order that is not the launcher's."""
     if not dist.is_available() or not dist.is_initialized():
         return False
-    is_launched = "torch_xla" in sys.modules and "RANK" in os.environ and not _xla.has_spawned()
+    is_launched = "torch_xla" in sys.modules and "RANK" in os.environ and not xla.has_spawned()
     return not (is_launched and dist.get_backend() == "xla")
 
 
@@ -66,7 +67,7 @@ class Ranks:
         self.rank, self.size = place_in_job()
         self._group: Any = None
         self._star: _star.Star | None = None
-        if _xla.has_spawned():
+        if xla.has_spawned():
             raise CheckpointError(
                 "torch_xla has started this process, so the launcher cannot keep its state; give "
                 "each chip a rank, with dtrain launch --nproc-per-node auto"

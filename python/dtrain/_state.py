@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
-from dtrain import _loaders, _xla
-from dtrain._capture import Capture, Holders, Rules
 from dtrain._errors import CheckpointError, warn
-from dtrain._modules import ModulePart, list_some
-from dtrain._optimizers import OptimizerPart
-from dtrain._part import Accessors, Part, is_of_class
-from dtrain._random import RandomStates
-from dtrain._saved import Saved
+from dtrain.capture import xla
+from dtrain.capture.generators import RandomStates
+from dtrain.capture.modules import ModulePart, list_some
+from dtrain.capture.optimizers import OptimizerPart
+from dtrain.capture.part import Accessors, Part, is_of_class
+from dtrain.capture.pieces import Capture, Holders, Rules
+from dtrain.capture.saved import Saved
+from dtrain.data import loaders
 
 _RESERVED = ("dtrain", "ranks")
 
@@ -55,8 +56,8 @@ def _part_for(name: Any, value: Any) -> Part:
         return ModulePart(name, value)
     if isinstance(value, torch.optim.Optimizer):
         return OptimizerPart(name, value)
-    if _loaders.can_follow(value):
-        return _loaders.LoaderPart(name, value)
+    if loaders.can_follow(value):
+        return loaders.LoaderPart(name, value)
     if is_of_class(value, "ShardedSampler"):
         value.is_tracked = True
     owner = _owner_for(value)
@@ -77,7 +78,7 @@ class TrackedState:
                 f"not a {type(tracked).__name__}"
             )
         # A loader's place includes that of its sampler, which runs ahead of the training.
-        implied = [one.batch_sampler for one in tracked.values() if _loaders.can_follow(one)]
+        implied = [one.batch_sampler for one in tracked.values() if loaders.can_follow(one)]
         parts = [
             _part_for(name, value)
             for name, value in tracked.items()
@@ -125,7 +126,7 @@ class TrackedState:
             )
 
     def capture(self, rank: int, divides: bool) -> Capture:
-        _xla.end_step()
+        xla.end_step()
         self._survey()
         capture = Capture(rank, divides)
         entries = {part.name: {"kind": part.kind, **part.capture(capture)} for part in self._parts}
@@ -173,7 +174,7 @@ class TrackedState:
         for part in self._parts:
             part.begin()
         put_back()
-        _xla.end_step()
+        xla.end_step()
 
     def bookmark(self) -> Callable[[], object]:
         bookmarks = [part.bookmark() for part in self._parts]

@@ -6,7 +6,7 @@ import threading
 import dtrain
 import pytest
 import torch
-from dtrain import _cuda
+from dtrain.capture import cuda as _cuda
 
 pytestmark = pytest.mark.usefixtures("in_own_folder")
 

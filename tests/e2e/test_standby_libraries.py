@@ -24,7 +24,8 @@ PARTS = {
     "trl": "from trl import DPOTrainer, SFTTrainer",
 }
 
-# It prints what the import did that would make its moment matter. The standby itself watches `random`.
+# It prints what the import did that would make its moment matter.
+# The standby itself watches `random`.
 WITNESS = """
 import json, logging, multiprocessing, os, sys
 import numpy.random

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from ignite.engine import Events
 
-from dtrain import _loaders
 from dtrain._errors import warn
+from dtrain.data import loaders
 from dtrain.integrations import _loop
 
 if TYPE_CHECKING:
@@ -79,8 +79,8 @@ class _Handlers:
     def restore(self, engine: Any) -> None:
         loader, data = engine.state.dataloader, None
         state = {name: value for name, value in self._state.items() if value is not loader}
-        if _loaders.can_follow(loader):
-            data = _loaders.LoaderPart("data", loader, ends_passes=False)
+        if loaders.can_follow(loader):
+            data = loaders.LoaderPart("data", loader, ends_passes=False)
         elif hasattr(loader, "state_dict"):
             data = loader
         else:

@@ -9,9 +9,10 @@ import subprocess
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from dtrain import _loaders
+from dtrain import _private
 from dtrain._errors import CheckpointError, warn
-from dtrain._part import is_of_class
+from dtrain.capture.part import is_of_class
+from dtrain.data import loaders
 from dtrain.integrations import _loop
 
 if TYPE_CHECKING:
@@ -57,12 +58,12 @@ class _Progress:
             batches["is_last_batch"] = False
             for counters in (batches["total"], batches["current"]):
                 counters["ready"] -= 1
-        metrics = dict(self._trainer._logger_connector._callback_metrics)
+        metrics = dict(_private.callback_metrics(self._trainer))
         return {"loops": loops, "metrics": metrics, "stopped_with": self.stopped_with}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer, loop = self._trainer, self._trainer.fit_loop
-        trainer._logger_connector._callback_metrics.update(state["metrics"])
+        _private.callback_metrics(trainer).update(state["metrics"])
         self.stopped_with = state["stopped_with"]
         if self.has_begun_batch:
             # Lightning has found its way to the batch, but may have counted a step on the way.
@@ -96,7 +97,7 @@ class _Requeuer:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._environment = trainer._accelerator_connector.cluster_environment
+        self._environment = _private.cluster_environment(trainer)
         self._is_wanted = getattr(self._environment, "auto_requeue", False)
         self._is_warned = False
         self._lightnings_handler: Any = None
@@ -105,7 +106,7 @@ class _Requeuer:
         """The Checkpointer sets its handlers at the first step, so this must follow that."""
         if self._is_wanted and self._lightnings_handler is None:
             number = self._environment.requeue_signal
-            if is_of_class(signal.getsignal(number), "_HandlersCompose"):
+            if is_of_class(signal.getsignal(number), _private.SIGNAL_HANDLERS):
                 self._lightnings_handler = signal.signal(number, self._ask_to_stop)
 
     def give_signal_back(self) -> None:
@@ -151,13 +152,13 @@ class _Hooks:
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         self._progress = _Progress(trainer)
-        self._data = _loaders.LoaderPart("data", None, 2, self._count_unused)
+        self._data = loaders.LoaderPart("data", None, 2, self._count_unused)
         self._process_dataloader = trainer.strategy.process_dataloader
         trainer.strategy.process_dataloader = self._follow
         if type(module).on_save_checkpoint.__qualname__ != "CheckpointHooks.on_save_checkpoint":
             self._warn("does not call the module's on_save_checkpoint; pass such state to attach")
         # With a `ckpt_path`, Lightning would next load that one's optimizers over ours.
-        connector = trainer._checkpoint_connector
+        connector = _private.checkpoint_connector(trainer)
         connector.restore_training_state()
         connector.resume_end()
         own_step = trainer.global_step
@@ -184,7 +185,7 @@ class _Hooks:
         loader = self._process_dataloader(loader)
         if not self._trainer.training:
             return _loop.steady(loader)
-        if _loaders.can_follow(loader):
+        if loaders.can_follow(loader):
             if hasattr(loader, "state_dict") and is_of_class(
                 loader.sampler, "DistributedSamplerWrapper"
             ):
@@ -198,10 +199,10 @@ class _Hooks:
     def _count_unused(self) -> int:
         if not self._progress.has_begun_batch:
             return 0
-        return 1 + len(getattr(self._trainer.fit_loop._data_fetcher, "batches", ()))
+        return 1 + len(getattr(_private.data_fetcher(self._trainer), "batches", ()))
 
     def on_train_start(self, trainer: Any, _module: Any) -> None:
-        if len(trainer.fit_loop._combined_loader.flattened) > 1 or self._data.follower is None:
+        if len(_private.training_loaders(trainer)) > 1 or self._data.follower is None:
             self._warn("knows the place in the data only of a single DataLoader")
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
@@ -216,7 +217,7 @@ class _Hooks:
         self._progress.has_begun_batch, self._progress.stopped_with = False, None
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        is_accumulating = trainer.fit_loop._should_accumulate()
+        is_accumulating = _private.should_accumulate(trainer)()
         if not is_accumulating and trainer.global_step % max(trainer.log_every_n_steps, 1) == 0:
             self._log("train", on_step=True)
 
@@ -231,7 +232,7 @@ class _Hooks:
         self._log("test", on_step=False)
 
     def _log(self, split: str, on_step: bool) -> None:
-        results = self._trainer._results
+        results = _private.logged_results(self._trainer)
         if results is not None:
             _loop.log(results.metrics(on_step)["log"], split, self._trainer.global_step)
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
-from dtrain import _loaders
+from dtrain import _private
 from dtrain._errors import CheckpointError
+from dtrain.data import loaders
 from dtrain.integrations import _loop
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def attach(
     `state` is more to track. It and the options are as for `dtrain.Checkpointer`.
     """
     _loop.check(options)
-    if not hasattr(trainer, "_run_epoch"):
+    if _private.run_epoch.get(trainer) is None:
         raise CheckpointError("dtrain needs a later Trainer; upgrade to Transformers 5.27 or newer")
     if trainer.is_deepspeed_enabled:
         raise CheckpointError("dtrain cannot save the state of DeepSpeed; use DDP or FSDP2")
@@ -71,9 +72,9 @@ class _Progress:
                 type(one).__name__: one.state()["attributes"] for one in self._callbacks()
             },
             "first_step": self._first_step,
-            "loss_until_log": trainer._total_loss_scalar,
-            "loss_since_log": trainer._tr_loss,
-            "last_logged_step": trainer._globalstep_last_logged,
+            "loss_until_log": _private.loss_until_log(trainer),
+            "loss_since_log": _private.loss_since_log(trainer),
+            "last_logged_step": _private.last_logged_step(trainer),
             "flos_since_log": trainer.current_flos,
             "stopped_with": self.stopped_with,
         }
@@ -85,39 +86,39 @@ class _Progress:
         self._history = len(trainer.state.log_history), state["log_history"]
         for callback in self._callbacks():
             vars(callback).update(state["callbacks"].get(type(callback).__name__, {}))
-        self._first_step, trainer._total_loss_scalar = state["first_step"], state["loss_until_log"]
-        trainer._tr_loss.copy_(state["loss_since_log"])
-        trainer._globalstep_last_logged = state["last_logged_step"]
+        self._first_step = state["first_step"]
+        _private.loss_until_log.set(trainer, state["loss_until_log"])
+        _private.loss_since_log(trainer).copy_(state["loss_since_log"])
+        _private.last_logged_step.set(trainer, state["last_logged_step"])
         trainer.current_flos = state["flos_since_log"]
-        trainer._initial_global_step = trainer.state.global_step
-        trainer._initial_num_input_tokens_seen = trainer.state.num_input_tokens_seen
+        _private.initial_step.set(trainer, trainer.state.global_step)
+        _private.initial_tokens.set(trainer, trainer.state.num_input_tokens_seen)
         self.stopped_with = state["stopped_with"]
 
     def rescale_loss(self) -> None:
         """The Trainer divides the sum by this attempt's steps, but ours is of all attempts."""
         trainer = self._trainer
-        if trainer._initial_global_step != self._first_step:
-            step, unlogged = trainer.state.global_step, trainer._tr_loss.item()
-            mean = (trainer._total_loss_scalar + unlogged) / (step - self._first_step)
-            divisor = max(step - trainer._initial_global_step, 0.001)
-            trainer._total_loss_scalar = mean * divisor - unlogged
+        if _private.initial_step(trainer) != self._first_step:
+            step, unlogged = trainer.state.global_step, _private.loss_since_log(trainer).item()
+            mean = (_private.loss_until_log(trainer) + unlogged) / (step - self._first_step)
+            divisor = max(step - _private.initial_step(trainer), 0.001)
+            _private.loss_until_log.set(trainer, mean * divisor - unlogged)
 
 
 class _Callback(TrainerCallback):
     def __init__(self, trainer: Any, state: dict[str, Any], options: _loop.Options) -> None:
         self._trainer, self._state, self._options = trainer, state, options
         self._loop: _loop.Loop | None = None
-        self._data: _loaders.LoaderPart | None = None
+        self._data: loaders.LoaderPart | None = None
         self._batches_in_hand = 0
         self._first_epoch: tuple[int, int] | None = None
         # No callback can say at which epoch and batch the loop is to begin, so these do.
-        self._own = {
-            name: getattr(trainer, name)
-            for name in ("_run_epoch", "get_resumed_dataloader", "_load_rng_state")
-        }
-        trainer._run_epoch = self._run_epoch
+        self._own_run_epoch = _private.run_epoch(trainer)
+        self._own_resumed_dataloader = trainer.get_resumed_dataloader
+        self._own_load_rng_state = _private.load_rng_state(trainer)
+        _private.run_epoch.set(trainer, self._run_epoch)
         trainer.get_resumed_dataloader = self._get_resumed_dataloader
-        trainer._load_rng_state = self._load_rng_state
+        _private.load_rng_state.set(trainer, self._load_rng_state)
         make_loader = trainer.get_eval_dataloader
         trainer.get_eval_dataloader = lambda *given, **more: _loop.steady(
             make_loader(*given, **more)
@@ -128,8 +129,8 @@ class _Callback(TrainerCallback):
         if state.is_hyper_param_search:
             raise CheckpointError("each trial of a search would resume the last; leave dtrain out")
         self._progress, self._data, self._first_epoch = _Progress(trainer), None, None
-        if _loaders.can_follow(loader):
-            self._data = _loaders.LoaderPart(
+        if loaders.can_follow(loader):
+            self._data = loaders.LoaderPart(
                 "data", loader, args.gradient_accumulation_steps, lambda: self._batches_in_hand
             )
         own_step = state.global_step
@@ -155,7 +156,7 @@ class _Callback(TrainerCallback):
             if loop.restored_step:
                 arguments.update(self._place(arguments))
             try:
-                self._own["_run_epoch"](**arguments)
+                self._own_run_epoch(**arguments)
             except BaseException:
                 loop.abandon()
                 raise
@@ -185,11 +186,11 @@ class _Callback(TrainerCallback):
             return loader
         if self._data is not None:
             self._data.forget_place()
-        return self._own["get_resumed_dataloader"](loader, batches)
+        return self._own_resumed_dataloader(loader, batches)
 
     def _load_rng_state(self, checkpoint: str) -> None:
         if checkpoint:
-            self._own["_load_rng_state"](checkpoint)
+            self._own_load_rng_state(checkpoint)
 
     def on_step_begin(self, _args: Any, state: Any, _control: Any, **_: Any) -> None:
         assert self._loop is not None

@@ -8,32 +8,33 @@ from typing import Any
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from dtrain import _buckets, _tensors, _tree
-from dtrain._capture import Capture, Holders, Rules
+from dtrain import _private
 from dtrain._errors import CheckpointError
-from dtrain._part import Part, is_of_class
-from dtrain._saved import Saved
+from dtrain.capture import buckets, tensors, tree
+from dtrain.capture.part import Part, is_of_class
+from dtrain.capture.pieces import Capture, Holders, Rules
+from dtrain.capture.saved import Saved
 
 
 def _plain_name(module: Any, key: str) -> str:
     """Without the wrappers' own parts, so that state moves between wrapped and bare models."""
     kept = []
     for word in key.split("."):
-        if word == "_orig_mod":
+        if word == _private.COMPILED_MODULE:
             continue
-        children = getattr(module, "_modules", {})
-        module = children.get("_orig_mod", module)
+        children = _private.submodules.get(module, {})
+        module = children.get(_private.COMPILED_MODULE, module)
         if word != "module" or not isinstance(module, (DistributedDataParallel, DataParallel)):
             kept.append(word)
-        module = getattr(module, "_modules", {}).get(word)
+        module = _private.submodules.get(module, {}).get(word)
     return ".".join(kept)
 
 
 def _has_infinity(tensor: Any) -> bool:
     if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
         return False
-    values = _tensors.local_part(tensor).detach()
-    if values.dtype not in _tensors.ELEMENTS or values.is_meta or not values.is_floating_point():
+    values = tensors.local_part(tensor).detach()
+    if values.dtype not in tensors.ELEMENTS or values.is_meta or not values.is_floating_point():
         return False
     if values.is_xla:
         values = values.cpu()  # Or XLA would compile a sum for every shape.
@@ -99,7 +100,7 @@ class ModulePart(Part):
                 capture.known[id(value)] = capture.add(path, value, rules), value
             state[key] = capture.known[id(value)][0]
         self._orders = [
-            order or _buckets.find_order(ddp) for order, ddp in zip(self._orders, self._ddps)
+            order or buckets.find_order(ddp) for order, ddp in zip(self._orders, self._ddps)
         ]
         ddps = [
             {"bucket_order": order, "syncs_buffers": ddp.require_forward_param_sync}
@@ -125,7 +126,7 @@ class ModulePart(Part):
             if key in in_place:
                 saved.fill(stored[key], value, f"{self.name}/{key}")
             else:
-                live[raw_key] = _tree.decode(stored[key], saved.fetch, value)
+                live[raw_key] = tree.decode(stored[key], saved.fetch, value)
         # Most tensors are in place by now, but a module's own hooks may have more to do.
         try:
             self.owner.load_state_dict(live)
@@ -136,7 +137,7 @@ class ModulePart(Part):
     @staticmethod
     def _is_filled(node: Any, value: Any, saved: Saved) -> bool:
         """A lazy parameter, or a buffer that grows, takes its shape when the module loads it."""
-        if not _tree.is_tensor(node) or not isinstance(value, torch.Tensor):
+        if not tree.is_tensor(node) or not isinstance(value, torch.Tensor):
             return False
         if isinstance(value, torch.nn.Parameter):
             return not torch.nn.parameter.is_lazy(value)
@@ -156,7 +157,7 @@ class ModulePart(Part):
         self._masks = {key for key, value in self.state().items() if _has_infinity(value)}
         for ddp, restored in zip(self._ddps, self._restored_ddps):
             if restored["bucket_order"]:
-                _buckets.impose_order(ddp, restored["bucket_order"])
+                buckets.impose_order(ddp, restored["bucket_order"])
             ddp.require_forward_param_sync = restored["syncs_buffers"]
         self._restored_ddps = []
 

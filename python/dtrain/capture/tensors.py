@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dtrain import _private
 from dtrain._errors import CheckpointError
 
 ELEMENTS = {
@@ -40,7 +41,7 @@ def is_distributed(tensor: object) -> bool:
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if is_distributed(tensor) else tensor
+    return _private.local_tensor(tensor) if is_distributed(tensor) else tensor
 
 
 class Shard(NamedTuple):
@@ -52,7 +53,7 @@ class Shard(NamedTuple):
 
 
 def shard_of(name: str, tensor: torch.Tensor) -> Shard:
-    shard = _shard_for(tensor._spec)
+    shard = _shard_for(_private.dtensor_spec(tensor))
     if shard is None:
         raise CheckpointError(
             f"cannot save or restore '{name}', a DTensor that is placed as {tensor.placements}; "
@@ -63,14 +64,12 @@ def shard_of(name: str, tensor: torch.Tensor) -> Shard:
 
 @functools.lru_cache(maxsize=4096)
 def _shard_for(spec: Any) -> Shard | None:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
     mesh, placements = spec.mesh, spec.placements
     coordinate = mesh.get_coordinate()
     if coordinate is None or any(placement.is_partial() for placement in placements):
         return None
     cuts = [None if placement.is_replicate() else placement.dim for placement in placements]
-    _, offset = compute_local_shape_and_global_offset(spec.shape, mesh, placements)
+    _, offset = _private.local_shape_and_offset(spec.shape, mesh, placements)
     return Shard(
         tuple(offset),
         int(mesh.mesh.min()),

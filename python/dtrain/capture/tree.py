@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from dtrain import _private
 from dtrain._errors import CheckpointError
 
 TAG = "$"
@@ -64,7 +65,12 @@ def encode(value: Any, path: str, store: Store) -> Any:
     if isinstance(value, torch.Tensor):
         if not value.is_sparse:
             return store(path, value)
-        parts = [value._indices(), value._values(), value.shape, value.is_coalesced()]
+        parts = [
+            _private.sparse_indices(value)(),
+            _private.sparse_values(value)(),
+            value.shape,
+            value.is_coalesced(),
+        ]
         return {TAG: "sparse", "value": encode(parts, path, store)}
     if kind is str:
         return {TAG: "str", "value": value} if value[:1] == TAG else value

@@ -8,18 +8,19 @@ from typing import Any
 
 import torch
 
-from dtrain import _tensors, _tree
-from dtrain._capture import OWN, Capture, Holders, Rules
+from dtrain import _private
 from dtrain._errors import CheckpointError
-from dtrain._modules import list_some
-from dtrain._part import Part, is_of_class
-from dtrain._saved import Saved
+from dtrain.capture import tensors, tree
+from dtrain.capture.modules import list_some
+from dtrain.capture.part import Part, is_of_class
+from dtrain.capture.pieces import OWN, Capture, Holders, Rules
+from dtrain.capture.saved import Saved
 
 
 def state_of_all_ranks(name: str, saved: Saved) -> dict[str, Any]:
     """Under ZeRO each rank's tree has only the parameters that it updated."""
     trees = (saved.entries(rank) or {} for rank in range(saved.world_size))
-    states = (tree[name]["state"]["state"] for tree in trees if name in tree)
+    states = (one[name]["state"]["state"] for one in trees if name in one)
     return {key: node for state in states for key, node in state.items()}
 
 
@@ -38,7 +39,7 @@ class OptimizerPart(Part):
             optimizer = optimizer.optimizer
         super().__init__(name, optimizer)
         self._is_zero = is_of_class(optimizer, "ZeroRedundancyOptimizer")
-        if self._is_zero and optimizer._overlap_with_ddp:
+        if self._is_zero and _private.overlaps_with_ddp(optimizer):
             raise CheckpointError(f"cannot track '{name}', which has overlap_with_ddp=True")
         self._local = optimizer.optim if self._is_zero else optimizer
         self._class = type(self._local).__name__
@@ -111,16 +112,16 @@ class OptimizerPart(Part):
             nodes = state_of_all_ranks(self.name, saved)
 
         state = {
-            key: _tree.decode(nodes[name], _fetcher(saved, parameter))
+            key: tree.decode(nodes[name], _fetcher(saved, parameter))
             for key, parameter in parameters.items()
             if (name := self.names[id(parameter)]) in nodes
         }
         # Some optimizers keep state under keys that are not parameters.
         for key in nodes.keys() - self.names.values():
-            state[key] = _tree.decode(nodes[key], saved.fetch)
-        settings = [_tree.decode(_settings_of(one), saved.fetch) for one in stored_groups]
+            state[key] = tree.decode(nodes[key], saved.fetch)
+        settings = [tree.decode(_settings_of(one), saved.fetch) for one in stored_groups]
         groups = [{**ours, **theirs} for ours, theirs in zip(local["param_groups"], settings)]
-        others = _tree.decode(stored, saved.fetch, local)
+        others = tree.decode(stored, saved.fetch, local)
         self._local.load_state_dict({"state": state, "param_groups": groups, **others})
         if self._is_zero:
             self._put_settings(settings)
@@ -154,7 +155,7 @@ class OptimizerPart(Part):
         return lambda: self._put_settings(settings)
 
 
-def _fetcher(saved: Saved, parameter: torch.Tensor) -> _tree.Fetch:
+def _fetcher(saved: Saved, parameter: torch.Tensor) -> tree.Fetch:
     """A fresh optimizer has no state to load into, so its tensors are modelled on the parameter."""
 
     def fetch(node: Any, _live: Any) -> torch.Tensor:
@@ -162,7 +163,7 @@ def _fetcher(saved: Saved, parameter: torch.Tensor) -> _tree.Fetch:
         if stored.shape == parameter.shape and stored.shape:
             return saved.fetch(node, parameter.detach())
         cuts = node.get("cuts") if type(node) is dict else None
-        if not _tensors.is_distributed(parameter) or (cuts is None and not stored.shape):
+        if not tensors.is_distributed(parameter) or (cuts is None and not stored.shape):
             return saved.fetch(node)
         from torch.distributed.tensor import Replicate, Shard, empty
 

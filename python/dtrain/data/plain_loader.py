@@ -15,11 +15,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, dataloader
+from torch.utils.data import IterableDataset
 
-from dtrain import _batch_seeds, _random
+from dtrain import _private
 from dtrain._errors import warn
-from dtrain._sampler_chain import SamplerChain
+from dtrain.capture import generators
+from dtrain.data import batch_seeds
+from dtrain.data.sampler_chain import SamplerChain
 
 
 @dataclasses.dataclass
@@ -53,8 +55,8 @@ class PlainLoader:
         self.is_resuming = False
         self._restored_epochs: list[int | None] = []
         self._last_iterator: Any = lambda: None
-        loader._iterator = None
-        loader._get_iterator = self._make_iterator
+        _private.loader_iterator.set(loader, None)
+        _private.make_iterator.set(loader, self._make_iterator)
 
     @property
     def has_begun(self) -> bool:
@@ -83,9 +85,9 @@ class PlainLoader:
         """The program may hold an iterator from before the restore, which must now follow it."""
         stale = self._last_iterator()
         if stale is not None and self.is_resuming:
-            self._loader._iterator = None
-            getattr(stale, "_shutdown_workers", lambda: None)()
-            stale._next_data = self._go_on_lazily().__next__
+            _private.loader_iterator.set(self._loader, None)
+            _private.shut_down_workers.get(stale, lambda: None)()
+            _private.next_data.set(stale, self._go_on_lazily().__next__)
 
     def _go_on_lazily(self) -> Iterator[Any]:
         self._ends_passes, ends_passes = False, self._ends_passes
@@ -117,7 +119,7 @@ class PlainLoader:
         self.is_resuming = False
         if self._samplers.generators() and self.current.origin and not self._is_iterable:
             with self._back_at(self.current.origin):
-                collections.deque(self._loader._index_sampler, maxlen=0)
+                collections.deque(_private.index_sampler(self._loader), maxlen=0)
 
     def begin_pass(self, keeps_seed: bool) -> None:
         if not self.is_resuming:
@@ -128,8 +130,8 @@ class PlainLoader:
     @contextlib.contextmanager
     def _back_at(self, origin: dict[str, Any]) -> Iterator[None]:
         epochs = self._samplers.epochs()
-        with _random.undisturbed():
-            _random.set_state(origin["random"])
+        with generators.undisturbed():
+            generators.set_state(origin["random"])
             self._samplers.set_epochs(origin["epochs"])
             for generator, state in zip(self._samplers.generators(), origin["generators"]):
                 generator.set_state(state)
@@ -141,11 +143,11 @@ class PlainLoader:
         if this.origin is None:
             states = [one.get_state() for one in self._samplers.generators()]
             this.origin = {
-                "random": _random.get_state(),
+                "random": generators.get_state(),
                 "epochs": self._samplers.epochs(),
                 "generators": states,
             }
-            indices = iter(self._loader._index_sampler)
+            indices = iter(_private.index_sampler(self._loader))
             return list(itertools.islice(indices, 1)), indices
         is_other_epoch = self._samplers.epochs() not in (
             self._restored_epochs,
@@ -157,7 +159,7 @@ class PlainLoader:
                 "set_epoch has named; work out the epoch from the restored step"
             )
         with self._back_at(this.origin):
-            indices = iter(self._loader._index_sampler)
+            indices = iter(_private.index_sampler(self._loader))
             return list(itertools.islice(indices, 1)), indices
 
     def indices(self, this: _Pass) -> Iterator[Any]:
@@ -173,7 +175,7 @@ class PlainLoader:
         numbered = itertools.islice(enumerate(itertools.chain(first, others)), skipped, None)
         for number, indices in numbered:
             if self.seeds_batches:
-                yield _batch_seeds.seeded(indices, this.base_seed or 0, this.number, number)
+                yield batch_seeds.seeded(indices, this.base_seed or 0, this.number, number)
             else:
                 yield indices
 
@@ -196,10 +198,16 @@ class _Indices:
         return self._follower.indices(self.this)
 
 
-class _Followed(dataloader._BaseDataLoaderIter):
+_Base: Any
+_SingleProcess: Any
+_MultiProcessing: Any
+_Base, _SingleProcess, _MultiProcessing = _private.plain_iterators()
+
+
+class _Followed(_Base):
     def __init__(self, loader: Any, follower: PlainLoader) -> None:
         self._follower = follower
-        self._indices = _Indices(follower, loader._index_sampler)
+        self._indices = _Indices(follower, _private.index_sampler(loader))
         self._to_repeat = follower.batches_to_repeat(follower.current)
         super().__init__(loader)
 
@@ -240,12 +248,12 @@ class _Followed(dataloader._BaseDataLoaderIter):
         return batch
 
 
-class _WithWorkers(_Followed, dataloader._MultiProcessingDataLoaderIter):
+class _WithWorkers(_Followed, _MultiProcessing):
     pass
 
 
-class _WithoutWorkers(_Followed, dataloader._SingleProcessDataLoaderIter):
+class _WithoutWorkers(_Followed, _SingleProcess):
     def __init__(self, loader: Any, follower: PlainLoader) -> None:
         super().__init__(loader, follower)
         if follower.seeds_batches:
-            self._dataset_fetcher: Any = _batch_seeds.SeedingFetcher(self._dataset_fetcher)
+            self._dataset_fetcher: Any = batch_seeds.SeedingFetcher(self._dataset_fetcher)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dtrain import _native, _tensors, _tree, _xla
-from dtrain._capture import TREE_NAME, TREE_VERSION, prefix_of
+from dtrain import _native
 from dtrain._errors import CheckpointError
+from dtrain.capture import tensors, tree, xla
+from dtrain.capture.pieces import TREE_NAME, TREE_VERSION, prefix_of
 
 
 class Stored(NamedTuple):
@@ -54,10 +55,10 @@ class Saved:
             name = prefix_of(rank) + TREE_NAME
             self._trees[rank] = None
             if name in self.index(prefix_of(rank)):
-                tree = json.loads(_tree.bytes_of(self.whole(_tree.TAG + name)))
-                if tree["version"] > TREE_VERSION:
+                stored = json.loads(tree.bytes_of(self.whole(tree.TAG + name)))
+                if stored["version"] > TREE_VERSION:
                     raise CheckpointError(f"{self.name} is from a later dtrain; upgrade dtrain")
-                self._trees[rank] = tree["entries"]
+                self._trees[rank] = stored["entries"]
         return self._trees[rank]
 
     def stored(self, node: Any) -> Stored:
@@ -68,8 +69,8 @@ class Saved:
             raise CheckpointError(f"{self.name} lacks '{name}', which it names")
         element, shape, order = found
         if "dtype" not in details:
-            return Stored(name, _tensors.DTYPES[element], tuple(shape), order)
-        dtype = _tree.dtype_named(details["dtype"])
+            return Stored(name, tensors.DTYPES[element], tuple(shape), order)
+        dtype = tree.dtype_named(details["dtype"])
         if dtype.is_complex:
             return Stored(name, dtype, tuple(shape[:-1]), order[:-1])
         return Stored(name, dtype, tuple(shape), order)
@@ -84,7 +85,7 @@ class Saved:
 
     def _read(self, stored: Stored, into: torch.Tensor, offset: Sequence[int] | None) -> None:
         """`into` is on the CPU, and lies in memory as the file's bytes do."""
-        into = _tensors.as_stored(into)
+        into = tensors.as_stored(into)
         if offset is None or into.dim() == 0:
             region = [0], [into.numel()]
         else:
@@ -120,30 +121,30 @@ class Saved:
     def fill(self, node: Any, target: torch.Tensor, path: str) -> None:
         """Fills a tensor, or this rank's part of a DTensor."""
         self.check(node, target, path)
-        is_part = _tensors.is_distributed(target)
-        offset = _tensors.shard_of(path, target).offset if is_part else [0] * target.dim()
-        self.fill_box(node, _tensors.local_part(target), offset)
+        is_part = tensors.is_distributed(target)
+        offset = tensors.shard_of(path, target).offset if is_part else [0] * target.dim()
+        self.fill_box(node, tensors.local_part(target), offset)
 
     def fetch(self, node: Any, live: Any = None) -> torch.Tensor:
         """A new tensor, placed as `live` is, or else on the kind of device that it came from."""
-        if _tensors.is_distributed(live):
+        if tensors.is_distributed(live):
             stored = self.stored(node)
             tensor = torch.empty_like(live, dtype=stored.dtype)
             self.fill(node, tensor, stored.name)
             return tensor
         if isinstance(live, torch.Tensor) and not live.is_cpu:
             tensor = self.whole(node).to(live.device)
-            return _xla.shard_like(tensor, live) if live.is_xla else tensor
+            return xla.shard_like(tensor, live) if live.is_xla else tensor
         device = node.get("device", "cpu") if type(node) is dict else "cpu"
         if device == "xla":
-            is_there = _xla.running() is not None
+            is_there = xla.running() is not None
         else:
             is_there = device != "cpu" and getattr(torch, device, torch.cuda).is_available()
         return self.whole(node).to(device) if is_there else self.whole(node)
 
     def are_equal(self, first: Any, second: Any) -> bool:
         """Whether two parts of trees hold the same."""
-        if _tree.is_tensor(first) and _tree.is_tensor(second):
+        if tree.is_tensor(first) and tree.is_tensor(second):
             return bool(first == second or torch.equal(self.whole(first), self.whole(second)))
         if type(first) is dict and type(second) is dict and first.keys() == second.keys():
             return all(self.are_equal(first[key], second[key]) for key in first)

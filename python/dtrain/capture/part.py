@@ -6,10 +6,10 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from dtrain import _tree
-from dtrain._capture import Capture
 from dtrain._errors import CheckpointError, warn
-from dtrain._saved import Saved
+from dtrain.capture import tree
+from dtrain.capture.pieces import Capture
+from dtrain.capture.saved import Saved
 
 
 def is_of_class(value: object, name: str) -> bool:
@@ -32,7 +32,7 @@ class Part:
 
     def read(self, entry: dict[str, Any], saved: Saved) -> None:
         """It must make no collective, since other ranks may have met an error by now."""
-        state = _tree.decode(entry["state"], saved.fetch, self.owner.state_dict())
+        state = tree.decode(entry["state"], saved.fetch, self.owner.state_dict())
         try:
             self.owner.load_state_dict(state)
         except (KeyError, ValueError, RuntimeError) as error:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from dtrain import _xla
-from dtrain._part import Part
-from dtrain._saved import Saved
+from dtrain.capture import xla
+from dtrain.capture.part import Part
+from dtrain.capture.saved import Saved
 
 
 def get_state() -> dict[str, Any]:
@@ -61,16 +61,16 @@ class _Generators:
         state = get_state()
         if torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state()
-        if xla := _xla.running():
-            state["xla"] = xla.core.xla_model.get_rng_state()
+        if torch_xla := xla.running():
+            state["xla"] = torch_xla.core.xla_model.get_rng_state()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         set_state(state)
         if "cuda" in state and torch.cuda.is_available():
             torch.cuda.set_rng_state(state["cuda"])
-        if "xla" in state and (xla := _xla.running()):
-            xla.core.xla_model.set_rng_state(state["xla"])
+        if "xla" in state and (torch_xla := xla.running()):
+            torch_xla.core.xla_model.set_rng_state(state["xla"])
 
 
 class RandomStates(Part):

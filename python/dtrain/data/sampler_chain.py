@@ -6,16 +6,18 @@ from typing import Any
 
 import torch
 
+from dtrain import _private
+
 
 class SamplerChain:
     def __init__(self, loader: Any) -> None:
         self._samplers: list[Any] = []
-        waiting = [loader._index_sampler]
+        waiting = [_private.index_sampler(loader)]
         while waiting:
             self._samplers.append(sampler := waiting.pop())
             inner = [getattr(sampler, name, None) for name in ("batch_sampler", "sampler")]
             # Lightning hides a sampler in the dataset of a distributed one.
-            inner.append(getattr(getattr(sampler, "dataset", None), "_sampler", None))
+            inner.append(_private.wrapped_sampler.get(getattr(sampler, "dataset", None)))
             waiting += [one for one in inner if one is not None and one not in self._samplers]
 
     def epochs(self) -> list[int | None]:

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
-from dtrain import _tree
-from dtrain._capture import Capture
+from dtrain import _private
 from dtrain._errors import CheckpointError, warn
-from dtrain._part import Part, is_of_class
-from dtrain._plain_loader import PlainLoader, length_of
 from dtrain._ranks import place_in_job
-from dtrain._saved import Saved
+from dtrain.capture import tree
+from dtrain.capture.part import Part, is_of_class
+from dtrain.capture.pieces import Capture
+from dtrain.capture.saved import Saved
+from dtrain.data.plain_loader import PlainLoader, length_of
 
 if TYPE_CHECKING:
-    from dtrain._stateful_loader import StatefulLoader
+    from dtrain.data.stateful_loader import StatefulLoader
 
 
 def can_follow(loader: Any) -> bool:
@@ -24,8 +25,10 @@ def can_follow(loader: Any) -> bool:
         loader = loader.base_dataloader
     # Accelerate's loaders pass for a DataLoader with `isinstance`.
     kind: Any = type(loader)
-    makers = ("DataLoader._get_iterator", "StatefulDataLoader._get_iterator")
-    return issubclass(kind, DataLoader) and kind._get_iterator.__qualname__ in makers
+    if not issubclass(kind, DataLoader):
+        return False
+    maker = _private.make_iterator(kind).__qualname__.partition(".")[0]
+    return maker in ("DataLoader", "StatefulDataLoader")
 
 
 class LoaderPart(Part):
@@ -61,7 +64,7 @@ class LoaderPart(Part):
         # Accelerate's loader stays one batch ahead of what it gives.
         reads_ahead = self._reads_ahead + (self._shard is not None)
         if is_of_class(self.owner, "StatefulDataLoader"):
-            from dtrain._stateful_loader import StatefulLoader
+            from dtrain.data.stateful_loader import StatefulLoader
 
             self.follower = StatefulLoader(self.owner, reads_ahead)
         else:
@@ -97,7 +100,7 @@ class LoaderPart(Part):
         return {"state": capture.encode(self.name, state)}
 
     def read(self, entry: dict[str, Any], saved: Saved) -> None:
-        self._waiting = _tree.decode(entry["state"], saved.fetch)
+        self._waiting = tree.decode(entry["state"], saved.fetch)
         if self._waiting is not None and saved.world_size != place_in_job()[1]:
             # Each rank now has other samples of a batch, which is no sign of another order.
             self._waiting["place"].pop("first_indices", None)

@@ -9,11 +9,12 @@ import time
 import zlib
 from typing import Any, NamedTuple
 
-from dtrain import _cuda, _metrics, _native
-from dtrain._capture import Capture
+from dtrain import _metrics, _native
 from dtrain._errors import NonFiniteError, warn
 from dtrain._ranks import Ranks
 from dtrain._state import TrackedState
+from dtrain.capture import cuda
+from dtrain.capture.pieces import Capture
 
 
 class _Answer(NamedTuple):
@@ -30,7 +31,7 @@ class Snapshots:
         self._divides = True
         self._pieces: list[tuple[Any, ...]] = []
         self._alike = 0
-        self._copier: _cuda.Copier | None = None
+        self._copier: cuda.Copier | None = None
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "dtrain-snapshot")
         self._unfinished: concurrent.futures.Future[bool] | None = None
 
@@ -48,9 +49,9 @@ class Snapshots:
             self._plan(capture.pieces)
         setting_up = time.perf_counter()
         slot = self._session.call("begin", step=step, is_for_disk=is_for_disk)
-        on_gpu = [at for at, tensor in enumerate(capture.tensors) if _cuda.is_on_gpu(tensor)]
+        on_gpu = [at for at, tensor in enumerate(capture.tensors) if cuda.is_on_gpu(tensor)]
         if on_gpu and slot:
-            self._copier = self._copier or _cuda.Copier(
+            self._copier = self._copier or cuda.Copier(
                 [one.owner for one in self._state.optimizers]
             )
             self._copier.register(*slot)
@@ -83,7 +84,7 @@ class Snapshots:
         if self._copier and on_gpu:
             shares = self._session.call("shares")
             sources = [
-                _cuda.Source(
+                cuda.Source(
                     capture.pieces[at][0], capture.tensors[at], capture.rules[at], *shares[at]
                 )
                 for at in on_gpu

@@ -6,11 +6,13 @@ import os
 import sys
 from typing import Any
 
+from dtrain import _private
+
 
 def running() -> Any:
     """torch_xla if the program has used one of its devices, and else None."""
     xla = sys.modules.get("torch_xla")
-    return xla if xla is not None and xla._XLAC._xla_runtime_is_initialized() else None
+    return xla if xla is not None and _private.xla_is_running(xla)() else None
 
 
 def has_spawned() -> bool:
@@ -35,9 +37,9 @@ def end_step() -> None:
 
 def shard_like(tensor: Any, model: Any) -> Any:
     """Under SPMD a new tensor would be whole on every device."""
-    native = running()._XLAC
-    if tensor.shape == model.shape and native._get_xla_sharding_spec(model):
-        native._xla_mark_sharding(tensor, native._get_xla_op_sharding(model))
+    xla = running()
+    if tensor.shape == model.shape and _private.xla_sharding_spec(xla)(model):
+        _private.xla_mark_sharding(xla)(tensor, _private.xla_sharding(xla)(model))
     return tensor
 
 
@@ -48,7 +50,7 @@ class Arrival:
         self._tensor = tensor
 
     def query(self) -> bool:
-        return not running()._XLAC._check_tensor_need_materialization([self._tensor])[0]
+        return not _private.xla_are_pending(running())([self._tensor])[0]
 
     def synchronize(self) -> None:
         """Reading the tensor computes it."""

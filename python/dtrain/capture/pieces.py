@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dtrain import _tensors, _tree
+from dtrain import _private
 from dtrain._errors import CheckpointError
+from dtrain.capture import tensors, tree
 
 TREE_NAME = "dtrain/tree"
 TREE_VERSION = 1
@@ -55,11 +56,11 @@ class Capture:
         prefix = "" if is_alike or rules.holders is Holders.ONE_RANK else self._prefix
         details: dict[str, Any] = {}
         shape, shard = tensor.shape, None
-        if type(tensor) is not torch.Tensor and _tensors.is_distributed(tensor):
-            shard = _tensors.shard_of(path, tensor)
-            tensor, details["cuts"] = tensor._local_tensor, shard.cuts
+        if type(tensor) is not torch.Tensor and tensors.is_distributed(tensor):
+            shard = tensors.shard_of(path, tensor)
+            tensor, details["cuts"] = _private.local_tensor(tensor), shard.cuts
             is_alike, prefix = shard.is_everywhere, prefix_of(shard.first_rank)
-        if not (tensor.is_cpu and tensor.dtype in _tensors.ELEMENTS and _is_plain(tensor)):
+        if not (tensor.is_cpu and tensor.dtype in tensors.ELEMENTS and _is_plain(tensor)):
             tensor = _storable(path, tensor, details)
             shape = (*shape, *tensor.shape[len(shape) :])
 
@@ -78,22 +79,22 @@ class Capture:
         # With more ranks than rows, some ranks hold nothing of a DTensor.
         if box is None or tensor.numel():
             is_spare = shard is not None and shard.is_spare
-            element = _tensors.ELEMENTS[tensor.dtype]
+            element = tensors.ELEMENTS[tensor.dtype]
             self.pieces.append(
                 (name, element, shape, order, box, is_alike, is_spare, rules.must_be_finite)
             )
             self.tensors.append(tensor)
             self.rules.append(rules)
-        return {_tree.TAG: "tensor", "name": name, **details} if details else _tree.TAG + name
+        return {tree.TAG: "tensor", "name": name, **details} if details else tree.TAG + name
 
     def encode(self, path: str, value: Any, rules: Rules = OWN) -> Any:
-        return _tree.encode(value, path, lambda at, tensor: self.add(at, tensor, rules))
+        return tree.encode(value, path, lambda at, tensor: self.add(at, tensor, rules))
 
     def add_tree(self, entries: dict[str, Any]) -> None:
-        tree = {"version": TREE_VERSION, "entries": entries}
-        text = json.dumps(tree, separators=(",", ":"), check_circular=False).encode()
+        stored = {"version": TREE_VERSION, "entries": entries}
+        text = json.dumps(stored, separators=(",", ":"), check_circular=False).encode()
         # Its size seldom changes this way, and so neither does the layout of a snapshot.
-        self.add(TREE_NAME, _tree.tensor_of(text.ljust((len(text) // 2048 + 1) * 2048)))
+        self.add(TREE_NAME, tree.tensor_of(text.ljust((len(text) // 2048 + 1) * 2048)))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -108,8 +109,8 @@ def _storable(path: str, tensor: torch.Tensor, details: dict[str, Any]) -> torch
             f"cannot save '{path}', a {type(tensor).__name__} of {tensor.dtype} on {tensor.device} "
             "without plain memory of its own; let state_dict() give a dense tensor for it"
         )
-    if tensor.dtype not in _tensors.ELEMENTS:
+    if tensor.dtype not in tensors.ELEMENTS:
         details["dtype"] = str(tensor.dtype)
     if not tensor.is_cpu:
         details["device"] = tensor.device.type
-    return _tensors.as_stored(tensor.detach() if tensor.is_cuda else tensor.detach().cpu())
+    return tensors.as_stored(tensor.detach() if tensor.is_cuda else tensor.detach().cpu())

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dtrain._capture import Rules
+from dtrain import _private
 from dtrain._errors import warn
+from dtrain.capture.pieces import Rules
 
 cuda: Any = torch.cuda
 _PORTABLE = 1  # The registration holds for every device.
@@ -72,11 +73,13 @@ class _DeviceCopy:
             if one.rules.must_be_finite and values.is_floating_point()
         ]
         if checked:
-            peaks = torch.stack(torch._foreach_norm([values for _, values in checked], math.inf))
+            peaks = torch.stack(
+                _private.foreach_norm(torch)([values for _, values in checked], math.inf)
+            )
             self._checks.append(([one for one, _ in checked], peaks.to("cpu", non_blocking=True)))
 
     def _read_versions(self) -> list[int]:
-        return [one.tensor._version for one in self._resting]
+        return [_private.version_counter(one.tensor) for one in self._resting]
 
     def hold_update(self) -> None:
         if self._versions is None:

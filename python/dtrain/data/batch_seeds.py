@@ -9,12 +9,13 @@ from __future__ import annotations
 import hashlib
 from typing import Any, NamedTuple
 
-from dtrain import _native, _random
+from dtrain import _native
+from dtrain.capture import generators
 
 
 def _arrive_in_worker(index: Any, seed: int) -> Any:
     _native.library.dtrain_outlive_stop_signals()
-    _random.seed(seed)
+    generators.seed(seed)
     return index
 
 
@@ -47,6 +48,6 @@ class SeedingFetcher:
         setattr(self._fetcher, name, value)
 
     def fetch(self, batch: Seeded) -> Any:
-        with _random.undisturbed():
-            _random.seed(batch.seed)
+        with generators.undisturbed():
+            generators.seed(batch.seed)
             return self._fetcher.fetch(batch.indices)

@@ -7,10 +7,9 @@ import copy
 import weakref
 from typing import Any
 
-from torchdata.stateful_dataloader import stateful_dataloader
-
-from dtrain import _batch_seeds
-from dtrain._sampler_chain import SamplerChain
+from dtrain import _private
+from dtrain.data import batch_seeds
+from dtrain.data.sampler_chain import SamplerChain
 
 
 class StatefulLoader:
@@ -25,13 +24,14 @@ class StatefulLoader:
         # Its state before each of the last batches, for a framework that fetches them early.
         self.earlier: collections.deque[Any] = collections.deque(maxlen=reads_ahead)
         self._stale: Any = None
-        if loader._initial_iter_for_state_dict:
-            loader._iterator, loader._initial_iter_for_state_dict = None, False
-        loader._get_iterator = self._make_iterator
+        if _private.iterates_for_state(loader):
+            _private.loader_iterator.set(loader, None)
+            _private.iterates_for_state.set(loader, False)
+        _private.make_iterator.set(loader, self._make_iterator)
 
     @property
     def has_begun(self) -> bool:
-        return self._loader._iterator is not None
+        return _private.loader_iterator(self._loader) is not None
 
     def begin_pass(self) -> None:
         self.passes += 1
@@ -59,7 +59,7 @@ class StatefulLoader:
         }
 
     def load(self, state: dict[str, Any], _saved_length: int | None) -> None:
-        self._stale = self._stale or self._loader._iterator
+        self._stale = self._stale or _private.loader_iterator(self._loader)
         self._loader.load_state_dict(state["loader"])
         self.passes, self.base_seed = state["passes"], state["base_seed"]
         # A DistributedSampler has no state, and the program has yet to call its set_epoch.
@@ -74,11 +74,17 @@ class StatefulLoader:
         # This makes the iterator now, before the random generators are restored.
         self._loader.state_dict()
         if stale is not None:
-            getattr(stale, "_shutdown_workers", lambda: None)()
-            stale._next_data = self._loader._iterator.__next__
+            _private.shut_down_workers.get(stale, lambda: None)()
+            _private.next_data.set(stale, _private.loader_iterator(self._loader).__next__)
 
 
-class _Followed(stateful_dataloader._StatefulBaseDataLoaderIter):
+_Base: Any
+_SingleProcess: Any
+_MultiProcessing: Any
+_Base, _SingleProcess, _MultiProcessing = _private.stateful_iterators()
+
+
+class _Followed(_Base):
     def __init__(self, loader: Any, state: Any, follower: StatefulLoader) -> None:
         self._follower = follower
         self._seeds_batches = bool(loader.num_workers or follower.earlier.maxlen)
@@ -96,7 +102,7 @@ class _Followed(stateful_dataloader._StatefulBaseDataLoaderIter):
         if follower.base_seed is None:
             follower.base_seed = self._base_seed
         number = self._sampler_iter_yielded
-        return _batch_seeds.seeded(indices, follower.base_seed or 0, follower.passes, number)
+        return batch_seeds.seeded(indices, follower.base_seed or 0, follower.passes, number)
 
     def __next__(self) -> Any:
         earlier = self._follower.earlier
@@ -106,15 +112,15 @@ class _Followed(stateful_dataloader._StatefulBaseDataLoaderIter):
         return batch
 
 
-class _WithWorkers(_Followed, stateful_dataloader._StatefulMultiProcessingDataLoaderIter):
+class _WithWorkers(_Followed, _MultiProcessing):
     pass
 
 
-class _WithoutWorkers(_Followed, stateful_dataloader._StatefulSingleProcessDataLoaderIter):
+class _WithoutWorkers(_Followed, _SingleProcess):
     @property
     def _dataset_fetcher(self) -> Any:
         return self._fetcher
 
     @_dataset_fetcher.setter
     def _dataset_fetcher(self, fetcher: Any) -> None:
-        self._fetcher = _batch_seeds.SeedingFetcher(fetcher) if self._seeds_batches else fetcher
+        self._fetcher = batch_seeds.SeedingFetcher(fetcher) if self._seeds_batches else fetcher

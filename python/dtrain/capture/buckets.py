@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from dtrain import _private
+
 
 def _matters(ddp: Any) -> bool:
     # With either option the buckets stay, or cannot be formed without a real step.
@@ -20,7 +22,9 @@ def _matters(ddp: Any) -> bool:
 
 
 def _rebuild(ddp: Any) -> None:
-    ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets() or ddp._has_rebuilt_buckets
+    _private.has_rebuilt_buckets.set(
+        ddp, _private.rebuild_buckets(ddp)() or _private.has_rebuilt_buckets(ddp)
+    )
 
 
 def find_order(ddp: Any) -> list[int] | None:
@@ -28,29 +32,29 @@ def find_order(ddp: Any) -> list[int] | None:
     if not _matters(ddp):
         return None
     _rebuild(ddp)
-    if not ddp._has_rebuilt_buckets:
+    if not _private.has_rebuilt_buckets(ddp):
         return None
-    numbers = {id(one): at for at, one in enumerate(ddp._build_params_for_reducer()[0])}
-    buckets = ddp.reducer._get_zeros_like_grad_buckets()
+    numbers = {id(one): at for at, one in enumerate(_private.reducer_parameters(ddp)()[0])}
+    buckets = _private.empty_buckets(ddp)()
     order = [numbers.get(id(one), -1) for bucket in buckets for one in bucket.parameters()]
     return None if -1 in order else order
 
 
 def impose_order(ddp: Any, order: list[int]) -> None:
     """Lets DDP see a backward pass whose gradients are zero and come in `order`. A collective."""
-    parameters, are_sparse = ddp._build_params_for_reducer()
+    parameters, are_sparse = _private.reducer_parameters(ddp)()
     # A hook with state, or an optimizer that runs within the pass, would take it for a real one.
-    is_watched = any(hasattr(one, "_in_backward_optimizers") for one in parameters) or any(
+    is_watched = any(_private.backward_optimizers.get(one) for one in parameters) or any(
         state is not None and not isinstance(state, torch.distributed.ProcessGroup)
-        for _, state in getattr(ddp, "_comm_hooks", [])
+        for _, state in _private.communication_hooks.get(ddp, [])
     )
     is_possible = sorted(order) == list(range(len(parameters))) and not any(are_sparse)
-    if not _matters(ddp) or ddp._has_rebuilt_buckets or is_watched or not is_possible:
+    if not _matters(ddp) or _private.has_rebuilt_buckets(ddp) or is_watched or not is_possible:
         return
 
     def announce_gradients(_: torch.Tensor) -> None:
         for number in order:
-            ddp.reducer._autograd_hook(number)
+            _private.announce_gradient(ddp)(number)
 
     with torch.enable_grad():
         ddp.reducer.prepare_for_forward()
