@@ -15,6 +15,7 @@ dtrain_library(dtrain_common
   dtrain/cpus.cpp
   dtrain/encoding.cpp
   dtrain/files.cpp
+  dtrain/heartbeat.cpp
   dtrain/formats/array.cpp
   dtrain/formats/safetensors_header.cpp
   dtrain/formats/tensorboard.cpp

@@ -3,6 +3,7 @@ dtrain_library(dtrain_runtime
   channel.cpp
   checkpoint/checksum.cpp
   checkpoint/folder.cpp
+  checkpoint/lock.cpp
   checkpoint/manifest.cpp
   checkpoint/rank_file.cpp
   checkpoint/reader.cpp
@@ -22,15 +23,21 @@ dtrain_library(dtrain_runtime
   liveness.cpp
   progress.cpp
   rank_environment.cpp
+  session/check_in.cpp
+  session/claim.cpp
+  session/ownership.cpp
+  session/ranks.cpp
+  session/saver.cpp
+  session/session.cpp
+  session/stop_signals.cpp
   snapshot/client.cpp
   snapshot/finite.cpp
   snapshot/in_process.cpp
-  snapshot/pacing.cpp
   snapshot/share.cpp
   snapshot/slot_table.cpp
   snapshot/storage.cpp
   snapshot/store.cpp
-  stop_signals.cpp)
+  tree.cpp)
 target_include_directories(dtrain_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(dtrain_runtime PUBLIC dtrain_common $<BUILD_INTERFACE:Boost::headers> Threads::Threads PRIVATE ZLIB::ZLIB)
 dtrain_optimise_for_size(dtrain_runtime)

@@ -54,7 +54,8 @@ AgentConnection call_agent() {
   if (parts.size() != 3) return {};
   UniqueFd socket = connect_to_abstract_socket('\0' + parts[2]);
   if (!socket || !is_own_user(socket.get())) return {};
-  AgentConnection agent{std::make_unique<SocketChannel>(std::move(socket)), parts[2]};
+  const int process = peer_process(socket.get());
+  AgentConnection agent{std::make_unique<SocketChannel>(std::move(socket)), parts[2], "", process};
   agent.channel->send({{"type", "hello"},
                        {"version", kChannelVersion},
                        {"attempt", to_integer(parts[0]).value_or(-1)},

@@ -15,7 +15,7 @@ namespace dtrain::runtime {
 inline constexpr const char* kChannelVariable = "DTRAIN_CHANNEL";
 
 /// A rank and its agent use the channel only if they agree on this.
-inline constexpr int kChannelVersion = 1;
+inline constexpr int kChannelVersion = 2;
 
 /// A rank's end of the channel.
 class Channel {
@@ -34,6 +34,7 @@ struct AgentConnection {
   std::unique_ptr<Channel> channel;  ///< Null if no agent answers, or it speaks another version.
   std::string node;                  ///< The same for all ranks of one agent.
   std::string address;               ///< At which the job's other nodes reach this one.
+  int process = 0;
 };
 
 AgentConnection connect_to_agent();

@@ -42,9 +42,18 @@ ucred peer_of(int socket) {
   return peer;
 }
 
+UniqueFd abstract_socket(const std::string& name, int (*attach)(int, const sockaddr*, socklen_t)) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const std::size_t size = name.copy(address.sun_path, sizeof address.sun_path);
+  UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const auto length = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + size);
+  if (attach(socket.get(), reinterpret_cast<const sockaddr*>(&address), length) != 0) return {};
+  return socket;
+}
+
 }  // namespace
 
-Connection Connection::dial(const std::string& host, std::uint16_t port) {
+UniqueFd connect_to(const std::string& host, std::uint16_t port) {
   const auto failure = [&](const char* reason) {
     return ConnectionError(strf("cannot connect to {} port {}: {}", printable(host), port, reason));
   };
@@ -64,7 +73,7 @@ Connection Connection::dial(const std::string& host, std::uint16_t port) {
     set_option(socket.get(), IPPROTO_TCP, TCP_KEEPIDLE, 15);
     set_option(socket.get(), IPPROTO_TCP, TCP_KEEPINTVL, 5);
     if (socket && ::connect(socket.get(), address->ai_addr, address->ai_addrlen) == 0)
-      return Connection(std::move(socket));
+      return socket;
     error = errno;
   }
   throw failure(std::strerror(error));
@@ -165,11 +174,12 @@ int peer_process(int socket) { return peer_of(socket).pid; }
 bool is_own_user(int socket) { return peer_of(socket).uid == ::geteuid(); }
 
 UniqueFd connect_to_abstract_socket(const std::string& name) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  const std::size_t size = name.copy(address.sun_path, sizeof address.sun_path);
-  UniqueFd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const auto length = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + size);
-  if (::connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), length) != 0) return {};
+  return abstract_socket(name, ::connect);
+}
+
+UniqueFd listen_on_abstract_socket(const std::string& name) {
+  UniqueFd socket = abstract_socket(name, ::bind);
+  if (socket) ::listen(socket.get(), SOMAXCONN);
   return socket;
 }
 

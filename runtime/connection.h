@@ -16,6 +16,9 @@ class ConnectionError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// A TCP connection. Throws ConnectionError.
+UniqueFd connect_to(const std::string& host, std::uint16_t port);
+
 /// A stream socket that carries JSON objects, one to a line, and raw bytes between them. Its calls
 /// block, and throw ConnectionError.
 class Connection {
@@ -24,7 +27,9 @@ class Connection {
 
   explicit Connection(UniqueFd socket) : socket_(std::move(socket)) {}
 
-  static Connection dial(const std::string& host, std::uint16_t port);
+  static Connection dial(const std::string& host, std::uint16_t port) {
+    return Connection(connect_to(host, port));
+  }
 
   void send(const Json& message);
   void write(std::string_view bytes);
@@ -62,5 +67,7 @@ bool is_own_user(int socket);
 /// Connects to a Unix socket that has no file; `name` begins with a zero byte. Returns no
 /// descriptor if nothing listens there.
 UniqueFd connect_to_abstract_socket(const std::string& name);
+/// Returns no descriptor if the name is taken.
+UniqueFd listen_on_abstract_socket(const std::string& name);
 
 }  // namespace dtrain::runtime

@@ -9,7 +9,6 @@
 #include "dtrain/text.h"
 
 namespace dtrain::runtime {
-namespace {
 
 UniqueFd listen_on(const std::string& address) {
   const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
@@ -28,10 +27,8 @@ UniqueFd listen_on(const std::string& address) {
         ::listen(socket.get(), SOMAXCONN) == 0)
       return socket;
   }
-  throw_errno("cannot listen for other nodes' checkpoints on " + in_quotes(address));
+  throw_errno("cannot listen for other nodes on " + in_quotes(address));
 }
-
-}  // namespace
 
 Listener::Listener(const std::string& address, std::function<void(Connection)> serve)
     : socket_(listen_on(address)) {
@@ -59,10 +56,10 @@ Listener::~Listener() {
   ::shutdown(socket_.get(), SHUT_RDWR);
 }
 
-std::uint16_t Listener::port() const {
+std::uint16_t port_of(const UniqueFd& socket) {
   sockaddr_in6 address{};  // the port is at the same place for IPv4
   socklen_t size = sizeof address;
-  ::getsockname(socket_.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  ::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size);
   return ntohs(address.sin6_port);
 }
 

@@ -7,6 +7,15 @@
 
 namespace dtrain::runtime {
 
+struct ListeningAddress {
+  std::string own;   ///< Empty for all.
+  std::string host;  ///< What the other nodes call it.
+};
+
+/// A TCP socket on a free port. An empty `address` means all. Throws std::system_error.
+UniqueFd listen_on(const std::string& address);
+std::uint16_t port_of(const UniqueFd& socket);
+
 /// Listens on a free TCP port, and serves each connection on a thread of its own.
 class Listener {
  public:
@@ -17,7 +26,7 @@ class Listener {
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
 
-  std::uint16_t port() const;
+  std::uint16_t port() const { return port_of(socket_); }
 
  private:
   UniqueFd socket_;

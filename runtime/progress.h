@@ -51,6 +51,7 @@ struct alignas(64) ProgressSlot {
 
   /// Not 0 once a Python Checkpointer numbers and times the steps, which the probe then leaves be.
   std::atomic<std::int64_t> has_checkpointer;
+  std::atomic<std::int64_t> check_ins_under_way;
 };
 
 static_assert(sizeof(ProgressSlot) == 128 && offsetof(ProgressSlot, last_collective) == 88);
@@ -72,6 +73,14 @@ ProgressSlot* map_own_progress_slot();
 
 /// The memory that this rank shares with its agent, or a stand-in where there is none.
 ProgressSlot& own_slot();
+
+/// While one of these lives, the agent knows that this rank waits for the others.
+struct CheckingIn {
+  CheckingIn() { ++own_slot().check_ins_under_way; }
+  ~CheckingIn() { --own_slot().check_ins_under_way; }
+  CheckingIn(const CheckingIn&) = delete;
+  CheckingIn& operator=(const CheckingIn&) = delete;
+};
 
 /// The agent's side: a slot for each rank of a node.
 class ProgressBoard {

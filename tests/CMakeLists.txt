@@ -8,6 +8,7 @@ dtrain_executable(unit-tests
   unit/arguments_test.cpp
   unit/blame_test.cpp
   unit/canvas_test.cpp
+  unit/check_in_test.cpp
   unit/checkpoint_test.cpp
   unit/collectives_test.cpp
   unit/config_test.cpp
@@ -22,6 +23,7 @@ dtrain_executable(unit-tests
   unit/member_test.cpp
   unit/numa_test.cpp
   unit/observe_test.cpp
+  unit/ownership_test.cpp
   unit/pmi_test.cpp
   unit/rank_plan_test.cpp
   unit/authenticator_test.cpp
@@ -33,6 +35,7 @@ dtrain_executable(unit-tests
   unit/store_state_test.cpp
   unit/supervisor_test.cpp
   unit/text_test.cpp
+  unit/tree_test.cpp
   unit/watchdog_test.cpp
   unit/wire_test.cpp
   unit/copy_test.cpp)

@@ -27,7 +27,7 @@ function(dtrain_add_folder folder)
   target_sources(dtrain_train PRIVATE ${ARGN})
 endfunction()
 
-dtrain_add_folder(checkpoint checkpointer loss_watch safetensors saved_state share state_dict training_state)
+dtrain_add_folder(checkpoint checkpointer loss_watch safetensors saved_state session_state state_dict training_state)
 dtrain_add_folder(data arrays cifar10 dataset description fingerprint generated idx image_folder loader npy parts sampler table
   task_data tokens transform)
 dtrain_add_folder(distributed backend collectives ddp gradient_reducer group sharded_reducer shards shared_memory_backend shared_memory_setup)

@@ -11,6 +11,7 @@
 #include <array>
 #include <cerrno>
 
+#include "dtrain/error.h"
 #include "dtrain/text.h"
 
 namespace dtrain {
@@ -199,6 +200,23 @@ std::string shown_path(const fs::path& path) {
   const fs::path relative = fs::proximate(path, error);
   return printable(
       (error || relative.empty() || *relative.begin() == ".." ? path : relative).native());
+}
+
+bool is_url(const fs::path& path) {
+  const std::string scheme = path.native().substr(0, path.native().find('/'));
+  const auto is_plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || contains("+-.:", {reinterpret_cast<const char*>(&c), 1});
+  };
+  return scheme.size() > 2 && scheme.ends_with(':') && scheme != path.native() &&
+         std::ranges::all_of(scheme, is_plain);
+}
+
+void refuse_url(const fs::path& path, std::string_view what) {
+  if (!is_url(path)) return;
+  throw InputError(
+      strf("{} is {}, a URL, and dtrain reads and writes only local paths; name a local folder or "
+           "a mounted bucket, and copy to or from the URL yourself",
+           what, in_quotes(path.native())));
 }
 
 void sync_directory(const fs::path& directory) {

@@ -119,6 +119,12 @@ bool may_grow_file_to(std::uint64_t bytes);
 /// `path` for a message: relative if it is under the working directory, and printable.
 std::string shown_path(const fs::path& path);
 
+/// Whether it begins as `s3://` does, or with the one slash that a path library leaves of that.
+bool is_url(const fs::path& path);
+/// Throws InputError for a URL, which would otherwise become a folder such as `s3:`. The message
+/// calls the path `what`.
+void refuse_url(const fs::path& path, std::string_view what);
+
 /// Makes the names in a directory survive a power cut. Throws std::system_error.
 void sync_directory(const fs::path& directory);
 

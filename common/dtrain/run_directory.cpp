@@ -16,6 +16,8 @@
 namespace dtrain {
 namespace {
 
+constexpr const char* kTrainingsName = "trainings.jsonl";
+
 [[noreturn]] void refuse_unwritable(const fs::path& root, const std::error_code& error) {
   throw InputError(strf("cannot write in the run directory {}: {}; name another with --run-dir",
                         in_quotes(root.native()), error.message()));
@@ -60,7 +62,8 @@ std::optional<std::string> check_one_model(const RunDirectory& run, bool uses_ch
   const std::string name = in_quotes(shown_path(run.root()));
   const bool has_checkpoint =
       std::ranges::any_of(read_directory(run.checkpoints()), [](const fs::path& entry) {
-        return entry.filename().native().starts_with("step-") && !entry.has_extension();
+        return entry.filename().native().starts_with("step-") &&
+               (!entry.has_extension() || entry.extension() == ".dtrain");
       });
   if (has_checkpoint && uses_checkpoints) return std::nullopt;
   if (has_checkpoint) {
@@ -90,6 +93,15 @@ std::optional<std::string> check_one_model(const RunDirectory& run, bool uses_ch
 
 }  // namespace
 
+fs::path other_place(const fs::path& usual) {
+  return fs::path(usual).replace_extension(".dtrain" + usual.extension().native());
+}
+
+fs::path own_place(const fs::path& usual) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(other_place(usual), ignored)) ? other_place(usual) : usual;
+}
+
 fs::path RunDirectory::default_path(const std::string& name) {
   const std::time_t now = std::time(nullptr);
   std::tm local{};
@@ -116,7 +128,10 @@ RunDirectory RunDirectory::claim(const fs::path& root) {
 
 RunDirectory RunDirectory::reclaim(const fs::path& root) {
   RunDirectory run(root);
-  if (!run.holds_a_run()) return claim(root);
+  // The checkpoints may be all that has been brought back of a run.
+  const bool has_only_results =
+      is_present(run.checkpoints()) && !is_present(run.summary()) && !is_present(run.command());
+  if (!run.holds_a_run() && !has_only_results) return claim(root);
   run.check_can_be_reclaimed();
   run.lock(0);
   return run;
@@ -163,6 +178,36 @@ bool RunDirectory::is_in_use() const {
   const UniqueFd file(::open(events().c_str(), O_RDONLY | O_CLOEXEC));
   flock found = whole_file_lock();
   return file && ::fcntl(file.get(), F_OFD_GETLK, &found) == 0 && found.l_type != F_UNLCK;
+}
+
+// The lock belongs to the file, so a copy under the same name has none.
+void RunDirectory::break_claim() const {
+  replace_file(events(), read_file(events()), Durability::kPowerLoss);
+}
+
+std::vector<RunDirectory::Training> RunDirectory::trainings() const {
+  std::vector<Training> all;
+  for (const Json& line : read_json_lines(root_ / kTrainingsName)) {
+    const auto path_in = [&](const char* field) {
+      return (root_ / line[field].get<std::string>() / "").lexically_normal().parent_path();
+    };
+    if (line.value("folder", Json()).is_string() && line.value("metrics", Json()).is_string())
+      all.push_back(
+          {path_in("folder"), path_in("metrics"), line.value("is_default", Json()) == true});
+  }
+  return all;
+}
+
+// Paths within the run are relative, so that it can be moved.
+void RunDirectory::add_training(const Training& training) const {
+  const auto shown = [this](const fs::path& path) {
+    const fs::path relative = path.lexically_normal().lexically_relative(root_.lexically_normal());
+    return (relative.empty() || *relative.begin() == ".." ? path : relative).native();
+  };
+  JsonLines(root_ / kTrainingsName)
+      .append({{"folder", shown(training.folder)},
+               {"metrics", shown(training.metrics)},
+               {"is_default", training.is_default}});
 }
 
 RunDirectory RunDirectory::fold(std::int64_t number) const {

@@ -2,10 +2,19 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "dtrain/files.h"
 
 namespace dtrain {
+
+/// Where ours goes when a file of the user's has the name `usual`: "metrics.dtrain.jsonl".
+fs::path other_place(const fs::path& usual);
+/// That place if it is in use, and else `usual`.
+fs::path own_place(const fs::path& usual);
+
+/// The link to the best checkpoint of a checkpoint folder.
+inline fs::path best_in(const fs::path& checkpoints) { return own_place(checkpoints / "best"); }
 
 /// Where a run keeps its files. docs/run-directory.md describes the format.
 class RunDirectory {
@@ -47,13 +56,16 @@ class RunDirectory {
   /// Whether a job has claimed it. A claim lasts as long as its RunDirectory, or its process.
   bool is_in_use() const;
 
+  /// Frees it of a claim whose job is known to be dead. Throws std::system_error.
+  void break_claim() const;
+
   const fs::path& root() const { return root_; }
   fs::path config() const { return root_ / "config.yaml"; }
   fs::path command() const { return root_ / "command.yaml"; }
   fs::path id() const { return root_ / "run.id"; }
   fs::path torchscript() const { return root_ / "model.torchscript"; }
   fs::path events() const { return root_ / "events.jsonl"; }
-  fs::path metrics() const { return root_ / "metrics.jsonl"; }
+  fs::path metrics() const { return own_place(root_ / "metrics.jsonl"); }
   fs::path throughput() const { return root_ / "throughput.jsonl"; }
   fs::path summary() const { return root_ / "summary.json"; }
   fs::path model() const { return root_ / "model.safetensors"; }
@@ -66,6 +78,17 @@ class RunDirectory {
   fs::path copies() const { return root_ / "copies"; }
   fs::path tracking() const { return root_ / "tracking"; }
   fs::path tensorboard() const { return root_ / "tensorboard"; }
+
+  /// One of the Checkpointers that the run's program has made.
+  struct Training {
+    fs::path folder;
+    fs::path metrics;         ///< The folder of its metrics.
+    bool is_default = false;  ///< The program did not name its folder.
+  };
+  /// In the order in which they first began. The built-in worker's are not among them.
+  std::vector<Training> trainings() const;
+  /// Throws std::system_error.
+  void add_training(const Training& training) const;
 
   /// Folds count from 1. Each has its own metrics, weights and checkpoints.
   RunDirectory fold(std::int64_t number) const;

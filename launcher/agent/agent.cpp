@@ -13,6 +13,7 @@
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/resolve.h"
 #include "runtime/channel.h"
+#include "runtime/session/claim.h"
 #include "runtime/wire.h"
 
 namespace dtrain::launch {
@@ -106,10 +107,13 @@ runtime::SnapshotStore::Callbacks Agent::snapshot_callbacks() {
   return {.send = [this](int client, const Json& reply) { channels_.send(client, reply); },
           .on_ready = [this](const auto& ready) { report_soon(SnapshotReport(ready)); },
           .on_save_ended = [this](const auto& end) { report_soon(SnapshotReport(end)); },
+          .on_save_wanted = [this](const auto& wish) { report_soon(SnapshotReport(wish)); },
+          .on_save_missed = [this](const auto& miss) { report_soon(SnapshotReport(miss)); },
           .post = [this](auto action) { asio::post(io_, std::move(action)); },
           .on_open =
-              [this](const std::string& key, const fs::path& folder, bool is_home) {
-                const auto offer = copies_.on_open(key, folder, is_home);
+              [this](const std::string& key, const fs::path& folder, const fs::path& metrics,
+                     bool is_home) {
+                const auto offer = copies_.on_open(key, folder, metrics, is_home);
                 return offer ? wire::encode(*offer) : "";
               },
           .on_closed = [this](const std::string& series) { copies_.on_closed(series); }};
@@ -162,6 +166,9 @@ void Agent::on_rank_message(int client, int local_rank, const Json& message) {
   rank.probes().on_message(client, channels_.process_of(client), message);
   if (type == "error") {
     rank.on_error(runtime::error_in(message));
+  } else if (type == "lost_peer") {
+    rank.on_lost_peer(message.at("silent") == true ? RankEnd::LostPeer::kSilent
+                                                   : RankEnd::LostPeer::kGone);
   } else if (type == "ending" && !rank.has_ended()) {
     report_soon(RankFailing{attempt, rank.plan().rank, rank.foreseen_end()});
   } else if (type == "importing" || type == "imported") {
@@ -287,6 +294,8 @@ PlannedRank Agent::plan(const Placement& placement, int local_rank) const {
   RankPlan plan = plan_rank(job_, placement, store_, local_rank);
   plan.variables[kProgressVariable] = progress_.variable_for(local_rank);
   plan.variables[runtime::kChannelVariable] = channels_.variable_for(placement.attempt, local_rank);
+  plan.variables[runtime::kLaunchVariable] =
+      strf("{}:{:08x}", placement.launch, runtime::crc32_of(join(job_.request.target, "\n")));
   const bool has_probe = job_.has_probe() && python_;
   if (has_probe) plan.variables["DTRAIN_STACKS_FILE"] = plan.stacks_file();
   if (has_probe && job_.keeps_standby())

@@ -75,6 +75,7 @@ RankEnd LocalRank::with_evidence(RankEnd end) {
   end.work = work_in(progress_);
   if (end.succeeded()) return end;
   const Probes::Ending ending = probes_.ending().value_or(Probes::Ending{});
+  end.lost_peer = lost_peer_;
   end.stderr_tail = output_.tail(Stream::kErr);
   end.error_file = try_read_file(plan_.error_file(), kMaxEvidenceBytes)
                        .value_or(ending.error ? ending.error->to_json() : error_);
@@ -98,7 +99,8 @@ RankProgress LocalRank::inspect(Depth depth, bool cpu_counts) {
                     .phase = progress_.phase,
                     .taken_at = to_seconds(now.time_since_epoch()),
                     .seconds_on_its_own = seconds_of(progress_.time_on_its_own),
-                    .is_training = activity_.is_training()};
+                    .is_training = activity_.is_training(),
+                    .is_checking_in = progress_.check_ins_under_way > 0};
   if (depth != Depth::kProgress)
     seen.memory_bytes = resident_bytes(probes_.pid() != 0 ? probes_.pid() : pid_);
   const std::int64_t steps = seen.phases_entered == 0 ? steps_in(progress_).count : 0;

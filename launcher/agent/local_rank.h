@@ -26,6 +26,7 @@ class LocalRank {
 
   void on_started(int pid);
   void on_paused(bool paused) { is_paused_ = paused; }
+  void on_lost_peer(RankEnd::LostPeer how) { lost_peer_ = how; }
   void on_error(const RecordedError& error) { error_ = error.to_json(); }
   RankEnd on_exited(int wait_status);
 
@@ -48,6 +49,7 @@ class LocalRank {
   int pid_ = 0;
   bool is_paused_ = false;
   bool has_ended_ = false;
+  RankEnd::LostPeer lost_peer_ = RankEnd::LostPeer::kNone;
   std::string error_;  // as its error file would have it
 };
 

@@ -10,6 +10,7 @@
 #include "dtrain/text.h"
 #include "launcher/observe/secrets.h"
 #include "launcher/plan/tracking.h"
+#include "runtime/checkpoint/folder.h"
 
 namespace dtrain::launch {
 namespace {
@@ -38,6 +39,19 @@ std::optional<Recorded> find_recorded(const RunDirectory& run) {
   const auto command = command_in(read_if_present(run.config()).value_or(""));
   if (!command) return std::nullopt;
   return Recorded{run.config(), !command->empty()};
+}
+
+/// The built-in worker's checkpoints have its config.
+void restore_config(const RunDirectory& run) {
+  for (const auto& entry : runtime::CheckpointFolder(run.checkpoints()).list()) {
+    try {
+      const std::string config = runtime::open_checkpoint(entry.path).info.config;
+      if (!config.empty()) replace_file(run.config(), config, Durability::kProcessCrash);
+      return;
+    } catch (const runtime::DamagedCheckpoint&) {
+      continue;
+    }
+  }
 }
 
 /// Empty if the command cannot be written as text, and so would not come back as it is.
@@ -76,11 +90,13 @@ ResumeArguments expand_resume(const std::vector<std::string>& typed,
       target.empty() || (contains(target[0], "=") && !fs::exists(target[0], ignored));
   if (result.arguments == typed && !lacks_target) return result;
 
+  refuse_url(*std::next(flag), "the run to resume");
   const std::string name = in_quotes(*std::next(flag));
   try {
     const RunDirectory run(*std::next(flag));
-    if (!run.holds_a_run())
+    if (!run.holds_a_run() && !is_present(run.checkpoints()))
       throw InputError(strf("--resume: {} holds no run; name a run's directory", name));
+    if (lacks_target && !run.holds_a_run()) restore_config(run);
     const std::optional<Recorded> recorded = find_recorded(run);
     if (!lacks_target) {
       if (recorded && recorded->has_command) result.recorded_options = recorded->file;
@@ -111,6 +127,7 @@ JobRequest request_for_program(const std::vector<std::string>& target,
     request.options = load_launch_options(settings);
   }
 
+  request.is_run_unnamed = request.options.run_dir.empty();
   // A program that is run in the directory of a training config, say to evaluate, is only a guest.
   const auto recorded = request.options.resume && !request.options.run_dir.empty()
                             ? find_recorded(RunDirectory(request.options.run_dir))

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "dtrain/heartbeat.h"
 #include "dtrain/text.h"
 #include "launcher/job/coordinator_options.h"
 
@@ -24,7 +25,8 @@ Coordinator::Coordinator(LocalNode& node, Options options, Callbacks callbacks)
       bound_(address_to_bind(job_.rendezvous())),
       store_(node.frontend.io(), store_options()),
       nodes_(node.frontend.io(), node.network, node_options(), node_callbacks()),
-      alarm_(node.frontend.io()) {}
+      alarm_(node.frontend.io()),
+      heartbeat_(node.frontend.io()) {}
 
 store::ServerOptions Coordinator::store_options() {
   return {.host = bound_,
@@ -130,12 +132,21 @@ void Coordinator::open(const protocol::Handover* handover) {
   admission_ = {record().earlier().exist, job_.request.target.empty()};
   control_.emplace(node_.frontend.io(), job_.paths.run_dir, control_callbacks());
   node_.say_notes();
+  if (job_.paths.is_run) keep_beating();
   handover != nullptr ? adopt(*handover) : callbacks_.on_instance(instance_);
   node_.keeper != nullptr ? start_own_agent(options_.handover ? &*options_.handover : nullptr)
                           : start_hosts();
   if (job_.rendezvous().nodes.max > 1 && !hosts_) job_.on_under_way();
   // A node from the job that is taken over comes first, so that no attempt begins without it.
   if (handover == nullptr || was_member) act();
+}
+
+// A resume on another machine tells from this whether the claim on the directory is a dead job's.
+void Coordinator::keep_beating() {
+  heartbeat_.set_in(kBetweenHeartbeats, [this] {
+    beat(job_.paths.run_dir);
+    keep_beating();
+  });
 }
 
 void Coordinator::start_own_agent(const protocol::Handover* handover) {
@@ -403,6 +414,7 @@ void Coordinator::end_when_nodes_have() {
 void Coordinator::end() {
   if (std::exchange(has_ended_, true)) return;
   alarm_.cancel();
+  heartbeat_.cancel();
   Console& console = node_.frontend.console();
   const Verdict& verdict = verdict_.value();
   if (hosts_ && hosts_->is_throttled())

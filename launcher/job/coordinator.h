@@ -76,6 +76,7 @@ class Coordinator {
   void place_rank_zero(NodeId node);
   Verdict with_warning(Verdict verdict) const;
 
+  void keep_beating();
   void wait_for_nodes();
   void end_when_nodes_have();
   void end();
@@ -106,6 +107,7 @@ class Coordinator {
   std::optional<HostStarter> hosts_;
   std::optional<TrackerProcess> tracker_;
   Alarm alarm_;
+  Alarm heartbeat_;
   std::optional<Verdict> verdict_;
   bool has_adopted_ = false;
   bool is_interrupted_ = false;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "dtrain/random_id.h"
 #include "launcher/network/addresses.h"
 #include "rendezvous/store_server.h"
 
@@ -56,7 +57,8 @@ SupervisorOptions supervisor_options(const Job& job, const EarlierJobs& earlier)
           .first_attempt = earlier.next_attempt,
           .known_checkpoints = earlier.checkpoints,
           .keeps_copies = has_peers && !rendezvous.secret.empty() && !options.no_copies,
-          .may_be_taken_over = may_be_taken_over(job)};
+          .may_be_taken_over = may_be_taken_over(job),
+          .launch = random_id()};
 }
 
 }  // namespace dtrain::launch

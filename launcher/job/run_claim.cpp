@@ -9,8 +9,11 @@
 
 #include "dtrain/config/resume.h"
 #include "dtrain/error.h"
+#include "dtrain/heartbeat.h"
 #include "dtrain/json.h"
 #include "dtrain/text.h"
+#include "launcher/observe/control.h"
+#include "runtime/connection.h"
 
 namespace dtrain::launch {
 namespace {
@@ -40,6 +43,10 @@ EarlierJobs read_earlier_jobs(const RunDirectory& run) {
 
 RunClaim claim_to_resume(const Job& job) {
   const RunDirectory run(job.options().run_dir);
+  // Some network file systems keep the lock of a machine that has crashed.
+  if (run.is_in_use() && !runtime::connect_to_abstract_socket(control::address_of(run.root())) &&
+      !has_heartbeat(run.root()))
+    run.break_claim();
   run.check_can_be_reclaimed();
   std::vector<std::string> notes;
   if (job.request.target.empty()) {

@@ -30,6 +30,7 @@ JobPaths paths_in(const RunDirectory& directory, const Job& job) {
                  .config = directory.config(),
                  .logs = directory.logs(),
                  .logs_by_local_rank = !options.log_dir.empty() && options.log_dir != "/dev/null",
+                 .is_run = !needs_temporary_folder(job),
                  .is_temporary = needs_temporary_folder(job) &&
                                  !(options.log_dir.empty() && relies_on_logs(options))};
   if (paths.logs_by_local_rank) {
@@ -100,6 +101,7 @@ JobPaths guest_paths(const Job& job, const RunReference& run) {
   mark_hosts_directory(run);
   JobPaths paths = paths_in(RunDirectory(run.directory), job);
   paths.is_temporary = false;
+  paths.is_run = true;
   return paths;
 }
 
@@ -287,6 +289,9 @@ void RunRecord::write_summary(const Verdict& verdict) {
   if (!verdict.left_out.empty()) summary["left_out"] = verdict.left_out;
   if (!verdict.warning.empty()) summary["warning"] = verdict.warning;
   summary.update(to_json(verdict.accounts));
+  summary["lost_saves"] = Json::array();
+  for (const auto& [step, detail] : verdict.lost_saves)
+    summary["lost_saves"].push_back({{"step", step}, {"detail", detail}});
   if (!verdict.is_refused) write(claim_.directory.summary(), to_text(summary, 2) + '\n');
   // As torchrun does, for a scheduler that reads the launcher's own error file.
   if (const auto& failure = verdict.failure; failure && !own_error_file_.empty()) {

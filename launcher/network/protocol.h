@@ -13,7 +13,7 @@
 namespace dtrain::launch::protocol {
 
 /// Raise it with any change to what goes over a Link or through ssh.
-inline constexpr int kVersion = 6;
+inline constexpr int kVersion = 7;
 
 /// An agent's first byte, which tells it from the store's clients on the port that they share.
 inline constexpr char kMagic = '\xD7';

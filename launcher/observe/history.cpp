@@ -66,6 +66,12 @@ bool read_events(const RunDirectory& run, RunHistory& history) {
       history.ranks.clear();
       history.earlier_restarts += std::exchange(history.restarts, 0);
       history.warning.clear();
+      history.lost_saves.clear();
+    } else if (kind == "checkpoint_lost") {
+      history.lost_saves.push_back({integer_in(event, "step"), text_in(event, "detail")});
+    } else if (kind == "checkpoint_saved") {
+      std::erase_if(history.lost_saves,
+                    [&](const LostSave& lost) { return lost.step == integer_in(event, "step"); });
     } else if (kind == "world_mismatch") {
       history.warning = text_in(event, "detail");
     } else if (kind == "attempt_started") {
@@ -108,6 +114,10 @@ void read_summary(const RunDirectory& run, bool has_open_job, RunHistory& histor
     if (attempt != history.attempts.end())
       attempt->seconds_lost = number_in(failure, "seconds_lost");
   }
+  // On a full disk the events may lack some.
+  if (summary.contains("lost_saves")) history.lost_saves.clear();
+  for (const Json& lost : summary.value("lost_saves", Json::array()))
+    history.lost_saves.push_back({integer_in(lost, "step"), text_in(lost, "detail")});
   const Json cause = summary.value("root_cause", Json());
   if (!cause.is_object()) return;
   history.root_cause = describe_failure(cause);
@@ -116,11 +126,15 @@ void read_summary(const RunDirectory& run, bool has_open_job, RunHistory& histor
   }
 }
 
-/// The run itself and then its folds, each of which has its own metrics.
+/// The run itself and then its folds or further trainings, each of which has its own metrics.
 std::vector<fs::path> metrics_files(const RunDirectory& run) {
   std::vector<fs::path> files{run.metrics()};
   while (fs::exists(run.fold(std::ssize(files)).root()))
     files.push_back(run.fold(std::ssize(files)).metrics());
+  for (const RunDirectory::Training& training : run.trainings()) {
+    const fs::path file = RunDirectory(training.metrics).metrics();
+    if (file != files[0].lexically_normal()) files.push_back(file);
+  }
   return files;
 }
 
@@ -198,6 +212,7 @@ void read_throughput(const RunDirectory& run, RunHistory& history) {
 bool is_run(const RunDirectory& run) { return run.holds_a_run() || is_present(run.metrics()); }
 
 RunDirectory open_run(const fs::path& path) {
+  refuse_url(path, "the run");
   if (std::error_code ignored;
       path.empty() || fs::is_regular_file(path, ignored) || !is_run(RunDirectory(path)))
     throw InputError(
@@ -215,7 +230,11 @@ RunHistory read_history(const RunDirectory& run, Detail detail) {
   read_settings(run, history);
   if (detail == Detail::kWithSettings) return history;
   int fold = 0;
-  for (const fs::path& metrics : metrics_files(run)) read_curves(metrics, fold++, history);
+  const bool has_trainings = !run.trainings().empty();
+  for (const fs::path& metrics : metrics_files(run)) {
+    if (fold > 0 && has_trainings) history.training_names[fold] = metrics.parent_path().filename();
+    read_curves(metrics, fold++, history);
+  }
   read_throughput(run, history);
   return history;
 }

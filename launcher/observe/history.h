@@ -8,6 +8,7 @@
 #include "dtrain/run_directory.h"
 #include "launcher/observe/curve.h"
 #include "launcher/observe/settings.h"
+#include "launcher/supervisor/verdict.h"
 
 namespace dtrain::launch {
 
@@ -55,6 +56,7 @@ struct RunHistory {
   std::int64_t earlier_restarts = 0;   ///< Of the jobs that it resumed.
   std::optional<double> goodput;
   std::string warning;
+  std::vector<LostSave> lost_saves;  ///< Of the last job.
   std::string root_cause;
   std::vector<std::string> root_cause_quote;
 
@@ -73,6 +75,8 @@ struct RunHistory {
   /// Over steps, by figure, such as "train/loss", and then by fold; a run without folds has only
   /// fold 0.
   std::map<std::string, std::map<int, Curve>> curves;
+  /// Further trainings stand where folds would. These are their folders' names.
+  std::map<int, std::string> training_names;
   /// Steps per second over the seconds since the run began, by attempt.
   std::map<std::int64_t, Curve> throughput;
 };

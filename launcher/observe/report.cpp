@@ -62,10 +62,11 @@ std::string name_with_colour(const RunHistory& run, std::size_t index) {
               escape_html(run.name));
 }
 
-/// The mean over the folds of a figure's last value.
+/// A figure's last value: the mean over the folds, or that of the last training.
 std::optional<double> last_of(const RunHistory& run, const std::string& figure) {
   const auto found = run.curves.find(figure);
   if (found == run.curves.end()) return std::nullopt;
+  if (!run.training_names.empty()) return found->second.rbegin()->second.last().y;
   double mean = 0;
   for (const auto& [fold, curve] : found->second)
     mean += curve.last().y / static_cast<double>(found->second.size());
@@ -125,6 +126,12 @@ std::vector<std::pair<std::string, std::string>> figures_of(const std::vector<Ru
   return figures;
 }
 
+std::string name_of_curve(const RunHistory& run, int fold) {
+  if (run.training_names.contains(fold))
+    return strf("{}, {}", run.name, run.training_names.at(fold));
+  return fold == 0 ? run.name : strf("{}, fold {}", run.name, fold);
+}
+
 std::string charts(const std::vector<RunHistory>& runs) {
   std::string html = R"(<div class="charts">)";
   for (const auto& [figure, title] : figures_of(runs)) {
@@ -133,8 +140,7 @@ std::string charts(const std::vector<RunHistory>& runs) {
       const auto found = runs[index].curves.find(figure);
       if (found == runs[index].curves.end()) continue;
       for (const auto& [fold, curve] : found->second)
-        lines.push_back({fold == 0 ? runs[index].name : strf("{}, fold {}", runs[index].name, fold),
-                         index, curve.points()});
+        lines.push_back({name_of_curve(runs[index], fold), index, curve.points()});
     }
     html += line_chart(title, Over::kSteps, lines);
   }
@@ -167,6 +173,8 @@ std::string story(const RunHistory& run) {
   if (!run.root_cause_quote.empty())
     html += strf("<pre>{}</pre>\n", escape_html(join(run.root_cause_quote, "\n")));
   if (!run.warning.empty()) html += strf(R"(<p class="failed">{}</p>)", escape_html(run.warning));
+  for (const LostSave& lost : run.lost_saves)
+    html += strf(R"(<p class="failed">{}</p>)", escape_html(lost.detail));
   html += timeline(run.attempts);
   if (run.attempts.size() > 1) {
     html +=

@@ -150,6 +150,7 @@ RunStatus assess(const RunHistory& history, const Survey& before,
                    .restarts = history.restarts,
                    .root_cause = history.root_cause,
                    .warning = history.warning,
+                   .lost_saves = history.lost_saves,
                    .metrics = history.latest};
   const Movements movements =
       now && now->attempt == status.attempt ? compare(before, *now) : Movements{};
@@ -182,6 +183,8 @@ std::string to_table(const RunStatus& status, bool in_colour) {
                           count_of(status.restarts, "restart"));
   if (!status.root_cause.empty()) text += strf("root cause: {}\n", printable(status.root_cause));
   if (!status.warning.empty()) text += printable(status.warning) + '\n';
+  for (const LostSave& lost : status.lost_saves)
+    text += strf("lost save: {}\n", printable(lost.detail));
   if (!status.stall.empty()) text += strf("stalled: {}\n", printable(status.stall));
   if (status.copy) {
     text += strf("copy on other nodes: step {}, {:.1f} s old\n", status.copy->step,
@@ -243,6 +246,9 @@ std::string to_json_line(const RunStatus& status) {
                      {"gpu_utilization", or_null(gpu_use_of(rank))},
                      {"standby_memory_bytes", or_null(rank.standby_bytes)}});
   }
+  Json lost_saves = Json::array();
+  for (const auto& [step, detail] : status.lost_saves)
+    lost_saves.push_back({{"step", step}, {"detail", detail}});
   Json metrics = Json::object();
   for (const auto& [split, latest] : status.metrics) {
     metrics[split] = {{"step", latest.step}};
@@ -254,6 +260,7 @@ std::string to_json_line(const RunStatus& status) {
                   {"restarts", status.restarts},
                   {"root_cause", status.root_cause.empty() ? Json() : Json(status.root_cause)},
                   {"warning", status.warning.empty() ? Json() : Json(status.warning)},
+                  {"lost_saves", lost_saves},
                   {"stall", status.stall.empty() ? Json() : Json(status.stall)},
                   {"copy", status.copy ? Json{{"step", status.copy->step},
                                               {"age_seconds", status.copy->age_seconds}}

@@ -32,6 +32,7 @@ struct RunStatus {
   std::int64_t restarts = 0;
   std::string root_cause;
   std::string warning;
+  std::vector<LostSave> lost_saves;
   std::vector<RankStatus> ranks;
   std::string stall;
   std::optional<CopyStatus> copy;

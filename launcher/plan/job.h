@@ -29,6 +29,9 @@ struct JobRequest {
   std::vector<int> slots;
   /// For the built-in worker to evaluate or predict. They take the place of a config.
   std::vector<std::string> worker_arguments;
+  /// A script or program without --run-dir. If an output flag gives it a run directory, its
+  /// checkpoints still go to the working directory.
+  bool is_run_unnamed = false;
 
   std::string run_name() const {
     return name.empty() ? fs::path(target.at(0)).stem().native() : name;
@@ -50,6 +53,7 @@ struct JobPaths {
   fs::path config;
   fs::path logs;
   bool logs_by_local_rank = false;  ///< torchrun's layout, under --log-dir.
+  bool is_run = false;              ///< It is not a private folder that is only there for the logs.
   bool is_temporary = false;        ///< The run directory is removed unless the job fails.
 
   fs::path attempt_logs(int attempt) const { return logs / ("attempt_" + std::to_string(attempt)); }

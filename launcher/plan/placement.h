@@ -14,6 +14,7 @@ struct Placement {
   int first_rank = 0;
   int world_size = 1;
   std::vector<int> uneven_ranks;  ///< Of every node, in order; empty if all have as many.
+  std::string launch;             ///< The same in all attempts of a job, and another in a resume.
 };
 
 /// How a node got through to the coordinator.

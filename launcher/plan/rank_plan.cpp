@@ -9,6 +9,7 @@
 #include "launcher/plan/tracking.h"
 #include "runtime/error_file.h"
 #include "runtime/progress.h"
+#include "runtime/session/claim.h"
 
 namespace dtrain::launch {
 namespace {
@@ -70,7 +71,8 @@ void add_job_variables(Environment& variables, const Job& job, const StoreRoute&
                     {"TORCHELASTIC_MAX_RESTARTS", std::to_string(options.max_restarts)},
                     {"TORCHELASTIC_RUN_ID", job.run_id},
                     {"TORCHELASTIC_SIGNALS_TO_HANDLE", join(options.signals_to_handle, ",")}});
-  if (!job.paths.is_temporary) variables[kRunDirVariable] = job.paths.run_dir;
+  if (job.paths.is_run) variables[kRunDirVariable] = job.paths.run_dir;
+  if (job.paths.is_run && job.request.is_run_unnamed) variables[runtime::kUnnamedRunVariable] = "1";
   if (!job.devices.empty() && !options.virtual_local_rank)
     variables["CUDA_VISIBLE_DEVICES"] = join(job.devices, ",");
   variables.insert(options.env.begin(), options.env.end());

@@ -25,14 +25,23 @@ class Commits {
   bool would_keep_snapshots(const std::vector<Node>& nodes) const;
   void begin_attempt(int number, const std::vector<Node>& nodes);
 
-  void on_report(NodeId node, const SnapshotReport& report);
-  void on_node_lost(NodeId node);
+  void on_report(NodeId node, const SnapshotReport& report, Time now);
+  void on_node_lost(NodeId node, Time now);
 
-  /// Saves each committed snapshot that is not on the disk. None is tried twice in this way.
-  void save_all();
-  bool is_saving() const { return !saves_.empty(); }
+  struct Demand {
+    bool only_owed = false;    ///< Only where a save that the ranks asked for has been lost.
+    bool tries_again = false;  ///< For some time after its first failure.
+  };
+  /// Saves each committed snapshot that is not on the disk. Call it again at `deadline`.
+  void save_all(const Demand& demand, Time now);
+  bool is_saving() const { return !saves_.empty() || try_again_at_ != kNever; }
+  Time deadline() const { return try_again_at_; }
   /// Stops waiting for the saves that are under way.
-  void give_up(const std::string& reason);
+  void give_up(const std::string& reason, Time now);
+
+  std::vector<LostSave> lost_saves() const;
+  /// What went wrong, if a folder's last checkpoint is among those.
+  std::optional<std::string> last_checkpoint_lost() const;
 
   bool took_part(NodeId node) const { return hosts_.contains(node); }
   const KnownCheckpoints& known() const { return known_; }
@@ -45,6 +54,15 @@ class Commits {
     int ranks = 0;
     bool is_on_disk = false;
     bool had_last_chance = false;
+    bool is_for_disk = false;
+    Time first_failure = kNever;
+    Time last_failure;
+  };
+
+  struct Loss {
+    std::string folder;
+    LostSave save;
+    bool is_owed = true;  ///< Nothing later has taken its place.
   };
 
   struct Save {
@@ -52,14 +70,19 @@ class Commits {
     std::set<NodeId> awaited;
     std::string warning;
     bool is_abandoned = false;
+    bool is_wanted_again = false;
   };
 
-  void handle(NodeId node, const runtime::SnapshotReady& ready);
-  void handle(NodeId node, const runtime::SaveEnded& ended);
+  void handle(NodeId node, const runtime::SnapshotReady& ready, Time now);
+  void handle(NodeId node, const runtime::SaveEnded& ended, Time now);
+  void handle(NodeId node, const runtime::SaveWanted& wanted, Time now);
+  void handle(NodeId node, const runtime::SaveMissed& missed, Time now);
+  void note_loss(const std::string& folder, std::int64_t step, const std::string& warning);
+  Snapshot* find_committed(const runtime::SnapshotId& id);
   void begin_save(const Snapshot& snapshot);
   bool is_being_saved(const Snapshot& snapshot) const;
   void abandon(std::int64_t ticket, const std::string& warning);
-  void close_if_done(std::int64_t ticket);
+  void close_if_done(std::int64_t ticket, Time now);
   void tell(const std::set<NodeId>& nodes, const SnapshotCommand& command);
 
   KnownCheckpoints known_;
@@ -72,6 +95,8 @@ class Commits {
   std::map<std::string, Snapshot> committed_;  // by series
   std::map<std::int64_t, Save> saves_;         // by ticket
   std::int64_t last_ticket_ = 0;
+  std::vector<Loss> losses_;
+  Time try_again_at_ = kNever;
 };
 
 }  // namespace dtrain::launch

@@ -193,10 +193,11 @@ Diagnosis diagnose(const RankEnd& end) {
     result.how = "ran out of memory and " + result.how;
     return result;
   }
-  result.timed_out = any_line(origin, says_peer_is_silent);
+  result.timed_out =
+      end.lost_peer == RankEnd::LostPeer::kSilent || any_line(origin, says_peer_is_silent);
   result.was_overrun = any_line(origin, says_peer_sent_too_much);
   if (result.timed_out || result.was_overrun || any_line(origin, says_peer_is_gone) ||
-      has_lost_mpi_peer(end))
+      has_lost_mpi_peer(end) || (end.lost_peer == RankEnd::LostPeer::kGone && !was_cut_down))
     result.kind = FailureKind::kLostPeer;
   result.lost_peer_later =
       any_line(found.outcome, says_peer_is_silent) || any_line(found.outcome, says_peer_is_gone);

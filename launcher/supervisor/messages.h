@@ -140,6 +140,7 @@ struct RankProgress {
   std::int64_t memory_bytes = 0;  ///< From Depth::kCollectives on.
   bool is_training = false;       ///< It has shown a step, a phase or a collective.
   bool is_busy = false;           ///< While idle, it has been computing or moving data.
+  bool is_checking_in = false;    ///< It waits for the others in its Checkpointer.
   bool is_attended = false;       ///< It waits for a person, at a prompt or in a debugger.
   std::optional<std::int64_t> standby_bytes;
   /// Over the attempt, for steps that are too slow to be counted between two looks.
@@ -196,6 +197,9 @@ struct RankEnd {
     bool has_failed = false;  ///< The program had ended with an error before its process did.
   };
   std::optional<Probed> probed;
+  /// Its Checkpointer has said that it waited for another rank in vain.
+  enum class LostPeer { kNone, kGone, kSilent };
+  LostPeer lost_peer = LostPeer::kNone;
   /// The driver sets this for a rank that exits with 0 between MPI_Init and MPI_Finalize.
   bool has_deserted_mpi = false;
   std::optional<std::int64_t> abort_code;  ///< That it gave to MPI_Abort.
@@ -261,7 +265,8 @@ struct NodeQuiet {
   int attempt = 0;
 };
 
-using SnapshotReport = std::variant<runtime::SnapshotReady, runtime::SaveEnded>;
+using SnapshotReport = std::variant<runtime::SnapshotReady, runtime::SaveEnded, runtime::SaveWanted,
+                                    runtime::SaveMissed>;
 
 using NodeReport =
     std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,

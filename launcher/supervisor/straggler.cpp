@@ -23,14 +23,12 @@ std::optional<Diagnosis> exception_of(const RankHistory& rank) {
   return diagnose({.exit_code = 1, .stderr_tail = rank.progress->exception});
 }
 
-bool is_at_a_check_in(const std::string& frame) { return contains(frame, "/dtrain/_ranks.py"); }
-
 // DDP waits for gradients inside backward(), and for buffers inside its own forward().
 bool is_in_a_collective(const Place& place) {
   return !place.empty() &&
          (contains(place[0], "/torch/distributed/") || contains(place[0], "/torch/autograd/") ||
           contains(place[0], "/torch/nn/parallel/distributed.py") ||
-          contains(place[0], "/horovod/") || std::ranges::any_of(place, is_at_a_check_in));
+          contains(place[0], "/horovod/"));
 }
 
 class Suspects {
@@ -134,7 +132,7 @@ class Suspects {
     const Place place = place_of(one);
     const int by_exception = exceptions_.contains(rank) ? 2 : 1;
     return {one.paused_by == 0, has_raised(rank) ? 0 : by_exception, seen.phases_entered,
-            is_in_a_collective(place) || awaited_call(seen.collectives),
+            seen.is_checking_in || is_in_a_collective(place) || awaited_call(seen.collectives),
             by_place_.at(place).size()};
   }
 

@@ -21,6 +21,7 @@ struct JobState {
   KnownCheckpoints known_checkpoints;
   std::vector<std::string> left_out;
   Ledger::Balance accounts;
+  std::string launch;
 };
 
 /// One node's account of how it lost its coordinator.

@@ -87,6 +87,7 @@ void Supervisor::adopt(const Succession& succession, Time now) {
   if (!adoption_.value().on_return(succession, now)) return;
   const bool costs_restart = state.takeover == JobState::Takeover::kCostsRestart;
   restarts_ = state.restarts + (costs_restart ? 1 : 0);
+  if (state.has_begun) options_.launch = state.launch;
   for (const std::string& name : state.left_out) roster_.leave_out(name);
   copies_.adopt(next_attempt_);
   commits_.adopt(state.known_checkpoints, next_attempt_);
@@ -118,8 +119,10 @@ JobState Supervisor::state(Time now) const {
   if (is_elected ? !has_begun || roster_.size() > membership.min_nodes : has_restart && !has_begun)
     takeover = Takeover::kFree;
   if (!options_.may_be_taken_over || is_ending_ || interrupt_) takeover = Takeover::kNone;
-  return {takeover,       has_begun,        attempt_.has_value(), next_attempt_,       restarts_,
-          roster_.size(), commits_.known(), roster_.left_out(),   ledger_.balance(now)};
+  return {takeover,         has_begun,          attempt_.has_value(),
+          next_attempt_,    restarts_,          roster_.size(),
+          commits_.known(), roster_.left_out(), ledger_.balance(now),
+          options_.launch};
 }
 
 void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
@@ -130,7 +133,7 @@ void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
   }
   if (const auto* const snapshot = std::get_if<SnapshotReport>(&report);
       snapshot != nullptr && !has_ended_) {
-    commits_.on_report(node, *snapshot);
+    commits_.on_report(node, *snapshot, now);
     const auto* const save = std::get_if<runtime::SaveEnded>(snapshot);
     has_state_changed_ = has_state_changed_ || (save != nullptr && save->is_home);
   }
@@ -185,15 +188,16 @@ void Supervisor::warm_spares() {
   const int nodes = static_cast<int>(line_up_.size());
   for (const Node& node : roster_.all()) {
     if (!attempt_ || attempt_->includes(node.id)) continue;
-    const Placement last{next_attempt_, nodes - 1, nodes, std::max(world_size_ - node.ranks, 0),
-                         world_size_};
+    const Placement last{
+        next_attempt_, nodes - 1, nodes,          std::max(world_size_ - node.ranks, 0),
+        world_size_,   {},        options_.launch};
     actions_.emplace_back(Command{node.id, StandBy{last, imports_}});
   }
 }
 
 void Supervisor::on_node_lost(NodeId node, const std::string& reason, Time now) {
   if (has_ended_) return;
-  commits_.on_node_lost(node);
+  commits_.on_node_lost(node, now);
   copies_.on_node_lost(node);
   on_node_broken(node, reason, now);
 }
@@ -233,7 +237,8 @@ void Supervisor::on_interrupt(int signal, Time now) {
   if (interrupt_) {
     if (!interrupt_->is_escalated_by(signal, now)) return;
     if (attempt_) return attempt_->kill(now);
-    commits_.give_up("it was interrupted");
+    commits_.give_up("it was interrupted", now);
+    has_given_up_ = true;
     copies_.give_up();
     return advance(now);
   }
@@ -279,7 +284,7 @@ void Supervisor::on_tick(Time now) {
 
 Time Supervisor::deadline() const {
   if (has_ended_) return kNever;
-  const Time copies = copies_.deadline();
+  const Time copies = std::min(copies_.deadline(), commits_.deadline());
   if (attempt_) return std::min({attempt_->deadline(), grow_at_, copies});
   if (saves_due_at_ != kNever || copies != kNever) return std::min(saves_due_at_, copies);
   return has_enough_nodes() ? start_time() : std::min(tell_at_, gathering_ends_at());
@@ -288,7 +293,7 @@ Time Supervisor::deadline() const {
 void Supervisor::advance(Time now) {
   if (has_ended_) return;
   if (now >= saves_due_at_) {
-    commits_.give_up("it took too long");
+    commits_.give_up("it took too long", now);
     copies_.give_up();
   }
   if (attempt_ && now >= grow_at_) {
@@ -308,9 +313,9 @@ void Supervisor::advance(Time now) {
   if (is_ending_ && secure_state(now)) conclude(now);
 }
 
-/// Returns whether that is done. Ranks that have succeeded have saved all that they wanted to.
+/// Returns whether that is done. Ranks that have succeeded have asked for all that they wanted.
 bool Supervisor::save_snapshots(Time now) {
-  if (!succeeded_) commits_.save_all();
+  commits_.save_all({.only_owed = succeeded_, .tries_again = is_ending_}, now);
   if (!commits_.is_saving()) return true;
   saves_due_at_ = std::min(saves_due_at_, now + options_.timeouts.save);
   return false;
@@ -346,7 +351,8 @@ void Supervisor::start_attempt(Time now) {
   actions_.emplace_back(ResetStore{ranks_by_node});
   ledger_.begin_attempt(number, now);
   commits_.begin_attempt(number, nodes);
-  StartRanks start{{.attempt = number}, keeps_snapshots, commits_.known()};
+  StartRanks start{
+      {.attempt = number, .launch = options_.launch}, keeps_snapshots, commits_.known()};
   if (std::ranges::min(ranks_by_node) != std::ranges::max(ranks_by_node))
     start.placement.uneven_ranks = std::move(ranks_by_node);
   start.recoveries = copies_.begin_attempt(number, nodes, is_first_of_job);
@@ -492,11 +498,16 @@ void Supervisor::finish(std::optional<Failure> failure) {
 
 void Supervisor::conclude(Time now) {
   has_ended_ = true;
+  // Who gives up the save of a job that is being stopped knows that it is lost.
+  if (const auto lost = commits_.last_checkpoint_lost();
+      lost && !failure_ && (succeeded_ || !has_given_up_))
+    failure_ = {.kind = FailureKind::kCheckpointLost, .rank = std::nullopt, .how = *lost};
   Verdict result = failure_     ? verdict(Verdict::Status::kFailed, failure_->exit_code)
                    : succeeded_ ? verdict(Verdict::Status::kSucceeded, 0)
                                 : verdict(Verdict::Status::kStopped, 128 + interrupt_->signal);
   result.failure = failure_;
   result.accounts = ledger_.close(now);
+  result.lost_saves = commits_.lost_saves();
   record("job_finished", {{"status", name_of(result.status)}, {"exit_code", result.exit_code}});
   actions_.emplace_back(Finish{std::move(result)});
 }

@@ -37,6 +37,7 @@ struct SupervisorOptions {
   KnownCheckpoints known_checkpoints;
   bool keeps_copies = false;
   bool may_be_taken_over = false;
+  std::string launch;
 };
 
 /// The one brain of a job: it holds the nodes, the attempt number, the restart budget and the
@@ -145,7 +146,8 @@ class Supervisor {
   std::string warning_;
   bool may_restart_ = false;  // as the nodes have been told
   bool succeeded_ = false;
-  bool is_ending_ = false;  // the verdict is settled, and only saves may be left
+  bool has_given_up_ = false;  // the last save, at the user's wish
+  bool is_ending_ = false;     // the verdict is settled, and only saves may be left
   bool has_ended_ = false;
   bool has_state_changed_ = false;
 };

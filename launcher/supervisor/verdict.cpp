@@ -28,6 +28,8 @@ const char* name_of(FailureKind kind) {
       return "mismatch";
     case FailureKind::kNodeLost:
       return "node_lost";
+    case FailureKind::kCheckpointLost:
+      return "checkpoint_lost";
   }
   return "unknown";
 }

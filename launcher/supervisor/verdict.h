@@ -18,6 +18,7 @@ enum class FailureKind {
   kNodeLost,
   kRendezvous,
   kMismatch,
+  kCheckpointLost,
 };
 
 /// As in summary.json.
@@ -26,7 +27,7 @@ const char* name_of(FailureKind kind);
 /// Why an attempt failed.
 struct Failure {
   FailureKind kind = FailureKind::kExit;
-  std::optional<int> rank;  ///< None if the nodes never came together.
+  std::optional<int> rank;  ///< None if no rank is at fault.
   std::string host;
   int pid = 0;
   std::string how;                   ///< Completes "rank 1 ...".
@@ -69,6 +70,11 @@ struct Accounts {
   std::vector<Loss> losses;
 };
 
+struct LostSave {
+  std::int64_t step = 0;
+  std::string detail;
+};
+
 struct Verdict {
   enum class Status { kSucceeded, kFailed, kStopped };
 
@@ -81,6 +87,7 @@ struct Verdict {
   bool is_refused = false;  ///< The job could not resume its run, and leaves no trace in it.
   std::vector<std::string> left_out;  ///< Hosts that kept being the root cause.
   std::string warning;                ///< That the ranks did not form one world.
+  std::vector<LostSave> lost_saves;
 };
 
 const char* name_of(Verdict::Status status);

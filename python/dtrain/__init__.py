@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from dtrain._errors import CheckpointError, NonFiniteError
+from dtrain._errors import CheckpointError, LostRankError, NonFiniteError
 
 if TYPE_CHECKING:
     from dtrain import integrations
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError",
     "Checkpointer",
+    "LostRankError",
     "NonFiniteError",
     "ShardedSampler",
     "StorageReader",

@@ -1,22 +1,72 @@
-"""The Checkpointer: when the ranks check in with each other, and what they then do."""
+"""The Checkpointer: a training for a loop of the program's own, and what `save` means in it."""
 
 from __future__ import annotations
 
-import atexit
-import json
+import contextlib
+import enum
 import os
-import signal
-import time
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dtrain import _metrics, _native
-from dtrain._errors import NonFiniteError
-from dtrain._ranks import Ranks
+import torch
+
+from dtrain import _frames, _metrics
+from dtrain._errors import warn
+from dtrain._identity import Site, digest
 from dtrain._state import TrackedState
-from dtrain.capture import xla
-from dtrain.capture.saved import Saved
-from dtrain.capture.snapshots import Snapshots
+from dtrain._training import Options, Training
+
+
+class _Place(enum.Enum):
+    OWN_LOOP = enum.auto()  # The program calls `after_step`.
+    IN_STEP = enum.auto()
+    CUT_SHORT = enum.auto()  # An exception has ended a step.
+    AFTER_LOOP = enum.auto()
+    ON_THE_WAY = enum.auto()  # After a loop that had ended before the restored step.
+
+
+class _Updates:
+    """Sees whether the tracked optimizers have made the update of the step under way."""
+
+    def __init__(self, optimizers: list[Any]) -> None:
+        self.is_made = False
+        self.is_expected = bool(optimizers)
+        self._hooks = [one.register_step_post_hook(self._note) for one in optimizers]
+
+    def _note(self, *_: object) -> None:
+        # torch.compile traces hooks, and must find nothing here that breaks its graph.
+        if not torch.compiler.is_compiling():
+            self.is_made = True
+
+    def end_step(self) -> None:
+        self.is_expected, self.is_made = self.is_made, False
+
+    @property
+    def is_missing(self) -> bool:
+        return self.is_expected and not self.is_made
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+class _Steps(Iterator[int]):
+    """Each `for` gets a generator of its own, which so learns at once when that loop is left."""
+
+    def __init__(self, checkpointer: Checkpointer, count: int, place: str) -> None:
+        self._checkpointer, self._count, self._place = checkpointer, count, place
+        self._by_hand: Iterator[int] | None = None
+
+    def __iter__(self) -> Iterator[int]:
+        return self._by_hand or self._checkpointer._count_to(self._count, self._place)
+
+    def __next__(self) -> int:
+        self._by_hand = iter(self)
+        return next(self._by_hand)
+
+    def __len__(self) -> int:
+        return max(self._count - self._checkpointer.step, 0)
 
 
 class Checkpointer:
@@ -29,9 +79,10 @@ class Checkpointer:
     `state` names modules, optimizers, data loaders, and anything with `state_dict` and
     `load_state_dict`. The random generators of Python, NumPy and PyTorch are always tracked.
 
-    `folder` is by default `checkpoints` in the run directory, or else in the working directory. A
-    checkpoint is written there every `every_steps` steps, and when the last is `every_seconds` old;
-    for both, 0 is never. The last `keep` stay.
+    A training goes on from whatever is in the `folder` that it names. Without one it has
+    `checkpoints` in the run directory, or else in the working directory, unless that is another
+    training's; it then has a folder beside that. A checkpoint is written every `every_steps` steps,
+    and when the last is `every_seconds` old; for both, 0 is never. The last `keep` stay.
 
     Every rank must call the same methods in the same order. Between `restore` and `close`, SIGTERM,
     SIGINT and SIGHUP mean "save and stop", and SIGUSR1 "save and go on".
@@ -45,127 +96,126 @@ class Checkpointer:
         every_seconds: float | None = 60,
         keep: int = 2,
     ) -> None:
-        self._every_steps, self._every_seconds = every_steps or 0, every_seconds or 0
-        for name, value, least in [
-            ("every_steps", self._every_steps, 0),
-            ("every_seconds", self._every_seconds, 0),
-            ("keep", keep, 1),
-        ]:
-            is_whole = name == "every_seconds" or isinstance(value, int)
-            if not isinstance(value, (int, float)) or not is_whole or not value >= least:
-                kind = "a number" if name == "every_seconds" else "a whole number"
-                raise ValueError(f"{name} must be {kind} of at least {least}, not {value!r}")
-        run = os.environ.get("DTRAIN_RUN_DIR")
-        self.folder = os.path.abspath(folder or os.path.join(run or ".", "checkpoints"))
-        self._log_folder = run or (self.folder if folder else os.getcwd())
-        self._keep = keep
-        self._state = TrackedState(state)
-        self._session: _native.Object | None = None
-        self._is_closed = False
-        self._stop_signal = 0
-        self._check_in_seconds = 0.0
-        self._counting_seconds = 0.0
-        self._has_checked_in = False
-        self._step = 0
-        self._ended_step = 0
+        options = Options(folder, every_steps, every_seconds, keep)
+        self._training = Training(TrackedState(state), options, Site.here())
+        self._place = _Place.OWN_LOOP
+        self._updates = _Updates([])
+        self._handled = 0  # The id of the exception in whose handler the loop runs, if any.
+        self._step_under_way = 0
+        self._is_save_owed = False
+        self._said: set[str] = set()
+
+    @property
+    def folder(self) -> str:
+        """Where the checkpoints are. Without a `folder` it is certain only after the restore."""
+        return self._training.folder
 
     @property
     def step(self) -> int:
         """The step that was restored, or the latest since."""
-        return self._step
+        return self._step_under_way if self._place is _Place.IN_STEP else self._training.step
 
     @property
     def exit_status(self) -> int:
         """128 plus the signal once the ranks have agreed to stop, and 0 until then."""
-        return self._stop_signal and 128 + self._stop_signal
+        return self._training.stop_signal and 128 + self._training.stop_signal
 
     def steps(self, count: int) -> Iterator[int]:
         """Restores at once, and then gives the steps that remain of 1 to `count`.
 
-        After the last one it saves and closes. On a stop it saves, and raises SystemExit.
+        After the last one it saves and closes. On a stop it saves, and raises SystemExit. A later
+        call goes on from the state as it is then.
         """
-        if self._session is None:
-            self._load()
-        self._begin_steps()
-        return self._count_to(count)
+        training, site = self._training, Site.here()
+        place = digest([site.lines, site.round, count])
+        is_first = not training.has_restored
+        if is_first:
+            training.restore()
+        left_at = training.repeats_break(place)
+        end = count if left_at is None else left_at
+        is_replaying = is_first or self._place is _Place.ON_THE_WAY
+        if is_replaying and not is_first:
+            self._pass_code_between_loops(end)
+        if is_first and end <= training.step > 0:
+            how = "ends at" if left_at is None else "was left after"
+            training.say(
+                f"nothing is left to do: this loop {how} step {end}, and "
+                f"{os.path.relpath(training.folder)!r} has step {training.step}"
+            )
+        if is_replaying and end < training.step:
+            self._place = _Place.ON_THE_WAY
+            _metrics.current.is_held = True
+            return iter(())
+        self._begin(_Place.AFTER_LOOP)
+        return _Steps(self, end, place)
 
-    def _count_to(self, count: int) -> Iterator[int]:
-        for step in range(self._step + 1, count + 1):
-            self._step = step
+    def _pass_code_between_loops(self, end: int) -> None:
+        """That code has run again, though it came before the restored step."""
+        self._say_once(
+            f"the code between two calls of steps() runs again on the way to step {self.step}, and "
+            "sees that step's weights. What it logs, or changes in what is tracked, is undone, but "
+            "a file that it writes is not"
+        )
+        _metrics.current.drop_held()
+        if end >= self._training.step:
+            self._training.restore()
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._training.say(message)
+
+    def _begin(self, place: _Place) -> None:
+        self._training.begin_steps(self._training.step)
+        self._place, self._is_save_owed = place, False
+        self._handled = id(sys.exc_info()[1])
+        self._updates.remove()
+        self._updates = _Updates(self._training.state.hookable_optimizers())
+
+    def _count_to(self, count: int, place: str) -> Iterator[int]:
+        training, consumer = self._training, _frames.consumer()
+        if not training.is_stepping:
+            self._begin(_Place.AFTER_LOOP)
+        while training.step < count:
+            self._place, self._step_under_way = _Place.IN_STEP, training.step + 1
             try:
-                yield step
+                yield self._step_under_way
             except GeneratorExit:
-                self._pause()
+                if training.is_stepping and self._place is _Place.IN_STEP:
+                    self._leave_loop(_frames.how_left(consumer), place)
                 raise
-            if not self.after_step(step):
-                self._exit()
-        self.save()
-        self.close()
+            self._place = _Place.AFTER_LOOP
+            self._updates.end_step()
+            must_save, self._is_save_owed = self._is_save_owed, False
+            if not training.is_open:
+                raise RuntimeError("the Checkpointer was closed within its loop")
+            if not training.after_step(self._step_under_way, must_save):
+                training.exit()
+        self._updates.remove()
+        training.finish()
+
+    def _leave_loop(self, how: str, place: str) -> None:
+        training = self._training
+        self._updates.remove()
+        self._place = _Place.CUT_SHORT if how == "error" else _Place.AFTER_LOOP
+        if how != "error":
+            # A loop that is left before its update ends with the step before.
+            training.step = self._step_under_way - self._updates.is_missing
+            # Python would only print an error from here. A later save meets it again.
+            with contextlib.suppress(RuntimeError):
+                training.call("note_break", place=place * (how == "break"), step=training.step)
+            if self._is_save_owed:
+                training.call("save")
+        training.pause()
 
     def restore(self) -> int:
         """Loads the latest good state, from any number of ranks. Returns its step, or 0 for none.
 
         Raises CheckpointError on every rank if that state does not fit. No file has then changed.
         """
-        self._load()
-        self._begin_steps()
-        return self._step
-
-    def _open(self) -> None:
-        self._ranks = Ranks()
-        self._session = _native.Object.make(
-            "session",
-            rank=self._ranks.rank,
-            size=self._ranks.size,
-            folder=_native.encode_path(self.folder),
-            keep=self._keep,
-            every_seconds=self._every_seconds,
-        )
-        self._snapshots = Snapshots(self._session, self._ranks, self._state)
-        self._is_closed = False
-        _open_ones.append(self)
-
-    @property
-    def _open_session(self) -> _native.Object:
-        if self._session is None:
-            raise RuntimeError("the Checkpointer is closed; call restore() to use it again")
-        return self._session
-
-    def _callbacks(self) -> _native.Callbacks:
-        ranks = self._ranks
-        return _native.Callbacks(
-            all_gather=lambda hex: [one.hex() for one in ranks.all_gather(bytes.fromhex(hex))],
-            broadcast=lambda hex: ranks.broadcast(bytes.fromhex(hex)).hex(),
-            load=lambda reader: self._state.read(
-                Saved(_native.Object(reader)), ranks.rank, ranks.size
-            ),
-        )
-
-    def _load(self) -> None:
-        self.close()
-        try:
-            self._open()
-            restored = self._open_session.call("restore", self._callbacks())
-        except BaseException:
-            self.close()
-            raise
-        self._step = self._ended_step = restored["step"]
-        self._snapshots.saved_step = self._step if restored["is_saved"] else 0
-        self._state.begin()
-        _metrics.current.resume(self._log_folder, self._step)
-        _metrics.current.step = self._step
-        if self._step and self._ranks.rank == 0:
-            print(f"resuming after step {self._step}", flush=True)
-
-    def _begin_steps(self) -> None:
-        self._open_session.call("begin_steps", step=self._step)
-        _metrics.current.step, _metrics.current.is_gathered = self._step + 1, True
-
-    def _pause(self) -> None:
-        """The program has left its loop, so nothing would act on a signal or write the log."""
-        if self._session is not None:
-            self._session.call("release_signals")
-            _metrics.current.is_gathered = False
+        self._training.restore()
+        self._begin(_Place.OWN_LOOP)
+        return self._training.step
 
     def after_step(self, step: int) -> bool:
         """Call this after every step, counting from 1, once all that is tracked has been updated.
@@ -173,143 +223,51 @@ class Checkpointer:
         It returns False, on every rank and with the state saved, when the job is to stop. A loop
         that goes on regardless gets SystemExit at its next step.
         """
-        began = time.perf_counter()
-        if self._session is None:
+        training = self._training
+        if not training.is_open:
             raise RuntimeError("call restore() before after_step()")
-        if step <= self._ended_step:
+        if step <= training.step:
             raise ValueError(
-                f"step {step} cannot follow step {self._ended_step}; count from restore() + 1"
+                f"step {step} cannot follow step {training.step}; count from restore() + 1"
             )
-        every, was_stopped = self._every_steps, self._stop_signal != 0
-        must_save = was_stopped or (every > 0 and step // every > self._ended_step // every)
-        is_due = self._end_step(step)
-        self._counting_seconds += time.perf_counter() - began
-        if is_due or must_save:
-            self._guarded(self._check_in, must_save)
+        was_stopped = training.stop_signal != 0
+        self._place = _Place.OWN_LOOP
+        self._updates.end_step()
+        goes_on = training.after_step(step)
         if was_stopped:
-            self._exit()
-        return not self._stop_signal
-
-    def _end_step(self, step: int) -> bool:
-        """Returns whether the ranks are due to check in."""
-        xla.end_step()
-        self._step = self._ended_step = step
-        _metrics.current.step = step + 1
-        return bool(_native.library.dtrain_end_step(self._open_session.handle, step))
-
-    def _check_in(self, must_save: bool) -> None:
-        session = self._open_session
-        self._snapshots.finish()
-        began = time.perf_counter()
-        lines = _metrics.read(_metrics.current.take_earlier())
-        own = json.dumps([*session.call("vote"), self._check_in_seconds, lines]).encode()
-        votes, signals, seconds, all_lines = zip(*map(json.loads, self._ranks.all_gather(own)))
-        if self._ranks.rank == 0:
-            _metrics.current.write(list(all_lines))
-        # The rank that came last did not wait, so its time is what a check-in really costs.
-        stops, saves, takes_snapshot = session.call(
-            "decide",
-            step=self._step,
-            sums=[*map(sum, zip(*votes))],
-            seconds=min(seconds),
-            counting=self._counting_seconds,
-        )
-        self._counting_seconds = 0.0
-        copying_began = time.perf_counter()
-        if stops:
-            self._save()
-            self._note_stop(signals)
-        elif saves or must_save or takes_snapshot:
-            self._snapshots.take(self._step, saves or must_save)
-        elif not self._has_checked_in:
-            self._snapshots.try_out()
-        self._has_checked_in = True
-        # A snapshot counts its own time.
-        began += time.perf_counter() - copying_began
-        session.call("begin_steps", step=self._step)
-        self._check_in_seconds = time.perf_counter() - began
-
-    def _note_stop(self, signals: tuple[int, ...]) -> None:
-        # The launcher's order to stop can be seen a moment before its signal.
-        number = (
-            next(filter(None, signals), 0) or self._open_session.call("vote")[1] or signal.SIGTERM
-        )
-        if not self._stop_signal and self._ranks.rank == 0:
-            name = signal.Signals(number).name
-            print(f"stopping after step {self._step} on {name}", flush=True)
-        self._stop_signal = int(number)
-
-    def _guarded(self, action: Any, *arguments: object) -> None:
-        try:
-            action(*arguments)
-        except NonFiniteError:
-            self.close()
-            raise
+            training.exit()
+        return goes_on
 
     def save(self) -> None:
-        """Saves the state as that of the latest step, and waits until it is on the disk.
+        """Saves the state, and waits until it is on the disk. It never counts an unfinished step.
 
-        Within `steps`, call it at the end of the loop's body. A save that fails is a warning.
+        After the loop it writes what is there now, while a restart still gets the loop's end. In a
+        step that has raised, it writes the last snapshot, and needs no other rank.
         """
-        if self._session is not None:
-            self._guarded(self._save)
-        elif not self._is_closed or self._snapshots.saved_step < self._step:
-            raise RuntimeError("call save() after restore() or steps(), and before close()")
-
-    def _save(self) -> None:
-        # A copy from a GPU can come to nothing, and the second try does not overlap.
-        for _ in range(2):
-            self._snapshots.finish()
-            if self._step > self._snapshots.saved_step:
-                self._snapshots.take(self._step, is_for_disk=True)
-        self._snapshots.finish()
-        # Lines that were logged since the snapshot still need all ranks' values.
-        lines = json.dumps(_metrics.read(_metrics.current.take_all())).encode()
-        self._open_session.call("wait_for_disk")
-        gathered = self._ranks.all_gather(lines)
-        if self._ranks.rank == 0:
-            _metrics.current.write([json.loads(one) for one in gathered])
-
-    def _exit(self) -> None:
-        self.close()
-        raise SystemExit(self.exit_status)
+        training, place = self._training, self._place
+        if not training.has_restored:
+            raise RuntimeError("call save() after restore() or steps()")
+        is_failing = sys.exc_info()[1] is not None and id(sys.exc_info()[1]) != self._handled
+        if place is _Place.ON_THE_WAY:
+            return
+        if place is _Place.CUT_SHORT or is_failing:
+            saved = training.call("save_last_snapshot")
+            if place is not _Place.AFTER_LOOP or saved < training.step:
+                kept = f"keeps the state after step {saved}" if saved else "has nothing to keep"
+                warn(f"an exception has come before the end of a step, so save() {kept}")
+        elif place is _Place.IN_STEP and self._updates.is_missing:
+            self._is_save_owed = True
+            training.call("save_last_snapshot")
+        elif place is _Place.IN_STEP:
+            training.call("save_within", step=self._step_under_way)
+        elif place is _Place.OWN_LOOP and self._updates.is_made:
+            training.call("save_last_snapshot")
+            training.call("save_apart")
+        else:
+            training.call("save_what_is_there")
 
     def close(self) -> None:
         """Waits for the saves that are under way, and gives the signals back. It saves nothing."""
-        self._close(is_done=True)
-
-    def _close(self, is_done: bool) -> None:
-        session, self._session = self._session, None
-        if session is None:
-            return
-        _open_ones.remove(self)
-        self._is_closed = True
-        self._snapshots.close()
-        _metrics.current.step, _metrics.current.is_gathered = self._step, False
-        _metrics.current.flush()
-        if is_done:
-            self._ranks.close()
-        else:
-            session.call("leave_to_agent")
-        session.close()
-
-
-_open_ones: list[Checkpointer] = []
-
-
-@atexit.register
-def _close_at_exit() -> None:
-    # The program may be failing, and a restart will then want its snapshots.
-    for checkpointer in [*_open_ones]:
-        checkpointer._close(is_done=False)
-
-
-def _forget_in_child() -> None:
-    """A forked child must not ignore SIGTERM, hide its parent's death, or close its session."""
-    while _open_ones:
-        checkpointer = _open_ones.pop()
-        checkpointer._open_session.call("release_signals")
-        checkpointer._ranks.close_sockets()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
+        self._updates.remove()
+        is_cut_short = self._place is _Place.CUT_SHORT or sys.exc_info()[1] is not None
+        self._training.close(is_finished=not is_cut_short)

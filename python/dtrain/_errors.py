@@ -17,11 +17,19 @@ class NonFiniteError(CheckpointError):
     """A weight or the optimizer's state holds an infinity or a NaN. Earlier state is kept."""
 
 
+class LostRankError(RuntimeError):
+    """Another rank has gone, or has not come to a check-in within the program's timeout."""
+
+
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint's bytes are not those that were written, so an earlier one may serve."""
 
 
-CheckpointError.__module__ = NonFiniteError.__module__ = "dtrain"
+CheckpointError.__module__ = NonFiniteError.__module__ = LostRankError.__module__ = "dtrain"
+
+
+def tell(message: str) -> None:
+    sys.stderr.write(f"dtrain: {message}\n")
 
 
 def warn(message: str) -> None:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dtrain import _native
+from dtrain import _identity, _native
 from dtrain._errors import warn
 from dtrain.capture import xla
 
@@ -73,7 +73,8 @@ class Log:
         self.step: int | None = None
         self.is_gathered = False
         self._lines: list[Line] = []
-        self._earlier = 0  # How many of those were there at the last check-in.
+        self._marked = 0  # How many of those were there at the last check-in or snapshot.
+        self.is_held = False  # It is not yet known where the lines belong, or whether they do.
         self._file: _native.Object | None = None
         self._folder = ""
         self._has_written = False
@@ -90,21 +91,38 @@ class Log:
             self._rank = distributed.get_rank()
         return (int(os.environ.get("RANK", "0")) if self._rank is None else self._rank) == 0
 
-    def _open(self, folder: str, resumed: int | None) -> _native.Object:
+    def _open(self, **where: object) -> _native.Object:
         if self._file:
             self._file.close()
-        self._folder, self._has_written = folder, False
-        self._file = _native.Object.make("log", folder=_native.encode_path(folder), resumed=resumed)
+        self._file = _native.Object.make("log", **where)
+        self._folder, self._has_written = _native.decode_path(self._file.call("folder")), False
         return self._file
+
+    def expect_training(self) -> None:
+        """What comes now, such as the next fold's first evaluation, is not the last training's."""
+        if self.step is not None and not self.is_gathered:
+            self.flush()
+            self.step, self.is_held = 0, True
 
     def resume(self, folder: str, step: int) -> None:
         """Drops the lines of the steps that will be repeated.
 
         That would cost what this process has already logged, so then each is replaced in its turn.
         """
-        self.flush()
+        if not self.is_held:
+            self.flush()
         if self._is_rank_0() and not (self._has_written and folder == self._folder):
-            self._open(folder, step)
+            self._open(folder=_native.encode_path(folder), resumed=step)
+        self.flush()
+        self.step, self.is_held = step, False
+
+    def begin_steps(self, folder: str, step: int) -> None:
+        if self._is_rank_0() and folder != self._folder:
+            self._open(folder=_native.encode_path(folder))
+        self.step, self.is_gathered, self.is_held = step, True, False
+
+    def drop_held(self) -> None:
+        self.take_all()
 
     def _guess_step(self, split: str, names: set[str]) -> int:
         """The probe's count of optimizer steps, but never a step that already has these names."""
@@ -122,21 +140,26 @@ class Log:
         if step is None:
             step = self._guess_step(split, set(values)) if self.step is None else self.step
         self._lines.append((split, step, step if self.step is None else self.step, values))
-        if not self.is_gathered:
+        if not self.is_gathered and not self.is_held:
             waiting = (at for at, line in enumerate(self._lines) if not _has_arrived(line))
             self._write_own(self._take(next(waiting, len(self._lines))))
 
     def _take(self, count: int) -> list[Line]:
-        taken, self._lines, self._earlier = self._lines[:count], self._lines[count:], 0
+        """A snapshot's thread may call this while the program adds lines."""
+        taken, self._marked = self._lines[:count], 0
+        del self._lines[:count]
         return taken
 
     def take_all(self) -> list[Line]:
         return self._take(len(self._lines))
 
-    def take_earlier(self) -> list[Line]:
-        """Those from before the last call, whose values have had time to come from a GPU."""
-        taken = self._take(self._earlier)
-        self._earlier = len(self._lines)
+    def mark(self) -> None:
+        self._marked = len(self._lines)
+
+    def take_marked(self) -> list[Line]:
+        """Those from before the last call or mark, whose values have had time to leave a GPU."""
+        taken = self._take(self._marked)
+        self.mark()
         return taken
 
     def write(self, lines_by_rank: list[list[Line]]) -> None:
@@ -149,7 +172,7 @@ class Log:
                     by_name.setdefault(name, {})[rank] = value
         if not merged:
             return
-        file = self._file or self._open(os.environ.get("DTRAIN_RUN_DIR") or os.getcwd(), None)
+        file = self._file or self._open(command=_identity.command())
         self._has_written = True
         whole = [
             (

@@ -5,13 +5,17 @@ from __future__ import annotations
 import ctypes
 import json
 import os
-from collections.abc import Callable
 from typing import Any
 
-from dtrain._errors import CheckpointError, DamagedCheckpointError
+from dtrain._errors import CheckpointError, DamagedCheckpointError, LostRankError, NonFiniteError
 
 _Callback = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
-_ERRORS = {"input": CheckpointError, "damaged": DamagedCheckpointError}
+_ERRORS = {
+    "input": CheckpointError,
+    "damaged": DamagedCheckpointError,
+    "not_finite": NonFiniteError,
+    "lost_rank": LostRankError,
+}
 
 library = ctypes.CDLL(os.path.join(os.path.dirname(__file__), "libdtrain.so"))
 library.dtrain_call.argtypes = [ctypes.c_void_p, ctypes.c_char_p, _Callback]
@@ -23,13 +27,23 @@ library.dtrain_counted_step.restype = ctypes.c_int64
 
 
 def encode_path(path: str | os.PathLike[str]) -> str:
-    return os.fsencode(os.path.abspath(path)).hex()
+    return os.fsencode(path).hex()
+
+
+def decode_path(digits: str) -> str:
+    return os.fsdecode(bytes.fromhex(digits))
+
+
+def place_of_folder(folder: str | os.PathLike[str]) -> str:
+    """The absolute path, or the default folder for an empty one. It refuses a URL."""
+    found = _call(0, "place_of_folder", {"folder": encode_path(folder)}, None)
+    return os.path.normpath(decode_path(found))
 
 
 class Callbacks:
-    """Answers what the library asks during a call, with the method of the request's name."""
+    """Answers what the library asks, with the method of the request's name."""
 
-    def __init__(self, **methods: Callable[..., object]) -> None:
+    def __init__(self, methods: object) -> None:
         self._methods = methods
         self._reply = ctypes.create_string_buffer(0)
         self.error: BaseException | None = None
@@ -37,7 +51,7 @@ class Callbacks:
     def __call__(self, request: bytes) -> int:
         name, arguments = json.loads(request)
         try:
-            reply = {"result": self._methods[name](**arguments)}
+            reply = {"result": getattr(self._methods, name)(**arguments)}
         except CheckpointError as error:
             kind = "damaged" if isinstance(error, DamagedCheckpointError) else "input"
             reply = {"error": kind, "message": str(error).encode(errors="replace").decode()}
@@ -52,13 +66,9 @@ class Callbacks:
 _NO_CALLBACK = _Callback()
 
 
-def _call(handle: int, name: str, arguments: object, callbacks: Callbacks | None) -> Any:
-    callback = _Callback(callbacks) if callbacks else _NO_CALLBACK
-    reply = json.loads(
-        library.dtrain_call(handle, json.dumps([name, arguments]).encode(), callback)
-    )
-    if callbacks and callbacks.error:
-        raise callbacks.error
+def _call(handle: int, name: str, arguments: object, callback: Any) -> Any:
+    request = json.dumps([name, arguments]).encode()
+    reply = json.loads(library.dtrain_call(handle, request, callback or _NO_CALLBACK))
     if "error" in reply:
         raise _ERRORS.get(reply["error"], RuntimeError)(reply["message"])
     return reply["result"]
@@ -69,15 +79,26 @@ class Object:
 
     def __init__(self, handle: int) -> None:
         self.handle = handle
+        self._callbacks: Callbacks | None = None
+        self._callback: Any = None
 
     @classmethod
-    def make(cls, kind: str, /, **arguments: object) -> Object:
-        return cls(_call(0, kind, arguments, None))
+    def make(cls, kind: str, callbacks: Callbacks | None = None, /, **arguments: object) -> Object:
+        callback = callbacks and _Callback(callbacks)
+        made = cls(_call(0, kind, arguments, callback))
+        made._callbacks, made._callback = callbacks, callback
+        return made
 
-    def call(self, name: str, callbacks: Callbacks | None = None, /, **arguments: object) -> Any:
+    def call(self, name: str, /, **arguments: object) -> Any:
         if not self.handle:
             raise ValueError("this dtrain object has been closed")
-        return _call(self.handle, name, arguments, callbacks)
+        try:
+            return _call(self.handle, name, arguments, None)
+        except RuntimeError:
+            if self._callbacks is None or self._callbacks.error is None:
+                raise
+        error, self._callbacks.error = self._callbacks.error, None
+        raise error
 
     def close(self) -> None:
         handle, self.handle = self.handle, 0

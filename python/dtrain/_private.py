@@ -64,8 +64,8 @@ device_types = _torch("_device_types")
 backend_of_device = _torch("_get_backend")
 backend_timeout = _torch("options._timeout")
 inner_schedulers = _torch("_schedulers")
-scheduler_steps = _torch("_step_count")
-last_rates = _torch("_last_lr")
+MILESTONES = "_milestones"
+step_hooks = _torch("_optimizer_step_post_hooks")
 
 has_rebuilt_buckets = _torch("_has_rebuilt_buckets")
 rebuild_buckets = _torch("reducer._rebuild_buckets")

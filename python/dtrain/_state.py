@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dtrain import _private
 from dtrain._errors import CheckpointError, warn
 from dtrain.capture import xla
 from dtrain.capture.generators import RandomStates
@@ -17,6 +18,7 @@ from dtrain.capture.optimizers import OptimizerPart
 from dtrain.capture.part import Accessors, Part, is_of_class
 from dtrain.capture.pieces import Capture, Holders, Rules
 from dtrain.capture.saved import Saved
+from dtrain.capture.settings import Settings, note_settings
 from dtrain.data import loaders
 
 _RESERVED = ("dtrain", "ranks")
@@ -71,7 +73,8 @@ def _part_for(name: Any, value: Any) -> Part:
 
 
 class TrackedState:
-    def __init__(self, tracked: Mapping[str, Any]) -> None:
+    def __init__(self, tracked: Mapping[str, Any], settings: list[Settings] | None = None) -> None:
+        """`settings` are for a framework that has since loaded a checkpoint of its own."""
         if not isinstance(tracked, Mapping):
             raise TypeError(
                 'a Checkpointer takes a dict such as {"model": model, "optimizer": optimizer}, '
@@ -91,6 +94,40 @@ class TrackedState:
         # Whatever else is restored may draw random numbers, so their generators come last.
         self._parts = [*first, *(part for part in parts if part not in first), self._random]
         self._surveyed: list[int] | None = None
+        self._tracked, self._settings = dict(tracked), settings
+        self.is_as_built = True  # The program has not loaded a checkpoint of its own.
+        self.notes: list[str] = []  # What the last restore has to tell the user.
+
+    def _built(self) -> dict[str, Settings]:
+        """They are noted before the first restore, and are by the optimizers' names."""
+        if self._settings is None:
+            self._settings = note_settings(self._tracked)
+        return {
+            part.name: one
+            for part in self.optimizers
+            for one in self._settings
+            if one.optimizer is part.owner
+        }
+
+    def hookable_optimizers(self) -> list[Any]:
+        owners = (part.owner for part in self.optimizers)
+        return [one for one in owners if _private.step_hooks.get(one) is not None]
+
+    def describe(self) -> tuple[dict[str, Any], dict[str, Any], list[Any], bool]:
+        """Its settings, its modules' tensors, its loaders, and whether those tensors are new."""
+        settings: dict[str, Any] = {"set of tracked names": sorted(one.name for one in self._parts)}
+        for part in self.optimizers:
+            settings[part.name] = type(part.owner).__name__
+        for one in self._built().values():
+            settings.update(one.comparable())
+        tensors = {
+            f"{part.name}/{key}": value
+            for part in self._modules
+            for key, value in part.state().items()
+            if isinstance(value, torch.Tensor)
+        }
+        followed = (part.owner for part in self._parts if isinstance(part, loaders.LoaderPart))
+        return settings, tensors, [one for one in followed if one is not None], self.is_as_built
 
     def _survey(self) -> None:
         """Names the optimizers' parameters, and finds those that all ranks hold alike."""
@@ -130,13 +167,15 @@ class TrackedState:
         self._survey()
         capture = Capture(rank, divides)
         entries = {part.name: {"kind": part.kind, **part.capture(capture)} for part in self._parts}
+        for name, settings in self._built().items():
+            entries[name]["settings"] = settings.record()
         capture.add_tree(entries)
         return capture
 
-    def read(self, saved: Saved, rank: int, size: int) -> None:
+    def check(self, saved: Saved, rank: int) -> dict[str, Any]:
+        """Returns what that rank saved, unless it does not fit. Nothing is changed."""
         self._survey()
-        is_new = rank >= saved.world_size
-        entries = saved.entries(0 if is_new else rank)
+        entries = saved.entries(rank)
         if entries is None:
             raise CheckpointError(
                 f"{saved.name} was written by a C++ program, which a Python program cannot resume; "
@@ -153,13 +192,25 @@ class TrackedState:
                 raise saved.refusal(
                     "the kind of '{}' is {} there and {} here".format(part.name, *kinds)
                 )
+            part.check(entries[part.name], saved)
+        return entries
+
+    def read(self, saved: Saved, rank: int, size: int) -> None:
+        built, is_new = self._built(), rank >= saved.world_size
+        entries = self.check(saved, 0 if is_new else rank)
+        names = [part.name for part in self._parts]
         if rank == 0 and (extra := [name for name in entries if name not in names]):
             warn(f"{saved.name} also has {list_some(extra)}, which nothing here tracks")
         if size != saved.world_size:
             self._compare_ranks(saved, range(rank or size, saved.world_size, size))
-        # A new rank keeps its own generators, or it would draw just what rank 0 draws.
-        for part in self._parts[:-1] if is_new else self._parts:
+        for part in self._parts[:-1]:
             part.read(entries[part.name], saved)
+        self.notes = [
+            note for name, one in built.items() for note in one.apply(entries[name].get("settings"))
+        ]
+        # A new rank keeps its own generators, or it would draw just what rank 0 draws.
+        if not is_new:
+            self._random.read(entries[self._random.name], saved)
 
     def _compare_ranks(self, saved: Saved, ranks: range) -> None:
         for rank in ranks:
@@ -170,6 +221,7 @@ class TrackedState:
 
     def begin(self) -> None:
         """A collective, which follows `read`."""
+        self._built()
         put_back = self._random.bookmark()
         for part in self._parts:
             part.begin()

@@ -1,3 +1,5 @@
+#include <ranges>
+
 #include <nlohmann/json.hpp>
 
 #include "dtrain/error.h"
@@ -27,7 +29,7 @@ class Checkpoint final : public Object {
   Checkpoint(runtime::CheckpointReader reader, std::string name, bool is_being_restored)
       : reader_(std::move(reader)), name_(std::move(name)), is_being_restored_(is_being_restored) {}
 
-  Json call(const std::string& name, const Json& arguments, const Callback& /*callback*/) override {
+  Json call(const std::string& name, const Json& arguments) override {
     if (name == "list") return list(arguments.at("prefix"));
     if (name == "read") {
       is_being_restored_ ? read(arguments) : naming_damage(name_, [&] { read(arguments); });
@@ -66,10 +68,18 @@ class Checkpoint final : public Object {
 };
 
 fs::path find_checkpoint(const fs::path& path) {
-  if (is_checkpoint(path)) return path;
-  for (const fs::path& folder : {path, RunDirectory(path).checkpoints()}) {
+  refuse_url(path, "the checkpoint");
+  if (is_checkpoint(path)) return fs::absolute(path);
+  if (std::error_code ignored; fs::is_regular_file(path, ignored))
+    throw InputError(strf("{} is a file; name a checkpoint's folder", in_quotes(shown_path(path))));
+  // Of several trainings in a run, the last is meant.
+  const auto trainings = RunDirectory(path).trainings();
+  std::vector<fs::path> folders{fs::absolute(path)};
+  for (const auto& training : trainings | std::views::reverse) folders.push_back(training.folder);
+  folders.push_back(RunDirectory(path).checkpoints());
+  for (const fs::path& folder : folders) {
     if (!fs::is_directory(folder)) continue;
-    if (const auto all = runtime::CheckpointFolder(folder).list(); !all.empty()) return all[0].path;
+    if (const auto latest = runtime::CheckpointFolder(folder).latest_to_read()) return *latest;
   }
   throw InputError(
       strf("there is no checkpoint in {}; name a folder such as step-00000100, the folder that "

@@ -7,8 +7,11 @@
 #include <nlohmann/json.hpp>
 
 #include "dtrain/error.h"
-#include "python/native/session.h"
+#include "python/native/object.h"
+#include "runtime/channel.h"
 #include "runtime/progress.h"
+#include "runtime/session/claim.h"
+#include "runtime/tree.h"
 
 namespace dtrain::python {
 namespace {
@@ -25,10 +28,18 @@ Json call_python(RawCallback callback, const std::string& name, const Json& argu
   throw std::logic_error(message);
 }
 
-std::unique_ptr<Object> make(const std::string& kind, const Json& arguments) {
+std::unique_ptr<Object> make(const std::string& kind, const Json& arguments, RawCallback callback) {
   if (kind == "log") return make_log(arguments);
   if (kind == "checkpoint") return open_checkpoint(arguments);
-  return std::make_unique<Session>(arguments);
+  return make_session(arguments, std::bind_front(call_python, callback));
+}
+
+/// Where a Checkpointer that is given this folder, or none, is likely to go.
+std::string place_of_folder(const Json& arguments) {
+  const fs::path folder = runtime::decode_path(arguments.at("folder"));
+  refuse_url(folder, "the checkpoint folder");
+  return runtime::encode_path(folder.empty() ? runtime::default_folder()
+                                             : fs::absolute(folder).lexically_normal());
 }
 
 Json answer(Object* object, const char* text, RawCallback callback) {
@@ -38,10 +49,16 @@ Json answer(Object* object, const char* text, RawCallback callback) {
   try {
     const Json request = Json::parse(text);
     const std::string name = request.at(0);
-    if (object == nullptr) return {{"result", address_of(make(name, request.at(1)).release())}};
-    return {{"result", object->call(name, request.at(1), std::bind_front(call_python, callback))}};
+    if (name == "place_of_folder") return {{"result", place_of_folder(request.at(1))}};
+    if (object == nullptr)
+      return {{"result", address_of(make(name, request.at(1), callback).release())}};
+    return {{"result", object->call(name, request.at(1))}};
   } catch (const InputError& error) {
     return failure("input", error);
+  } catch (const NonFiniteError& error) {
+    return failure("not_finite", error);
+  } catch (const runtime::LostRank& error) {
+    return failure("lost_rank", error);
   } catch (const runtime::DamagedCheckpoint& error) {
     return failure("damaged", error);
   } catch (const std::exception& error) {
@@ -69,9 +86,7 @@ const char* dtrain_call(Object* object, const char* request, RawCallback callbac
 void dtrain_free(Object* object) { delete object; }
 
 /// This comes at every step, so it does without JSON.
-bool dtrain_end_step(Object* session, std::int64_t step) {
-  return static_cast<Session*>(session)->end_step(step);
-}
+bool dtrain_end_step(Object* session, std::int64_t step) { return end_step(*session, step); }
 
 /// The optimizer steps that the probe has counted; 0 if there is no probe.
 std::int64_t dtrain_counted_step() { return own_slot().step; }

@@ -15,8 +15,13 @@ using Callback = std::function<Json(const std::string& name, const Json& argumen
 class Object {
  public:
   virtual ~Object() = default;
-  virtual Json call(const std::string& name, const Json& arguments, const Callback& callback) = 0;
+  virtual Json call(const std::string& name, const Json& arguments) = 0;
 };
+
+/// `callback` must work for as long as the session lives.
+std::unique_ptr<Object> make_session(const Json& arguments, const Callback& callback);
+/// Returns whether the ranks are to check in.
+bool end_step(Object& session, std::int64_t step);
 
 std::unique_ptr<Object> make_log(const Json& arguments);
 

@@ -1,10 +1,11 @@
-#include "python/native/session.h"
+#include "runtime/session/session.h"
 
 #include <nlohmann/json.hpp>
 
 #include "dtrain/formats/safetensors_header.h"
+#include "dtrain/text.h"
+#include "python/native/object.h"
 #include "runtime/progress.h"
-#include "runtime/snapshot/finite.h"
 
 namespace dtrain::python {
 namespace {
@@ -12,187 +13,180 @@ namespace {
 // Snapshots may take 2% of the time. A tenth of that is left for what is too small to be timed.
 constexpr double kSnapshotShare = 0.018;
 
-runtime::Pacing::Duration duration_in(const Json& seconds) {
-  return std::chrono::duration_cast<runtime::Pacing::Duration>(
+runtime::CheckIn::Duration duration_in(const Json& seconds) {
+  return std::chrono::duration_cast<runtime::CheckIn::Duration>(
       std::chrono::duration<double>(seconds.get<double>()));
 }
 
+runtime::HeldTensor held_tensor(const Json& fields) {
+  enum Field { kName, kElement, kShape, kOrder, kBox, kIsAlike, kIsSpare, kMustBeFinite };
+  using Holders = runtime::HeldTensor::Holders;
+  const auto element = formats::safetensors_element(fields.at(kElement).get<std::string>());
+  if (!element) throw std::invalid_argument("a tensor has no stored type");
+  const runtime::TensorType type{*element, fields.at(kShape), fields.at(kOrder)};
+  const Json& box = fields.at(kBox);
+  Holders holders = fields.at(kIsSpare) == true ? Holders::kAnotherToo : Holders::kThisRank;
+  if (fields.at(kIsAlike) == true) holders = Holders::kAllAlike;
+  return {fields.at(kName), type,
+          box.is_null() ? runtime::Region::all_of(type) : runtime::Region{box.at(0), box.at(1)},
+          holders, fields.at(kMustBeFinite)};
+}
+
+/// Asks python/dtrain/_exchange.py for all that a session needs to know of the program's objects.
+class PythonState final : public runtime::State {
+ public:
+  explicit PythonState(Callback ask) : ask_(std::move(ask)) {}
+
+  runtime::Training identify() override { return runtime::training_from_json(ask("identify")); }
+
+  bool fits(runtime::CheckpointReader reader, const std::string& name) override {
+    const std::unique_ptr<Object> checkpoint = wrap_reader(std::move(reader), name);
+    return ask("fits", {{"reader", address_of(checkpoint.get())}});
+  }
+
+  void load(runtime::CheckpointReader reader, const std::string& name) override {
+    const std::unique_ptr<Object> checkpoint = wrap_reader(std::move(reader), name);
+    ask("load", {{"reader", address_of(checkpoint.get())}});
+  }
+
+  Listing list(bool divides) override {
+    const Json reply = ask("list_tensors", {{"divides", divides}});
+    Listing listing{
+        .memory = {memory_at<const char*>(reply.at(0)), reply.at(1).get<std::size_t>()}};
+    if (reply.at(2).is_null()) return listing;
+    std::ranges::transform(reply[2], std::back_inserter(listing.tensors.emplace()), held_tensor);
+    return listing;
+  }
+
+  // Python lets go by itself, when its call returns.
+  void release() override {}
+  bool can_keep_apart() const override { return true; }
+
+  std::chrono::duration<double> begin_device_copy(const runtime::Share& share,
+                                                  const runtime::Share::Places& places,
+                                                  std::span<char> slot) override {
+    Json parts = Json::array();
+    for (std::size_t piece = 0; piece < places.size(); ++piece) {
+      const auto [tensor, first_byte] = share.origins()[piece];
+      parts.push_back(
+          {tensor, first_byte, places[piece].size(), places[piece].data() - slot.data()});
+    }
+    has_slots_ = true;
+    return duration_in(
+        ask("begin_device_copy",
+            {{"parts", parts}, {"address", address_of(slot.data())}, {"size", slot.size()}}));
+  }
+
+  DeviceCopy await_device_copy() override {
+    const Json reply = ask("await_device_copy");
+    return {reply.at(0).is_null() ? std::nullopt : std::optional(reply[0].get<std::string>()),
+            reply.at(1)};
+  }
+
+  bool overlaps() const override { return true; }
+  std::chrono::duration<double> end_device_copy() override {
+    return duration_in(ask("end_device_copy"));
+  }
+
+  void forget_slots() override {
+    if (std::exchange(has_slots_, false)) ask("forget_slots");
+  }
+
+  std::string show(const std::string& name) const override { return strf("'{}'", name); }
+
+  std::string take_lines(bool all) override { return ask("take_lines", {{"everything", all}}); }
+
+  void write_lines(const std::map<int, std::string>& lines) override {
+    Json by_rank = Json::array();
+    for (const auto& entry : lines) by_rank.push_back(entry.second);
+    ask("write_lines", {{"by_rank", by_rank}});
+  }
+
+ private:
+  Json ask(const std::string& name, const Json& arguments = Json::object()) const {
+    return ask_(name, arguments);
+  }
+
+  Callback ask_;
+  bool has_slots_ = false;
+};
+
+runtime::Session::Options options_in(const Json& arguments, const Callback& ask) {
+  const auto broadcast = [ask](const std::string& text) {
+    return runtime::decode_path(ask("broadcast", {{"text", runtime::encode_path(text)}})).native();
+  };
+  return {.ranks = {arguments.at("rank"), arguments.at("size"),
+                    duration_in(arguments.at("timeout")), broadcast},
+          .job_rank = arguments.at("rank"),
+          .folder = runtime::decode_path(arguments.at("folder")),
+          .keep = arguments.at("keep"),
+          .pace = {arguments.at("every_steps"), arguments.at("every_seconds"), kSnapshotShare}};
+}
+
+class Session final : public Object {
+ public:
+  Session(const Json& arguments, const Callback& ask)
+      : state_(ask), session_(options_in(arguments, ask), state_) {
+    own_slot().has_checkpointer = 1;
+  }
+
+  Json call(const std::string& name, const Json& arguments) override {
+    if (name == "check_in") return check_in(arguments);
+    if (name == "restore") return restore();
+    if (name == "save_last_snapshot") return session_.save_last_snapshot();
+    if (name == "repeats_break") {
+      const auto step = session_.repeats_break(arguments.at("place"));
+      return step ? Json(*step) : Json();
+    }
+    if (name == "begin_steps") session_.begin_steps(arguments.at("step"));
+    if (name == "finish") session_.finish();
+    if (name == "save") session_.save();
+    if (name == "save_within") session_.save_within(arguments.at("step"));
+    if (name == "save_what_is_there") session_.save_what_is_there();
+    if (name == "save_apart") session_.save_apart();
+    if (name == "note_break") session_.note_break(arguments.at("place"), arguments.at("step"));
+    if (name == "release_signals") session_.release_signals();
+    if (name == "close") session_.close(arguments.at("is_finished"));
+    if (name == "leave") session_.leave();
+    if (name == "forget") session_.forget();
+    return {};
+  }
+
+  bool end_step(std::int64_t step) {
+    report_step(step + 1);
+    report_alive();
+    return session_.end_step(step);
+  }
+
+ private:
+  Json restore() {
+    const std::int64_t step = session_.restore();
+    return {{"step", step},
+            {"folder", runtime::encode_path(session_.claim().folder)},
+            {"metrics", runtime::encode_path(session_.claim().metrics)},
+            {"has_breaks", session_.has_breaks_to_repeat()}};
+  }
+
+  /// Returns the signal on which the ranks stop, or 0.
+  int check_in(const Json& arguments) {
+    session_.note_counting(duration_in(arguments.at("counting")));
+    session_.check_in();
+    session_.act(arguments.at("must_save"));
+    return session_.stop_signal();
+  }
+
+  PythonState state_;
+  runtime::Session session_;
+};
+
 }  // namespace
 
-Session::Session(const Json& arguments)
-    : rank_(arguments.at("rank")),
-      size_(arguments.at("size")),
-      folder_(runtime::decode_path(arguments.at("folder"))),
-      keep_(arguments.at("keep")),
-      pacing_({.is_leader = rank_ == 0,
-               .every_seconds = arguments.at("every_seconds"),
-               .snapshot_share = kSnapshotShare},
-              Clock::now()) {}
-
-Json Session::call(const std::string& name, const Json& arguments, const Callback& callback) {
-  if (name == "restore") return restore(callback);
-  if (name == "vote") return vote();
-  if (name == "decide") return decide(arguments);
-  if (name == "begin") return begin(arguments.at("step"), arguments.at("is_for_disk"));
-  if (name == "shares") return describe_shares();
-  if (name == "copy") return copy(memory_at<std::uintptr_t>(arguments.at("addresses")));
-
-  if (name == "begin_steps") begin_steps(arguments.at("step"));
-  if (name == "plan") plan(arguments.at("pieces"));
-  if (name == "submit") storage().submit(info_, is_for_disk_);
-  if (name == "note_snapshot") note_snapshot(arguments);
-  if (name == "note_delay") pacing_.note_delay(duration_in(arguments.at("seconds")));
-  if (name == "wait_for_disk") wait_for_disk();
-  if (name == "release_signals") signals_.reset();
-  if (name == "leave_to_agent" && storage_) storage_->leave_to_agent();
-  return {};
+std::unique_ptr<Object> make_session(const Json& arguments, const Callback& callback) {
+  return std::make_unique<Session>(arguments, callback);
 }
 
-std::vector<std::string> Session::all_gather(const std::string& bytes) {
-  std::vector<std::string> all;
-  for (const Json& one : (*callback_)("all_gather", {{"hex", runtime::encode_path(bytes)}}))
-    all.push_back(runtime::decode_path(one));
-  return all;
-}
-
-std::string Session::broadcast(const std::string& bytes) {
-  return runtime::decode_path((*callback_)("broadcast", {{"hex", runtime::encode_path(bytes)}}));
-}
-
-runtime::CheckpointStorage& Session::storage() {
-  if (!storage_) throw std::logic_error("the session has not restored");
-  return *storage_;
-}
-
-Json Session::restore(const Callback& callback) {
-  callback_ = &callback;
-  // Reading may take as long as the disk needs, and is not a hang.
-  own_slot().phase = Phase::kStarting;
-  own_slot().has_checkpointer = 1;
-  runtime::Ranks& ranks = *this;
-  storage_ = std::make_unique<runtime::CheckpointStorage>(ranks, folder_, keep_, "");
-  const auto restored = storage_->restore([&](auto reader, const std::string& name) {
-    const std::unique_ptr<Object> checkpoint = wrap_reader(std::move(reader), name);
-    callback("load", {{"reader", address_of(checkpoint.get())}});
-  });
-  own_slot().phase = Phase::kWaiting;
-  if (!restored) return {{"step", 0}, {"is_saved", false}};
-  timer_.restore(restored->info.step_seconds);
-  return {{"step", restored->info.step}, {"is_saved", restored->is_saved}};
-}
-
-void Session::begin_steps(std::int64_t step) {
-  if (!signals_) signals_.emplace();
-  if (own_slot().first_step == 0) own_slot().first_step = step + 1;
-  report_step(step + 1);
-  timer_.begin_step();
-}
-
-bool Session::end_step(std::int64_t step) {
-  pacing_.note_step(timer_.end_step());
-  report_step(step + 1);
-  report_alive();
-  return pacing_.is_check_in_due(step);
-}
-
-Json Session::vote() {
-  const runtime::Pacing::Situation situation{detail::StopSignals::ask_to_stop(),
-                                             signals_ && signals_->take_request_to_save(),
-                                             storage().can_snapshot()};
-  const int status = detail::StopSignals::exit_status();
-  return Json::array({pacing_.vote(situation, Clock::now()), status == 0 ? 0 : status - 128});
-}
-
-Json Session::decide(const Json& arguments) {
-  pacing_.note_check_in(duration_in(arguments.at("seconds")));
-  pacing_.note_counting(duration_in(arguments.at("counting")));
-  detail::report_saving(duration_in(arguments["seconds"]));
-  const auto decision = pacing_.decide(arguments.at("step"), arguments.at("sums"), Clock::now());
-  return Json::array({decision.stop, decision.save, decision.snapshot});
-}
-
-void Session::plan(const Json& tensors) {
-  enum Field { kName, kElement, kShape, kOrder, kBox, kIsAlike, kIsSpare, kMustBeFinite };
-  pieces_.clear();
-  shares_.clear();
-  for (tensor_count_ = 0; tensor_count_ < tensors.size(); ++tensor_count_) {
-    const Json& tensor = tensors[tensor_count_];
-    const auto element = formats::safetensors_element(tensor.at(kElement).get<std::string>());
-    if (!element) throw std::invalid_argument("a tensor has no stored type");
-    const runtime::TensorType type{*element, tensor.at(kShape), tensor.at(kOrder)};
-    std::optional<runtime::Piece> piece;
-    std::size_t first_byte = 0;
-    if (tensor.at(kIsAlike) == true) {
-      piece = runtime::share_of(tensor[kName], type, storage().peers());
-      if (!piece) continue;
-      first_byte = piece->region.offset[0] * size_of(*element);
-    } else {
-      const Json& box = tensor.at(kBox);
-      piece = {
-          tensor[kName], type,
-          box.is_null() ? runtime::Region::all_of(type) : runtime::Region{box.at(0), box.at(1)},
-          tensor.at(kIsSpare)};
-    }
-    pieces_.push_back(std::move(*piece));
-    shares_.push_back({tensor_count_, first_byte, tensor.at(kMustBeFinite)});
-  }
-}
-
-/// Returns the slot's address and size, or null if there is no memory.
-Json Session::begin(std::int64_t step, bool is_for_disk) {
-  // The slot may still be on its way to a slow disk.
-  own_slot().phase = Phase::kSaving;
-  auto places = storage().begin(pieces_, step, is_for_disk);
-  own_slot().phase = Phase::kWaiting;
-  report_alive();
-  if (!places) return {};
-  places_ = std::move(*places);
-  info_ = {step, size_, timer_.total_seconds()};
-  is_for_disk_ = is_for_disk;
-  const std::span<char> slot = storage().slot_memory();
-  return Json::array({address_of(slot.data()), slot.size()});
-}
-
-/// For each tensor: the first byte of this rank's share, its size and its position in the slot.
-Json Session::describe_shares() {
-  Json all(tensor_count_, nullptr);
-  for (std::size_t i = 0; i < shares_.size(); ++i) {
-    if (places_[i].empty()) continue;
-    all[shares_[i].tensor] = {shares_[i].first_byte, places_[i].size(),
-                              places_[i].data() - storage().slot_memory().data()};
-  }
-  return all;
-}
-
-/// A tensor whose address is 0 is left out. Returns the name of one that is not finite.
-Json Session::copy(const std::uintptr_t* addresses) {
-  for (std::size_t i = 0; i < shares_.size(); ++i) {
-    const auto& [tensor, first_byte, must_be_finite] = shares_[i];
-    if (addresses[tensor] == 0) continue;
-    const std::string_view bytes(memory_at<char>(addresses[tensor] + first_byte),
-                                 places_[i].size());
-    const auto checked = must_be_finite ? std::optional(pieces_[i].type.element) : std::nullopt;
-    if (!runtime::copy_if_finite(bytes, places_[i], checked)) return pieces_[i].name;
-  }
-  return {};
-}
-
-// Mapping a slot happens once, and waiting for the disk is not the snapshot's doing.
-void Session::note_snapshot(const Json& arguments) {
-  const Clock::time_point now = Clock::now();
-  const Clock::duration time = duration_in(arguments.at("seconds"));
-  detail::report_saving(time);
-  pacing_.note_snapshot(now - time + duration_in(arguments.at("setting_up")), now,
-                        arguments.at("is_for_disk"));
-}
-
-void Session::wait_for_disk() {
-  const Clock::time_point began = Clock::now();
-  own_slot().phase = Phase::kSaving;
-  storage().wait_for_disk();
-  own_slot().phase = Phase::kWaiting;
-  report_alive();
-  detail::report_saving(Clock::now() - began);
+bool end_step(Object& session, std::int64_t step) {
+  return static_cast<Session&>(session).end_step(step);
 }
 
 }  // namespace dtrain::python

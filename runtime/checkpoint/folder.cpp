@@ -4,19 +4,20 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <set>
 
 #include "dtrain/error.h"
 #include "dtrain/formats/safetensors_header.h"
 #include "dtrain/random_id.h"
 #include "dtrain/run_directory.h"
 #include "dtrain/text.h"
+#include "runtime/checkpoint/rank_file.h"
 #include "runtime/checkpoint/reader.h"
 
 namespace dtrain::runtime {
 namespace {
 
 constexpr std::string_view kStepPrefix = "step-";
-constexpr const char* kBestName = "best";
 constexpr const char* kUnfinished = ".partial";
 
 fs::path with_suffix(const fs::path& path, std::string_view suffix) {
@@ -81,11 +82,68 @@ std::optional<CheckpointFolder::Entry> find_best(const std::vector<CheckpointFol
   return found;
 }
 
+std::string name_of_step(std::int64_t step) { return strf("{}{:08}", kStepPrefix, step); }
+
+/// The step, and what follows it, if the name begins exactly as ours do.
+std::optional<std::pair<std::int64_t, std::string>> parse_name(const std::string& name) {
+  const std::string stem = name.substr(0, name.find('.'));
+  const auto step = to_integer(stem.substr(std::min(stem.size(), kStepPrefix.size())));
+  if (!step || name_of_step(*step) != stem) return std::nullopt;
+  return std::pair(*step, name.substr(stem.size()));
+}
+
+/// Whether dtrain wrote that folder, even if it has been damaged since. Throws std::system_error.
+bool is_our_checkpoint(const fs::path& folder) {
+  constexpr std::size_t kHeadBytes = 4096;
+  const auto begins_with = [&](const std::string& name, std::string_view mark) {
+    return is_present(folder / name) && contains(read_file(folder / name, kHeadBytes), mark);
+  };
+  if (is_present(folder) && !fs::is_directory(folder)) return false;
+  if (begins_with(kManifestName, "\"step_seconds\":")) return true;
+  return begins_with(rank_file_name(0), "\"pieces\"") ||
+         begins_with(rank_file_name(1), "\"pieces\"");
+}
+
+/// The files of a checkpoint that are ours, if the user has put others beside them.
+std::optional<std::vector<fs::path>> own_files_among_others(const fs::path& checkpoint) {
+  std::vector<fs::path> files{checkpoint / kManifestName};
+  try {
+    for (const auto& file : read_manifest(checkpoint).files)
+      files.push_back(checkpoint / file.first);
+  } catch (const std::runtime_error&) {
+    return std::nullopt;
+  }
+  const std::set<fs::path> own(files.begin(), files.end());
+  const bool has_others = std::ranges::any_of(
+      list_directory(checkpoint), [&](const fs::path& entry) { return !own.contains(entry); });
+  return has_others ? std::optional(files) : std::nullopt;
+}
+
+fs::path unfinished_name(const fs::path& checkpoint) {
+  return with_suffix(checkpoint.parent_path() / checkpoint.stem(), "." + random_id() + kUnfinished);
+}
+
+bool is_unfinished(const fs::path& entry) {
+  const auto name = parse_name(entry.filename());
+  const std::string random = entry.stem().extension();
+  return name && name->second == random + kUnfinished && random.size() == random_id().size() + 1;
+}
+
 // The name goes first, so that half a checkpoint is never taken for a damaged one.
 void discard(const fs::path& checkpoint) {
   std::error_code error;
-  fs::rename(checkpoint, with_suffix(checkpoint, kUnfinished), error);
-  if (!error) fs::remove_all(with_suffix(checkpoint, kUnfinished), error);
+  if (const auto files = own_files_among_others(checkpoint)) {
+    for (const fs::path& file : *files) fs::remove(file, error);
+    return;
+  }
+  const fs::path unfinished = unfinished_name(checkpoint);
+  fs::rename(checkpoint, unfinished, error);
+  if (!error) fs::remove_all(unfinished, error);
+}
+
+std::string moved_note(const fs::path& taken, const fs::path& instead) {
+  return strf("{} is not dtrain's, so that goes to {}", in_quotes(shown_path(taken)),
+              in_quotes(shown_path(instead)));
 }
 
 }  // namespace
@@ -111,49 +169,68 @@ std::optional<std::uint32_t> identify_checkpoint(const fs::path& path) {
 }
 
 fs::path CheckpointFolder::path_of(std::int64_t step) const {
-  return root_ / strf("{}{:08}", kStepPrefix, step);
+  return own_place(root_ / name_of_step(step));
 }
 
 std::vector<CheckpointFolder::Entry> CheckpointFolder::list() const {
   std::vector<Entry> found;
   for (const fs::path& entry : read_directory(root_)) {
-    const std::string name = entry.filename();
-    if (!name.starts_with(kStepPrefix)) continue;
-    if (const auto step = to_integer(name.substr(kStepPrefix.size())))
-      found.push_back({*step, entry});
+    const auto name = parse_name(entry.filename());
+    if (!name || !(name->second.empty() || entry == other_place(root_ / entry.stem()))) continue;
+    try {
+      if (!is_our_checkpoint(entry)) continue;
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
+      // It may well be ours. Reading it will say what is wrong, and nothing is pruned meanwhile.
+    }
+    found.push_back({name->first, entry});
   }
   std::ranges::sort(found, std::greater(), &Entry::step);
   return found;
 }
 
+std::optional<fs::path> CheckpointFolder::latest_to_read() const {
+  const std::vector<Entry> all = list();
+  const fs::path apart = root_ / kAfterLoopName;
+  const std::vector<Entry> after =
+      fs::is_directory(apart) ? CheckpointFolder(apart).list() : std::vector<Entry>();
+  if (!after.empty() && (all.empty() || after[0].step >= all[0].step)) return after[0].path;
+  return all.empty() ? std::nullopt : std::optional(all[0].path);
+}
+
 fs::path CheckpointFolder::begin(std::int64_t step) const {
   std::error_code error;
   for (const fs::path& entry : list_directory(root_)) {
-    if (entry.filename().native().starts_with(kStepPrefix) && entry.extension() == kUnfinished)
-      fs::remove_all(entry, error);
+    if (is_unfinished(entry)) fs::remove_all(entry, error);
   }
-  fs::path staging = with_suffix(path_of(step), "." + random_id() + kUnfinished);
+  fs::path staging = unfinished_name(root_ / name_of_step(step));
   fs::create_directories(staging, error);
   check(error, "create", staging);
   return staging;
 }
 
-void CheckpointFolder::publish(const fs::path& staging, const Manifest& manifest) const {
+std::string CheckpointFolder::publish(const fs::path& staging, const Manifest& manifest) const {
   replace_file(staging / kManifestName, write_manifest(manifest), Durability::kPowerLoss);
   sync_directory(staging);
-  const fs::path target = path_of(manifest.info.step);
+  const fs::path usual = root_ / name_of_step(manifest.info.step);
+  fs::path target = path_of(manifest.info.step);
+  const bool was_ours = is_our_checkpoint(target);
+  const bool is_taken = is_present(target) && (!was_ours || own_files_among_others(target));
+  const fs::path old = std::exchange(target, is_taken ? other_place(usual) : target);
   std::error_code error;
   // A step that is saved again swaps places with the old one, so that it is never absent.
-  const bool is_swapped = is_present(target) && ::renameat2(AT_FDCWD, staging.c_str(), AT_FDCWD,
-                                                            target.c_str(), RENAME_EXCHANGE) == 0;
+  const bool is_swapped =
+      was_ours && !is_taken &&
+      ::renameat2(AT_FDCWD, staging.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) == 0;
   if (!is_swapped) {
-    discard(target);
+    if (was_ours && !is_taken) discard(target);
     fs::rename(staging, target, error);
     check(error, "create", target);
   }
   sync_directory(root_);
   sync_directory(root_ / "..");
   if (is_swapped) fs::remove_all(staging, error);
+  if (was_ours && is_taken) discard(old);
+  return is_taken ? moved_note(usual, target) : "";
 }
 
 void CheckpointFolder::write(std::int64_t step,
@@ -174,48 +251,51 @@ void CheckpointFolder::keep_only(std::int64_t step) const {
   }
 }
 
-void CheckpointFolder::prune(std::int64_t step, std::int64_t keep) const {
+std::string CheckpointFolder::prune(std::int64_t step, std::int64_t keep) const {
   std::vector<Entry> all = list();
   std::erase_if(all, [&](const Entry& entry) { return entry.step > step; });
   const std::optional<Entry> best = find_best(all);
-  link_best(best);
+  const std::string note = link_best(best);
   for (const Entry& entry : all) {
     if (keep-- <= 0 && (!best || entry.step != best->step)) discard(entry.path);
   }
+  return note;
 }
 
-void CheckpointFolder::link_best(const std::optional<Entry>& best) const {
-  const fs::path link = root_ / kBestName;
+std::string CheckpointFolder::link_best(const std::optional<Entry>& best) const {
+  if (!best) return "";
+  fs::path link = best_in(root_);
   std::error_code error;
   const fs::path current = fs::read_symlink(link, error);
-  if (!best) {
-    if (!current.empty()) fs::remove(link, error);
-    return;
-  }
-  if (current == best->path.filename()) return;
-  const fs::path fresh = with_suffix(link, kUnfinished);
-  fs::remove(fresh, error);
+  if (current == best->path.filename()) return "";
+  // A checkpoint in this place comes from a copy that followed the link.
+  const bool is_copy = current.empty() && is_our_checkpoint(link);
+  const bool is_ours =
+      is_copy || (parse_name(current) && (!fs::exists(link, error) || is_our_checkpoint(link)));
+  const bool is_taken = !is_ours && fs::exists(fs::symlink_status(link, error));
+  const fs::path usual = std::exchange(link, is_taken ? other_place(link) : link);
+  const fs::path fresh = unfinished_name(best->path);
   fs::create_directory_symlink(best->path.filename(), fresh, error);
   // Some file systems have no links, and their checkpoints must be pruned all the same.
   if (error == std::errc::operation_not_permitted || error == std::errc::operation_not_supported ||
       error == std::errc::function_not_supported)
-    return;
+    return "";
   check(error, "create", link);
-  // A folder in this place is the user's own, or comes from a copy that followed the link.
-  if (fs::is_directory(fs::symlink_status(link, error)))
-    fs::rename(link, with_suffix(link, "." + random_id()), error);
+  if (is_copy) fs::rename(link, with_suffix(link, "." + random_id()), error);
   fs::rename(fresh, link, error);
   check(error, "create", link);
   sync_directory(root_);
+  return is_taken ? moved_note(usual, link) : "";
 }
 
 void CheckpointFolder::set_aside(const fs::path& checkpoint) const {
   std::error_code ignored;
-  const fs::path aside = with_suffix(checkpoint, ".damaged");
-  fs::remove_all(aside, ignored);
+  fs::path aside = with_suffix(checkpoint, ".damaged");
+  if (fs::exists(aside, ignored)) aside = with_suffix(checkpoint, "." + random_id() + ".damaged");
   fs::rename(checkpoint, aside, ignored);
-  if (fs::read_symlink(root_ / kBestName, ignored) == checkpoint.filename())
-    fs::remove(root_ / kBestName, ignored);
+  if (const fs::path link = best_in(root_);
+      fs::read_symlink(link, ignored) == checkpoint.filename())
+    fs::remove(link, ignored);
 }
 
 }  // namespace dtrain::runtime

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "dtrain/text.h"
+#include "runtime/checkpoint/lock.h"
 #include "runtime/checkpoint/rank_file.h"
 
 namespace dtrain::runtime {
@@ -78,8 +79,9 @@ class Assembly {
   Assembly(const Assembly&) = delete;
   Assembly& operator=(const Assembly&) = delete;
 
-  void write(const std::stop_token& stop) {
-    request_.fence->pass(stop);
+  /// Returns what to tell the user, if anything.
+  std::string write(const std::stop_token& stop) {
+    check_right(stop);
     staging_ = folder_.begin(request_.info.step);
     accept_deliveries(stop);
     const std::stop_callback cut_off(stop, [this] {
@@ -87,8 +89,8 @@ class Assembly {
     });
     for (auto& file : write_rank_files(request_, staging_, stop)) manifest_.merge(file.get());
     for (std::future<Manifest>& part : parts_) manifest_.merge(part.get());
-    request_.fence->pass(stop);
-    folder_.publish(staging_, manifest_);
+    check_right(stop);
+    return folder_.publish(staging_, manifest_);
   }
 
   void tell_the_nodes() {
@@ -102,6 +104,13 @@ class Assembly {
   }
 
  private:
+  void check_right(const std::stop_token& stop) const {
+    request_.fence->pass(stop);
+    if (is_taken_away(request_.lock, request_.launch))
+      throw std::runtime_error("another job has taken over " +
+                               in_quotes(shown_path(request_.folder)));
+  }
+
   void accept_deliveries(const std::stop_token& stop) {
     for (auto ranks = std::ssize(request_.snapshots); ranks < request_.info.world_size;) {
       auto delivery = server_ == nullptr
@@ -165,15 +174,17 @@ void receive_file(Connection& node, const fs::path& path, std::uint64_t bytes) {
 SaveResult save_at_home(const SaveRequest& request, CheckpointServer* server,
                         const std::stop_token& stop) {
   Assembly assembly(request, server);
+  SaveResult result{.is_saved = true};
   try {
-    assembly.write(stop);
+    result.warning = assembly.write(stop);
   } catch (const std::exception& error) {
     if (stop.stop_requested()) return {};
     return {false, not_saved(request, error.what()) + what_is_left(request)};
   }
-  SaveResult result{.is_saved = true};
   try {
-    CheckpointFolder(request.folder).prune(request.info.step, request.keep);
+    const std::string note =
+        CheckpointFolder(request.folder).prune(request.info.step, request.keep);
+    if (result.warning.empty()) result.warning = note;
   } catch (const std::exception& error) {
     result.warning = strf("the checkpoint of step {} is saved, but older ones stay: {}",
                           request.info.step, error.what());

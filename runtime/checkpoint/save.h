@@ -19,6 +19,8 @@ struct SaveRequest {
   std::int64_t keep = 1;
   std::map<int, fs::path> snapshots;  ///< By rank.
   std::shared_ptr<const Fence> fence = std::make_shared<Fence>();
+  fs::path lock;  ///< The home's, and whose it is.
+  std::string launch;
 };
 
 struct SaveResult {

@@ -14,8 +14,8 @@ constexpr double kShareOfTime = 0.25;
 void keep_metrics_beside(const CheckpointFolder& folder, const Shelf& shelf,
                          std::string_view text) {
   const bool is_copy = folder.root().parent_path() == RunDirectory(shelf.run_dir()).copies();
-  const fs::path file = is_copy ? RunDirectory(folder.root()).metrics()
-                                : metrics_beside(folder.root(), shelf.run_dir());
+  const fs::path file =
+      is_copy ? RunDirectory(folder.root()).metrics() : shelf.metrics_of(folder.root());
   if (!read_if_present(file).value_or("").starts_with(text))
     replace_file(file, text, Durability::kPowerLoss);
 }
@@ -52,12 +52,13 @@ void Replicator::abandon_all() {
 }
 
 std::optional<RecoveryOffer> Replicator::on_open(const std::string& key, const fs::path& folder,
-                                                 bool is_home) {
+                                                 const fs::path& metrics, bool is_home) {
+  if (!metrics.empty()) shelf_->note_metrics(folder, metrics);
   const auto found = std::ranges::find(recoveries_, key, &Recovery::folder);
   // A new home must first fetch the metrics, of which this node may have the only copy.
   if (!is_home || found == recoveries_.end()) shelf_->note_folder(key, folder, is_home);
   if (found == recoveries_.end()) return std::nullopt;
-  RecoveryOffer offer{*found, key_, endpoint_, {}, metrics_beside(folder, shelf_->run_dir())};
+  RecoveryOffer offer{*found, key_, endpoint_, {}, shelf_->metrics_of(folder)};
   for (const Recovery::Source& source : found->snapshot.value_or(Recovery::Snapshot{}).sources) {
     const auto part = source.node == endpoint_ && found->snapshot
                           ? shelf_->find(found->snapshot->id, source.ranks.at(0))

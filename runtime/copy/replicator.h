@@ -36,7 +36,7 @@ class Replicator {
   void begin_attempt(std::vector<Recovery> recoveries) { recoveries_ = std::move(recoveries); }
   /// A rank opens a folder. Returns where its state is, if other nodes had it last.
   std::optional<RecoveryOffer> on_open(const std::string& key, const fs::path& folder,
-                                       bool is_home);
+                                       const fs::path& metrics, bool is_home);
   void on_committed(const SnapshotId& id);
   void on_closed(const std::string& series);
 

@@ -31,9 +31,19 @@ std::string key_of_folder(const fs::path& folder, const fs::path& run_dir) {
   return digest_of(relative.empty() ? folder.native() : relative).substr(0, kKeyDigits);
 }
 
-fs::path metrics_beside(const fs::path& folder, const fs::path& run_dir) {
-  const bool is_of_a_fold = within_run(folder, run_dir).starts_with("fold-");
-  return RunDirectory(is_of_a_fold ? folder.parent_path() : run_dir).metrics();
+void Shelf::note_metrics(const fs::path& folder, const fs::path& metrics) {
+  const std::scoped_lock lock(mutex_);
+  metrics_folders_[folder] = metrics;
+}
+
+fs::path Shelf::metrics_of(const fs::path& folder) const {
+  std::unique_lock lock(mutex_);
+  const bool is_of_a_fold = within_run(folder, run_dir_).starts_with("fold-");
+  const RunDirectory logs(metrics_folders_.contains(folder) ? metrics_folders_.at(folder)
+                          : is_of_a_fold                    ? folder.parent_path()
+                                                            : run_dir_);
+  lock.unlock();
+  return logs.metrics();
 }
 
 void Shelf::move_to(const fs::path& run_dir) {
@@ -191,8 +201,7 @@ std::string Shelf::read_metrics(const std::string& key, std::uint64_t position) 
   if (metrics_.contains(key)) return from_position(metrics_.at(key).text);
   const Folder folder = folders_.contains(key) ? folders_.at(key) : Folder{};
   lock.unlock();
-  if (folder.is_home || (folder.is_trusted && !is_present(file)))
-    file = metrics_beside(folder.path, run_dir());
+  if (folder.is_home || (folder.is_trusted && !is_present(file))) file = metrics_of(folder.path);
   if (!is_present(file)) return "";
   // A rank may cut the file at any moment, which rules out mapping it.
   std::string text(std::max(fs::file_size(file), position) - position, '\0');

@@ -17,9 +17,6 @@ std::string within_run(const fs::path& folder, const fs::path& run_dir);
 /// Names a checkpoint folder alike on all nodes, wherever their run directories are.
 std::string key_of_folder(const fs::path& folder, const fs::path& run_dir);
 
-/// The metrics that belong to the checkpoints in `folder`.
-fs::path metrics_beside(const fs::path& folder, const fs::path& run_dir);
-
 /// One node's part of a snapshot.
 struct SnapshotPart {
   SnapshotId id;
@@ -39,6 +36,10 @@ class Shelf {
 
   /// This node's ranks use that folder. Only its home takes what is in it for the job's own.
   void note_folder(const std::string& key, const fs::path& folder, bool is_home);
+
+  /// The metrics of the training in `folder` are in another folder than is usual.
+  void note_metrics(const fs::path& folder, const fs::path& metrics);
+  fs::path metrics_of(const fs::path& folder) const;
 
   /// A part stays in place of a later one with the same id and ranks.
   void put(SnapshotPart part);
@@ -89,6 +90,7 @@ class Shelf {
   mutable std::mutex mutex_;
   fs::path run_dir_;
   std::map<std::string, Folder> folders_;
+  std::map<fs::path, fs::path> metrics_folders_;
   std::vector<SnapshotPart> parts_;
   std::map<int, std::shared_ptr<MemoryFile>> used_memory_;
   std::map<std::string, Metrics> metrics_;

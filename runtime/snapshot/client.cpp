@@ -50,11 +50,11 @@ SnapshotClient::SnapshotClient(Channel& channel) : channel_(channel) {}
 
 SnapshotClient::~SnapshotClient() = default;
 
-SnapshotClient::Home SnapshotClient::open_as_home(const fs::path& folder, std::int64_t keep,
-                                                  const Place& place, const Json& listen) {
-  Home home{fs::absolute(folder).lexically_normal(), keep};
-  const Json reply = exchange_opening(listen.is_null() ? Json::object() : Json{{"listen", listen}},
-                                      home.folder, keep, place);
+SnapshotClient::Home SnapshotClient::open_as_home(Home home, const Place& place,
+                                                  const Json& listen) {
+  Json request{{"lock", encode_path(home.lock)}, {"launch", home.launch}};
+  if (!listen.is_null()) request["listen"] = listen;
+  const Json reply = exchange_opening(request, home, place);
   home.series = reply.at("series");
   last_number_ = home.first_number = reply.at("first_number");
   if (reply.contains("server")) home.server = ServerEndpoint::from_json(reply["server"]);
@@ -62,16 +62,15 @@ SnapshotClient::Home SnapshotClient::open_as_home(const fs::path& folder, std::i
 }
 
 void SnapshotClient::open(const Home& home, const Place& place) {
-  exchange_opening({{"series", home.series}, {"server", home.server.to_json()}}, home.folder,
-                   home.keep, place);
+  exchange_opening({{"series", home.series}, {"server", home.server.to_json()}}, home, place);
   last_number_ = home.first_number;
 }
 
-Json SnapshotClient::exchange_opening(Json request, const fs::path& folder, std::int64_t keep,
-                                      const Place& place) {
+Json SnapshotClient::exchange_opening(Json request, const Home& home, const Place& place) {
   request.update({{"type", "open"},
-                  {"folder", encode_path(folder)},
-                  {"keep", keep},
+                  {"folder", encode_path(home.folder)},
+                  {"metrics", encode_path(home.metrics)},
+                  {"keep", home.keep},
                   {"rank", place.rank},
                   {"world_size", place.world_size},
                   {"ranks_here", place.ranks_here},
@@ -94,6 +93,7 @@ Json SnapshotClient::exchange_opening(Json request, const fs::path& folder, std:
   for (const Json& file : found.at("files"))
     committed_->files[file.at("rank")] = file.at("path").get<std::string>();
   committed_->is_saved = found.at("saved") == true || found.at("saving") == true;
+  last_snapshot_ = {committed_->number, committed_->info.step};
   if (found["saved"] == true) saved_step_ = committed_->info.step;
   if (found["saving"] == true) saves_[committed_->number] = committed_->info.step;
   return reply;
@@ -106,7 +106,9 @@ void SnapshotClient::handle(const Json& message) {
       slots_[slot] = std::make_unique<Slot>(message.at("path").get<std::string>());
   } else if (message.at("type") == "saved") {
     const auto save = saves_.extract(message.at("number").get<std::int64_t>());
-    if (save && message.at("saved") == true) saved_step_ = save.mapped();
+    if (!save) return;
+    has_lost_last_save_ = message.at("saved") != true;
+    if (!has_lost_last_save_) saved_step_ = save.mapped();
   }
 }
 
@@ -158,7 +160,17 @@ void SnapshotClient::submit(const CheckpointInfo& info, bool is_for_disk) {
   }
   std::erase(free_slots_, filled_slot_);
   if (is_for_disk) saves_[last_number_] = info.step;
+  last_snapshot_ = {last_number_, info.step};
   channel_.send(message);
+}
+
+void SnapshotClient::save_last() {
+  if (!last_snapshot_ || !saves_.insert(*last_snapshot_).second) return;
+  channel_.send({{"type", "save"}, {"number", last_snapshot_->first}});
+}
+
+void SnapshotClient::report_missed(std::int64_t step, const std::string& warning) {
+  channel_.send({{"type", "missed"}, {"step", step}, {"warning", warning}});
 }
 
 void SnapshotClient::wait_for_saves() {

@@ -20,6 +20,9 @@ class SnapshotClient {
   struct Home {
     fs::path folder;
     std::int64_t keep = 1;
+    fs::path metrics;  ///< The folder of the training's metrics.
+    std::string launch;
+    fs::path lock;  ///< That the store is to hold.
     std::string series;
     std::int64_t first_number = 0;
     ServerEndpoint server;  ///< Without a port if all ranks share one store.
@@ -46,9 +49,9 @@ class SnapshotClient {
   SnapshotClient(const SnapshotClient&) = delete;
   SnapshotClient& operator=(const SnapshotClient&) = delete;
 
-  /// `listen` says where other nodes can reach this one, and is null if there are none.
-  Home open_as_home(const fs::path& folder, std::int64_t keep, const Place& place,
-                    const Json& listen);
+  /// `listen` says where other nodes can reach this one, and is null if there are none. The store
+  /// fills in the last three fields of `home`.
+  Home open_as_home(Home home, const Place& place, const Json& listen);
   void open(const Home& home, const Place& place);
 
   /// These three are as they were at the opening.
@@ -68,10 +71,18 @@ class SnapshotClient {
   /// Hands over what has been copied since `begin`. Call it only if all ranks do.
   void submit(const CheckpointInfo& info, bool is_for_disk);
 
+  /// Asks for the last snapshot to be saved, if there is one.
+  void save_last();
+  /// Tells the store of a checkpoint for which there was no snapshot.
+  void report_missed(std::int64_t step, const std::string& warning);
+
   /// Returns once every save that was asked for has succeeded or failed.
   void wait_for_saves();
   /// Of the latest save that succeeded; 0 if none has.
   std::int64_t saved_step() const { return saved_step_; }
+
+  bool has_lost_last_save() const { return has_lost_last_save_; }
+  void note_lost_save() { has_lost_last_save_ = true; }
 
   /// Lets the store free the memory, as soon as its content is on the disk.
   void close();
@@ -79,8 +90,7 @@ class SnapshotClient {
  private:
   struct Slot;
 
-  Json exchange_opening(Json request, const fs::path& folder, std::int64_t keep,
-                        const Place& place);
+  Json exchange_opening(Json request, const Home& home, const Place& place);
   void handle(const Json& message);
   void wait_for_message();
 
@@ -94,6 +104,8 @@ class SnapshotClient {
   int filled_slot_ = 0;
   std::map<std::int64_t, std::int64_t> saves_;  // from a snapshot's number to its step
   std::int64_t saved_step_ = 0;
+  bool has_lost_last_save_ = false;
+  std::optional<std::pair<std::int64_t, std::int64_t>> last_snapshot_;  // its number and step
   // The pieces are nearly always those of the last time.
   std::vector<Piece> pieces_;
   RankFileLayout layout_;

@@ -1,15 +1,37 @@
 #include "runtime/snapshot/in_process.h"
 
+#include <unistd.h>
+
 #include <condition_variable>
 #include <deque>
 #include <mutex>
 
 #include <nlohmann/json.hpp>
 
+#include "dtrain/text.h"
 #include "runtime/snapshot/store.h"
 
 namespace dtrain::runtime {
 namespace {
+
+std::mutex lost_mutex;
+std::set<fs::path> lost_folders;
+pid_t loser = 0;
+
+// Failing at once would cost the program what it does after its loop, such as exporting the model.
+void note_last_save(const fs::path& folder, bool is_saved) {
+  const std::scoped_lock lock(lost_mutex);
+  if (is_saved) return void(lost_folders.erase(folder));
+  lost_folders.insert(folder);
+  if (std::exchange(loser, ::getpid()) != 0) return;
+  // glibc lets a handler call exit again. The remaining handlers then run, and the new status
+  // holds.
+  ::on_exit(
+      [](int status, void*) {
+        if (const int now = status_after_saves(status); now != status) std::exit(now);
+      },
+      nullptr);
+}
 
 class InProcessChannel final : public Channel {
  public:
@@ -19,8 +41,13 @@ class InProcessChannel final : public Channel {
                 .on_ready = [this](const SnapshotReady& ready) { save(ready.id); },
                 .on_save_ended =
                     [this](const SaveEnded& ended) {
-                      if (!ended.warning.empty()) warn_(ended.warning);
+                      note_result(ended.is_saved, ended.warning);
+                      // One that has failed stays, to be tried again.
+                      if (ended.is_saved && ended.ticket == last_ticket_) store_.release(last_);
                     },
+                .on_save_wanted = [this](const SaveWanted& wanted) { save(wanted.id); },
+                .on_save_missed =
+                    [this](const SaveMissed& missed) { note_result(false, missed.warning); },
                 .post =
                     [this](std::function<void()> action) {
                       const std::scoped_lock lock(mutex_);
@@ -28,7 +55,10 @@ class InProcessChannel final : public Channel {
                       has_posted_.notify_one();
                     }}) {}
 
-  void send(const Json& message) override { store_.on_message(0, message); }
+  void send(const Json& message) override {
+    if (message.contains("folder")) folder_ = decode_path(message["folder"]);
+    store_.on_message(0, message);
+  }
 
   std::optional<Json> receive(bool waits) override {
     std::unique_lock lock(mutex_);
@@ -45,12 +75,23 @@ class InProcessChannel final : public Channel {
  private:
   // The ranks have agreed among themselves that all of them have this snapshot.
   void save(const SnapshotId& id) {
+    last_ = id;
     store_.execute(CommitSnapshot{id});
-    store_.execute(SaveSnapshot{id, id.number});
-    store_.release(id);
+    store_.execute(SaveSnapshot{id, ++last_ticket_});
+  }
+
+  void note_result(bool is_saved, const std::string& warning) {
+    note_last_save(folder_, is_saved);
+    // Another try gets the same answer, but for the random name of its files.
+    const std::string subject = warning.substr(0, warning.find(':'));
+    if (std::exchange(last_subject_, subject) != subject && !warning.empty()) warn_(warning);
   }
 
   std::function<void(const std::string&)> warn_;
+  fs::path folder_;
+  SnapshotId last_;
+  std::int64_t last_ticket_ = 0;
+  std::string last_subject_;
   std::deque<Json> replies_;
   std::mutex mutex_;
   std::condition_variable has_posted_;
@@ -58,23 +99,20 @@ class InProcessChannel final : public Channel {
   SnapshotStore store_;
 };
 
-bool is_loopback(const std::string& address) {
-  return address.starts_with("127.") || address == "::1";
-}
-
 }  // namespace
 
 std::unique_ptr<Channel> make_in_process_channel(std::function<void(const std::string&)> warn) {
   return std::make_unique<InProcessChannel>(std::move(warn));
 }
 
-Json choose_listening_address(const std::string& master_addr) {
-  if (master_addr == "localhost") return {{"address", "127.0.0.1"}, {"host", "127.0.0.1"}};
-  const std::string own = own_address_towards(master_addr);
-  // A machine's own name often means loopback there, and something else to the others.
-  if (own.empty() || (is_loopback(own) && !is_loopback(master_addr)))
-    return {{"address", ""}, {"host", master_addr}};
-  return {{"address", own}, {"host", own}};
+int status_after_saves(int status) {
+  const std::scoped_lock lock(lost_mutex);
+  if (status != 0 || lost_folders.empty() || loser != ::getpid()) return status;
+  std::ignore =
+      write_all(STDERR_FILENO,
+                strf("dtrain: the job failed: its last checkpoint could not be written to {}\n",
+                     in_quotes(shown_path(*lost_folders.begin()))));
+  return EXIT_FAILURE;
 }
 
 }  // namespace dtrain::runtime

@@ -10,8 +10,8 @@ namespace dtrain::runtime {
 /// snapshots, so each goes to the disk and is then freed. `warn` is called from `receive`.
 std::unique_ptr<Channel> make_in_process_channel(std::function<void(const std::string&)> warn);
 
-/// Where such a rank listens for the other ranks of its job, as the `listen` field of a message.
-/// `master_addr` is the address that they all reach.
-Json choose_listening_address(const std::string& master_addr);
+/// `status`, or 1 in place of 0 if such a rank has lost the last checkpoint of a folder. It is
+/// applied by itself when the process calls `exit`.
+int status_after_saves(int status);
 
 }  // namespace dtrain::runtime

@@ -1,10 +1,15 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string>
 
 // What a node's snapshot store and the job's supervisor say to each other.
 namespace dtrain::runtime {
+
+/// A last checkpoint that fails is tried again for this long, with pauses of at most the second.
+inline constexpr std::chrono::seconds kTimeToSaveAgain(20);
+inline constexpr std::chrono::milliseconds kBetweenSaves(2000);
 
 struct SnapshotId {
   std::string series;       ///< Stands for one checkpoint folder, on all nodes.
@@ -35,6 +40,18 @@ struct CommitSnapshot {
 struct SaveSnapshot {
   SnapshotId id;
   std::int64_t ticket = 0;  ///< Names this save, and is greater than that of any earlier one.
+};
+
+/// A rank asks for a snapshot to be saved that was not meant for the disk, or did not get there.
+struct SaveWanted {
+  SnapshotId id;
+};
+
+/// A rank could not take a snapshot that was meant for the disk.
+struct SaveMissed {
+  SnapshotId id;
+  std::int64_t step = 0;
+  std::string warning;
 };
 
 /// A node that the save needs has failed.

@@ -1,21 +1,98 @@
 #include "runtime/snapshot/share.h"
 
+#include <algorithm>
 #include <utility>
 
-namespace dtrain::runtime {
+#include <boost/container_hash/hash.hpp>
 
-std::optional<Piece> share_of(const std::string& name, const TensorType& type, const Peers& peers) {
+#include "runtime/snapshot/finite.h"
+#include "runtime/wire.h"
+
+namespace dtrain::runtime {
+namespace {
+
+/// The range that this rank copies of a tensor that all ranks hold alike. Nothing if a peer copies
+/// all of it.
+std::optional<Region> range_of(const HeldTensor& tensor, const Peers& peers) {
   // A tensor is cut only if each peer gets this much. A smaller one goes whole to one of them.
   constexpr std::uint64_t kSmallestCut = 64 << 10;
-  Piece piece{name, type, Region::all_of(type), !peers.write_to_disk, /*is_shared=*/true};
-  if (count_bytes(type, piece.region) >= kSmallestCut * peers.count) {
-    const std::int64_t elements = count_elements(type.shape);
-    const std::int64_t first = elements * peers.index / peers.count;
-    piece.region = Region::range(first, (elements * (peers.index + 1) / peers.count) - first);
-  } else if (std::cmp_not_equal(crc32_of(name) % peers.count, peers.index)) {
-    return std::nullopt;
+  const Region all = Region::all_of(tensor.type);
+  if (count_bytes(tensor.type, all) < kSmallestCut * peers.count) {
+    const bool is_own = std::cmp_equal(crc32_of(tensor.name) % peers.count, peers.index);
+    return is_own ? std::optional(all) : std::nullopt;
   }
-  return piece;
+  const std::int64_t elements = count_elements(tensor.type.shape);
+  const std::int64_t first = elements * peers.index / peers.count;
+  return Region::range(first, (elements * (peers.index + 1) / peers.count) - first);
+}
+
+}  // namespace
+
+Share::Share(std::vector<HeldTensor> tensors, const Peers& peers)
+    : tensors_(std::move(tensors)), peers_(peers) {
+  using enum HeldTensor::Holders;
+  std::string alike;
+  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+    const auto& [name, type, region, holders, must_be_finite] = tensors_[index];
+    if (holders == kFirstCounts && peers.index != 0) continue;
+    const bool is_spare = holders == kAnotherToo || (holders != kThisRank && !peers.write_to_disk);
+    if (holders != kAllAlike) {
+      pieces_.push_back({name, type, region, is_spare});
+      origins_.push_back({index});
+      continue;
+    }
+    alike += name + wire::encode(type);
+    if (const std::optional<Region> range = range_of(tensors_[index], peers)) {
+      pieces_.push_back({name, type, *range, is_spare, /*is_shared=*/true});
+      origins_.push_back({index, range->offset[0] * size_of(type.element)});
+    } else if (must_be_finite) {
+      left_to_peers_.push_back(index);
+    }
+  }
+  alike_ = crc32_of(alike);
+}
+
+std::string_view Share::bytes_of(std::size_t piece, Memory memory) const {
+  const auto [tensor, first_byte] = origins_[piece];
+  if (memory[tensor] == nullptr) return {};
+  return {memory[tensor] + first_byte, count_bytes(pieces_[piece].type, pieces_[piece].region)};
+}
+
+std::optional<std::string> Share::copy(Memory memory, const Places& places) const {
+  for (std::size_t piece = 0; piece < pieces_.size(); ++piece) {
+    const HeldTensor& tensor = tensors_[origins_[piece].tensor];
+    const std::string_view bytes = bytes_of(piece, memory);
+    const auto checked = tensor.must_be_finite ? std::optional(tensor.type.element) : std::nullopt;
+    if (!bytes.empty() && !copy_if_finite(bytes, places[piece], checked)) return tensor.name;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> Share::check_the_rest(Memory memory) const {
+  for (const std::size_t index : left_to_peers_) {
+    const HeldTensor& tensor = tensors_[index];
+    const std::uint64_t size = count_bytes(tensor.type, tensor.region);
+    if (memory[index] != nullptr && !is_finite(tensor.type.element, {memory[index], size}))
+      return tensor.name;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::uint64_t> Share::fingerprint(Memory memory) const {
+  std::size_t sum = 0;
+  for (std::size_t piece = 0; piece < pieces_.size(); ++piece) {
+    const std::string_view bytes = bytes_of(piece, memory);
+    if (bytes.size() != count_bytes(pieces_[piece].type, pieces_[piece].region)) return {};
+    boost::hash_combine(sum, std::hash<std::string_view>()(bytes));
+  }
+  return sum;
+}
+
+std::uint64_t Share::fingerprint(const Places& places) {
+  std::size_t sum = 0;
+  for (const std::span<char> place : places)
+    boost::hash_combine(sum, std::hash<std::string_view>()({place.data(), place.size()}));
+  return sum;
 }
 
 }  // namespace dtrain::runtime

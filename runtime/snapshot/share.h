@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "runtime/checkpoint/rank_file.h"
 
@@ -12,10 +13,72 @@ struct Peers {
   int index = 0;
   int count = 1;
   bool write_to_disk = true;  ///< One node's copy is enough there.
+
+  bool operator==(const Peers&) const = default;
 };
 
-/// The range that this rank copies of a tensor that all ranks hold alike. Nothing if a peer copies
-/// all of it.
-std::optional<Piece> share_of(const std::string& name, const TensorType& type, const Peers& peers);
+/// What a rank holds of one tensor of the state.
+struct HeldTensor {
+  enum class Holders {
+    kThisRank,
+    kAnotherToo,   ///< An earlier rank holds the same, and saves it.
+    kAllAlike,     ///< All ranks hold all of it alike, so any of them can save any part.
+    kFirstCounts,  ///< All hold one, and the first rank's is saved.
+  };
+
+  std::string name;
+  TensorType type;
+  Region region;
+  Holders holders = Holders::kThisRank;
+  bool must_be_finite = false;
+
+  bool operator==(const HeldTensor&) const = default;
+};
+
+/// The pieces of its tensors that one rank copies in a snapshot.
+class Share {
+ public:
+  /// Where each tensor's bytes are. It is null for one on a GPU, which these methods leave out.
+  using Memory = std::span<const char* const>;
+  /// The memory for each piece.
+  using Places = std::vector<std::span<char>>;
+
+  struct Origin {
+    std::size_t tensor = 0;
+    std::size_t first_byte = 0;
+  };
+
+  Share(std::vector<HeldTensor> tensors, const Peers& peers);
+
+  const std::vector<HeldTensor>& tensors() const { return tensors_; }
+  const Peers& peers() const { return peers_; }
+  /// These two go together.
+  const std::vector<Piece>& pieces() const { return pieces_; }
+  const std::vector<Origin>& origins() const { return origins_; }
+
+  /// A checksum of the names and types of the tensors that all ranks should hold alike.
+  std::uint32_t alike() const { return alike_; }
+
+  /// Returns the name of a tensor that is not finite, if it meets one. The copy is then incomplete.
+  std::optional<std::string> copy(Memory memory, const Places& places) const;
+
+  /// The same check for the small tensors that a peer copies, so that the rank on which one of them
+  /// went wrong is named.
+  std::optional<std::string> check_the_rest(Memory memory) const;
+
+  /// The two are equal if `places` has a copy of what is in `memory`. Nothing if some is on a GPU.
+  std::optional<std::uint64_t> fingerprint(Memory memory) const;
+  static std::uint64_t fingerprint(const Places& places);
+
+ private:
+  std::string_view bytes_of(std::size_t piece, Memory memory) const;
+
+  std::vector<HeldTensor> tensors_;
+  Peers peers_;
+  std::vector<Piece> pieces_;
+  std::vector<Origin> origins_;
+  std::vector<std::size_t> left_to_peers_;
+  std::uint32_t alike_ = 0;
+};
 
 }  // namespace dtrain::runtime

@@ -8,26 +8,11 @@
 #include "dtrain/log/logger.h"
 #include "dtrain/text.h"
 #include "runtime/checkpoint/folder.h"
-#include "runtime/rank_environment.h"
 #include "runtime/snapshot/in_process.h"
 #include "runtime/wire.h"
 
 namespace dtrain::runtime {
 namespace {
-
-std::string encode_home(const SnapshotClient::Home& home) {
-  return to_text({{"folder", encode_path(home.folder)},
-                  {"keep", home.keep},
-                  {"series", home.series},
-                  {"first_number", home.first_number},
-                  {"server", home.server.to_json()}});
-}
-
-SnapshotClient::Home decode_home(const std::string& text) {
-  const Json fields = Json::parse(text);
-  return {decode_path(fields.at("folder")), fields.at("keep"), fields.at("series"),
-          fields.at("first_number"), ServerEndpoint::from_json(fields.at("server"))};
-}
 
 /// Rank 0's way through a folder's checkpoints, from the latest to the earliest.
 class Candidates {
@@ -82,8 +67,8 @@ struct CheckpointStorage::Offer {
   std::uint32_t identity = 0;
 };
 
-CheckpointStorage::CheckpointStorage(Ranks& ranks, const fs::path& folder, std::int64_t keep,
-                                     const std::string& config)
+CheckpointStorage::CheckpointStorage(Tree& ranks, const ListeningAddress& address,
+                                     const SnapshotClient::Home& home, const std::string& config)
     : ranks_(ranks) {
   AgentConnection agent = connect_to_agent();
   const std::vector<std::string> nodes = ranks_.all_gather(agent.node);
@@ -97,26 +82,19 @@ CheckpointStorage::CheckpointStorage(Ranks& ranks, const fs::path& folder, std::
     channel_ = make_in_process_channel([](const std::string& why) { log_warning(why); });
     peers_ = {ranks_.rank(), ranks_.size()};
   }
-  open(folder, keep, {ranks_.rank(), ranks_.size(), has_agent_ ? peers_.count : 1, config},
-       agent.address);
+  open(home, {ranks_.rank(), ranks_.size(), has_agent_ ? peers_.count : 1, config}, address);
 }
 
-void CheckpointStorage::open(const fs::path& folder, std::int64_t keep,
-                             const SnapshotClient::Place& place, const std::string& address) {
-  if (ranks_.rank() == 0 && !folder.empty()) {
+void CheckpointStorage::open(const SnapshotClient::Home& home, const SnapshotClient::Place& place,
+                             const ListeningAddress& address) {
+  if (ranks_.rank() == 0 && !home.folder.empty()) {
     Json listen;
-    if (place.ranks_here < place.world_size) {
-      listen =
-          has_agent_
-              ? Json{{"address", address}, {"host", address}}
-              : choose_listening_address(RankEnvironment::from(current_environment()).master_addr);
-    }
-    home_ = client_.emplace(*channel_).open_as_home(folder, keep, place, listen);
+    if (place.ranks_here < place.world_size)
+      listen = {{"address", address.own}, {"host", address.host}};
+    home_ = client_.emplace(*channel_).open_as_home(home, place, listen);
   }
-  const std::string home = ranks_.broadcast(client_ ? encode_home(home_) : "");
-  if (ranks_.rank() == 0 || home.empty()) return;
-  home_ = decode_home(home);
-  client_.emplace(*channel_).open(home_, place);
+  home_ = wire::decode<SnapshotClient::Home>(ranks_.broadcast(wire::encode(home_)));
+  if (ranks_.rank() != 0 && !home_.folder.empty()) client_.emplace(*channel_).open(home_, place);
 }
 
 CheckpointStorage::~CheckpointStorage() {
@@ -319,7 +297,8 @@ std::optional<CheckpointStorage::Places> CheckpointStorage::begin(const std::vec
     return client_->begin(pieces);
   } catch (const std::system_error& error) {
     if (is_for_disk) {
-      log_warning("the checkpoint of step ", step, " is not saved: ", error.what());
+      client_->report_missed(
+          step, strf("the checkpoint of step {} is not saved: {}", step, error.what()));
     } else if (!std::exchange(has_warned_of_memory_, true)) {
       log_warning(error.what(), "; a restart will go back to the last checkpoint");
     }
@@ -329,6 +308,15 @@ std::optional<CheckpointStorage::Places> CheckpointStorage::begin(const std::vec
 
 void CheckpointStorage::submit(const CheckpointInfo& info, bool is_for_disk) {
   client_->submit(info, is_for_disk);
+}
+
+void CheckpointStorage::note_not_taken() {
+  client_->wait_for_saves();
+  client_->note_lost_save();
+}
+
+void CheckpointStorage::save_last_snapshot() {
+  if (client_) client_->save_last();
 }
 
 std::int64_t CheckpointStorage::wait_for_disk() {

@@ -3,9 +3,9 @@
 #include <functional>
 #include <optional>
 
-#include "runtime/ranks.h"
 #include "runtime/snapshot/client.h"
 #include "runtime/snapshot/share.h"
+#include "runtime/tree.h"
 
 namespace dtrain::runtime {
 
@@ -15,15 +15,16 @@ namespace dtrain::runtime {
 /// The constructor, `holds_state` and `restore` are collectives.
 class CheckpointStorage {
  public:
-  /// Rank 0's `folder` and `keep` count. If that folder is empty, nothing is stored or found.
+  /// Rank 0's `home` counts. If its folder is empty, nothing is stored or found.
   /// `ranks` must outlive it.
-  CheckpointStorage(Ranks& ranks, const fs::path& folder, std::int64_t keep,
+  CheckpointStorage(Tree& ranks, const ListeningAddress& address, const SnapshotClient::Home& home,
                     const std::string& config);
   ~CheckpointStorage();
   CheckpointStorage(const CheckpointStorage&) = delete;
   CheckpointStorage& operator=(const CheckpointStorage&) = delete;
 
   bool is_enabled() const { return client_.has_value(); }
+  bool has_agent() const { return has_agent_; }
   const Peers& peers() const { return peers_; }
 
   /// Whether `restore` would find something, or refuse because it cannot.
@@ -46,7 +47,7 @@ class CheckpointStorage {
 
   /// Waits for a free slot, and returns the memory for each piece. If there is not enough, it warns
   /// and returns nothing.
-  using Places = std::vector<std::span<char>>;
+  using Places = Share::Places;
   std::optional<Places> begin(const std::vector<Piece>& pieces, std::int64_t step,
                               bool is_for_disk);
 
@@ -54,6 +55,12 @@ class CheckpointStorage {
 
   /// Hands over what has been copied since `begin`. Call it only if all ranks do.
   void submit(const CheckpointInfo& info, bool is_for_disk);
+
+  /// The ranks have found that a snapshot which was meant for the disk is of no use.
+  void note_not_taken();
+  /// Asks for the last snapshot to be saved, or saved again. Without an agent, all ranks must.
+  void save_last_snapshot();
+  bool has_lost_last_save() const { return client_ && client_->has_lost_last_save(); }
 
   /// Waits for the saves that are under way. Returns the step of the latest checkpoint that is
   /// known to be on the disk, or 0.
@@ -65,8 +72,8 @@ class CheckpointStorage {
  private:
   struct Offer;
 
-  void open(const fs::path& folder, std::int64_t keep, const SnapshotClient::Place& place,
-            const std::string& address);
+  void open(const SnapshotClient::Home& home, const SnapshotClient::Place& place,
+            const ListeningAddress& address);
   bool holds_on_rank_0(bool condition) const;
   bool can_restore_from_memory() const;
   Restored restore_from_memory(const Load& load);
@@ -77,7 +84,7 @@ class CheckpointStorage {
   void refuse_if_any_are_missing(const std::vector<std::string>& complaints) const;
   std::optional<std::string> load_together(const std::function<void()>& load) const;
 
-  Ranks& ranks_;
+  Tree& ranks_;
   std::unique_ptr<Channel> channel_;
   bool has_agent_ = false;
   Peers peers_;

@@ -5,6 +5,7 @@
 #include "dtrain/random_id.h"
 #include "dtrain/text.h"
 #include "runtime/channel.h"
+#include "runtime/checkpoint/lock.h"
 
 namespace dtrain::runtime {
 namespace {
@@ -35,6 +36,9 @@ struct SnapshotStore::Series {
   std::shared_ptr<CheckpointServer> server;  // at the home, if other nodes take part
   ServerEndpoint home;                       // on those other nodes
   std::int64_t last_first_number = 0;
+  std::optional<HeldLock> held_lock;  // at the home
+  fs::path lock;
+  std::string launch;
 
   SlotTable table;
   std::map<int, std::shared_ptr<MemoryFile>> slots;
@@ -70,6 +74,12 @@ void SnapshotStore::on_message(int client, const Json& message) {
   const std::string type = message.at("type");
   if (type == "open") open(client, message);
   if (type == "snapshot") accept_snapshot(client, message);
+  if (type == "save") ask_to_save(client, message.at("number"));
+  if (type == "missed")
+    callbacks_.on_save_missed(
+        {{clients_.at(client)->series}, message.at("step"), message.at("warning")});
+  if (type == "owner") owners_[message.at("folder")] = message.at("owner");
+  if (type == "owners") callbacks_.send(client, {{"type", "owners"}, {"owners", owners_}});
   if (type == "close") {
     series_.at(clients_.at(client)->series)->is_closed = true;
     on_client_gone(client);
@@ -92,7 +102,7 @@ SnapshotStore::Series& SnapshotStore::find_series(const Json& request) {
   }
   if (id.empty()) id = key_of_folder(folder, attempt_.run_dir) + "-" + random_id();
   auto& series = series_[id];
-  if (!series) series = std::make_unique<Series>(Series{id, folder, is_home});
+  if (!series) series = std::make_unique<Series>(id, folder, is_home);
   return *series;
 }
 
@@ -114,10 +124,15 @@ void SnapshotStore::open(int client, const Json& request) {
   Json reply = describe(series);
   if (callbacks_.on_open) {
     const std::string offer =
-        callbacks_.on_open(SnapshotId{series.id}.folder(), series.folder, series.is_home);
+        callbacks_.on_open(SnapshotId{series.id}.folder(), series.folder,
+                           decode_path(request.at("metrics")), series.is_home);
     if (!offer.empty()) reply["recovery"] = encode_path(offer);
   }
   try {
+    if (const fs::path lock = decode_path(request.value("lock", "")); !lock.empty()) {
+      if (lock != series.lock) series.held_lock.emplace(lock);
+      std::tie(series.lock, series.launch) = std::pair(lock, request.value("launch", ""));
+    }
     if (rank == 0) reply["first_number"] = series.last_first_number += kNumbersPerClient;
     if (rank == 0 && request.contains("listen")) {
       if (!series.server) {
@@ -182,6 +197,16 @@ void SnapshotStore::accept_snapshot(int client, const Json& message) {
                        is_for_disk});
 }
 
+void SnapshotStore::ask_to_save(int client, std::int64_t number) {
+  const Series& series = *series_.at(clients_.at(client)->series);
+  const auto snapshot = series.snapshots.find(number);
+  if (snapshot != series.snapshots.end() && snapshot->second.is_saved) {
+    callbacks_.send(client, {{"type", "saved"}, {"number", number}, {"saved", true}});
+  } else if (!series.being_saved.contains(number)) {
+    callbacks_.on_save_wanted({{series.id, number}});
+  }
+}
+
 void SnapshotStore::execute(const CommitSnapshot& commit) {
   const auto found = series_.find(commit.id.series);
   if (found == series_.end() || !found->second->snapshots.contains(commit.id.number)) return;
@@ -197,7 +222,8 @@ void SnapshotStore::execute(const SaveSnapshot& save) {
     return callbacks_.on_save_ended({save.ticket, false, "a node no longer has its snapshot"});
   Series& series = *found->second;
   const Series::Snapshot& snapshot = series.snapshots.at(save.id.number);
-  SaveRequest request{save.ticket, snapshot.info, series.folder, snapshot.keep, {}, fence_};
+  SaveRequest request{save.ticket, snapshot.info, series.folder, snapshot.keep,
+                      {},          fence_,        series.lock,   series.launch};
   std::vector<std::shared_ptr<MemoryFile>> memory;
   for (const auto& [rank, slot] : series.table.slots_of(save.id.number))
     request.snapshots[rank] = memory.emplace_back(series.slots.at(slot))->path();
@@ -251,9 +277,10 @@ void SnapshotStore::end_save(const SaveSnapshot& save, const SaveResult& result)
 }
 
 void SnapshotStore::release(const SnapshotId& id) {
-  Series& series = *series_.at(id.series);
-  series.table.drop(/*also_committed=*/true);
-  lend_slots(series);
+  const auto found = series_.find(id.series);
+  if (found == series_.end()) return;
+  found->second->table.drop(/*also_committed=*/true);
+  lend_slots(*found->second);
 }
 
 void SnapshotStore::lend_slots(Series& series) {
@@ -270,6 +297,7 @@ void SnapshotStore::tidy(const std::string& id) {
   if (!series.is_closed || series.table.has_clients()) return;
   for (const int slot : series.table.take_free_slots()) series.slots.erase(slot);
   const std::int64_t committed = series.table.committed();
+  series.held_lock.reset();
   if (series.table.has_pending() || !series.being_saved.empty() ||
       (committed != 0 && !series.snapshots.at(committed).is_saved))
     return;

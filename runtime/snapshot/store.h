@@ -26,9 +26,12 @@ class SnapshotStore {
     std::function<void(int client, const Json&)> send;
     std::function<void(const SnapshotReady&)> on_ready;
     std::function<void(const SaveEnded&)> on_save_ended;
+    std::function<void(const SaveWanted&)> on_save_wanted;
+    std::function<void(const SaveMissed&)> on_save_missed;
     Background::Post post;
     /// Returns what else to tell the rank that opens a folder, if anything.
-    std::function<std::string(const std::string& key, const fs::path& folder, bool is_home)>
+    std::function<std::string(const std::string& key, const fs::path& folder,
+                              const fs::path& metrics, bool is_home)>
         on_open;
     std::function<void(const std::string& series)> on_closed;
   };
@@ -78,6 +81,7 @@ class SnapshotStore {
   Series& find_series(const Json& request);
   Json describe(const Series& series) const;
   void accept_snapshot(int client, const Json& message);
+  void ask_to_save(int client, std::int64_t number);
   void end_save(const SaveSnapshot& save, const SaveResult& result);
   void lend_slots(Series& series);
   void tidy(const std::string& id);
@@ -86,6 +90,7 @@ class SnapshotStore {
   Attempt attempt_;
   std::map<std::string, std::unique_ptr<Series>> series_;
   std::map<int, std::unique_ptr<Client>> clients_;
+  std::map<std::string, std::string> owners_;       // by folder, as the ranks have encoded both
   std::map<std::int64_t, std::stop_source> saves_;  // by ticket
   std::shared_ptr<const Fence> fence_ = std::make_shared<Fence>();
   Background background_;

@@ -70,7 +70,7 @@ int run(std::int64_t megabytes, int saves) {
   const auto begin_save = [&] { std::ignore = checkpoints.after_step(++step, {.save = true}); };
   const Cost first_save = cost_of([&] {
     begin_save();
-    checkpoints.save();
+    checkpoints.save_last_step();
   });
   std::vector<double> stalls;
   std::vector<double> totals;
@@ -80,7 +80,7 @@ int run(std::int64_t megabytes, int saves) {
     const Clock::time_point start = Clock::now();
     begin_save();
     stalls.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
-    checkpoints.save();
+    checkpoints.save_last_step();
     totals.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());
   }
   const auto median = [](std::vector<double> values) {

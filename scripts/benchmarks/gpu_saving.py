@@ -21,6 +21,7 @@ import dtrain
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from dtrain.capture.cuda import Copier
 from torch import nn
 from torch.distributed.checkpoint import state_dict
 
@@ -81,8 +82,7 @@ def measure_share(training: Training, steps: int) -> None:
     training.milliseconds(steps, after_step)
     for _ in range(3):
         plain = training.milliseconds(steps, lambda *_: None)
-        snapshots = checkpoints._snapshots
-        with mock.patch.object(snapshots, "take", wraps=snapshots.take) as take:
+        with mock.patch.object(Copier, "start", autospec=True, side_effect=Copier.start) as take:
             share = training.milliseconds(steps, after_step) / plain - 1
         taken = f"{take.call_count} snapshots in {steps} steps"
         print(f"a step takes {plain / steps:.1f} ms, and with {taken} {share:.1%} more")

@@ -2,14 +2,11 @@
 #include <set>
 
 #include "runtime/snapshot/finite.h"
-#include "runtime/snapshot/pacing.h"
 #include "runtime/snapshot/slot_table.h"
 #include "tests/support.h"
 
 namespace dtrain::runtime {
 namespace {
-
-using namespace std::chrono_literals;
 
 /// Two ranks that fill slots, die and come back, under a supervisor that commits and saves.
 class SlotModel {
@@ -80,128 +77,6 @@ TEST(SlotTable, NeverLendsASlotThatIsCommittedOrBeingReadAndNeverRunsDry) {
     for (int step = 0; step < 300; ++step) model.step();
     EXPECT_GT(model.filled(), 10) << "seed " << seed;
   }
-}
-
-/// A leader and a follower that check in together.
-struct TwoRanks {
-  explicit TwoRanks(double every_seconds = 0)
-      : leader({true, 0, every_seconds}, now), follower({false, 0, every_seconds}, now) {}
-
-  Pacing::Decision check_in(const Pacing::Situation& first, const Pacing::Situation& second) {
-    Pacing::Vote sum = leader.vote(first, now);
-    std::ranges::transform(sum, follower.vote(second, now), sum.begin(), std::plus());
-    follower.decide(step, sum, now);
-    return leader.decide(step, sum, now);
-  }
-
-  Pacing::Time now = Pacing::Time() + 1h;
-  std::int64_t step = 0;
-  Pacing leader;
-  Pacing follower;
-};
-
-constexpr Pacing::Situation kReady{.can_snapshot = true};
-
-TEST(Pacing, ChecksInTwentyTimesASecondAndKeepsSnapshotsUnderOnePercent) {
-  TwoRanks ranks;
-  const Pacing::Time start = ranks.now;
-  int check_ins = 0;
-  Pacing::Duration stalled{};
-  while (ranks.now < start + 100s) {
-    ranks.now += 1ms;
-    ranks.leader.note_step(1ms);
-    ++ranks.step;
-    ASSERT_EQ(ranks.leader.is_check_in_due(ranks.step), ranks.follower.is_check_in_due(ranks.step));
-    if (!ranks.leader.is_check_in_due(ranks.step)) continue;
-    ++check_ins;
-    if (!ranks.check_in(kReady, kReady).snapshot) continue;
-    ranks.leader.note_snapshot(ranks.now, ranks.now + 10ms, false);
-    ranks.now += 10ms;
-    stalled += 10ms;
-  }
-  EXPECT_NEAR(check_ins, 2000, 20);
-  EXPECT_GT(stalled, 500ms);
-  EXPECT_LT(stalled, 1s);
-}
-
-TEST(Pacing, TakesEverySnapshotThatFitsItsShareDespiteOneSlowCopy) {
-  Pacing pacing({.is_leader = true, .snapshot_share = 0.02}, {});
-  Pacing::Time now;
-  for (int step = 1; step <= 100; ++step) {
-    now += 1s;
-    ASSERT_TRUE(pacing.decide(step, pacing.vote(kReady, now), now).snapshot) << step;
-    const Pacing::Duration cost = step == 1 || step == 50 ? 300ms : 15ms;
-    pacing.note_snapshot(now, now + cost, false);
-    now += cost;
-  }
-}
-
-TEST(Pacing, CostlyCheckInsBecomeRareAndCountAsSnapshotsDo) {
-  Pacing pacing({.is_leader = true, .snapshot_share = 0.02}, {});
-  Pacing::Time now;
-  Pacing::Duration checking{};
-  Pacing::Duration copying{};
-  for (int step = 1; now < Pacing::Time(1000s); ++step) {
-    now += 10ms;
-    pacing.note_step(10ms);
-    if (!pacing.is_check_in_due(step)) continue;
-    pacing.note_check_in(2ms);
-    now += 2ms;
-    checking += 2ms;
-    if (!pacing.decide(step, pacing.vote(kReady, now), now).snapshot) continue;
-    pacing.note_snapshot(now, now + 30ms, false);
-    now += 30ms;
-    copying += 30ms;
-  }
-  EXPECT_LT(checking, 5200ms);
-  EXPECT_GT(checking + copying, 19s);
-  EXPECT_LT(checking + copying, 20100ms);
-}
-
-TEST(Pacing, CountingShortStepsComesOutOfTheShareButLeavesHalfOfIt) {
-  const auto copying_in_100_seconds = [](Pacing::Duration step_time) {
-    Pacing pacing({.is_leader = true, .snapshot_share = 0.02}, {});
-    Pacing::Time now;
-    Pacing::Duration counting{};
-    Pacing::Duration copying{};
-    for (int step = 1; now < Pacing::Time(100s); ++step) {
-      now += step_time;
-      counting += 10us;
-      pacing.note_step(step_time);
-      if (!pacing.is_check_in_due(step)) continue;
-      pacing.note_counting(std::exchange(counting, {}));
-      if (!pacing.decide(step, pacing.vote(kReady, now), now).snapshot) continue;
-      pacing.note_snapshot(now, now + 5ms, false);
-      now += 5ms;
-      copying += 5ms;
-    }
-    return std::chrono::duration<double>(copying).count();
-  };
-  EXPECT_NEAR(copying_in_100_seconds(2ms), 1.5, 0.05);
-  EXPECT_NEAR(copying_in_100_seconds(100us), 1.0, 0.05);
-}
-
-TEST(Pacing, AllSkipASnapshotForWhichOneHasNoSlotButNeverASave) {
-  TwoRanks ranks(60);
-  EXPECT_FALSE(ranks.check_in(kReady, {}).snapshot);
-  EXPECT_TRUE(ranks.check_in(kReady, kReady).snapshot);
-  EXPECT_FALSE(ranks.check_in({}, {}).save);
-  const Pacing::Decision stopped = ranks.check_in({}, {.is_asked_to_stop = true});
-  EXPECT_TRUE(stopped.stop && stopped.save);
-  ranks.now += 60s;
-  EXPECT_TRUE(ranks.check_in({}, {}).save);
-  ranks.leader.note_snapshot(ranks.now, ranks.now, true);
-  EXPECT_FALSE(ranks.check_in({}, {}).save);
-}
-
-TEST(Pacing, OneSignalThatReachesTheRanksAMomentApartSavesOnce) {
-  constexpr Pacing::Situation kAsked{.is_asked_to_save = true};
-  TwoRanks ranks;
-  EXPECT_TRUE(ranks.check_in(kAsked, {}).save);
-  ranks.now += 50ms;
-  EXPECT_FALSE(ranks.check_in({}, kAsked).save);
-  ranks.now += 50ms;
-  EXPECT_TRUE(ranks.check_in({}, kAsked).save);
 }
 
 TEST(Finite, ACopyIsExactAndFindsANumberAtAnyPlaceAndAlignment) {

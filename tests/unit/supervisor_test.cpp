@@ -80,6 +80,7 @@ std::string describe_verdict(const Verdict& verdict) {
   if (const auto& failure = verdict.failure)
     text += strf(" cause={} kind={}", failure->rank.value_or(-1), name_of(failure->kind));
   if (!verdict.left_out.empty()) text += " without " + join(verdict.left_out, ", ");
+  for (const LostSave& lost : verdict.lost_saves) text += strf(", having lost step {}", lost.step);
   return text;
 }
 

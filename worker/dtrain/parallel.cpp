@@ -9,11 +9,11 @@
 #include <ATen/Parallel.h>
 
 #include "dtrain/runtime/rank_main.h"
-#include "dtrain/runtime/stop_signals.h"
 #include "dtrain/runtime/threads.h"
 #include "dtrain/text.h"
 #include "launcher/job/run_job.h"
 #include "launcher/plan/resolve.h"
+#include "runtime/session/stop_signals.h"
 
 namespace dtrain {
 namespace {
@@ -28,7 +28,7 @@ int join_and_run(const GroupOptions& options, const Body& body) {
     const Group group = detail::set_world(Group::from_environment(options));
     body(group);
     group.shut_down();
-    return detail::StopSignals::exit_status();
+    return runtime::StopSignals::exit_status();
   });
 }
 

@@ -215,6 +215,10 @@ Binding path(fs::path& target) {
           [&target, type](const Node& node, const fs::path& base) {
             if (node.kind == Kind::kNull) return target.clear();
             if (scalar_text(node, type).empty()) reject_node(type, node);
+            if (is_url(node.text))
+              reject_node(
+                  "a local path (for a bucket, mount it or copy the files yourself) and not a URL",
+                  node);
             target = resolve(node.text, base);
           },
           [&target] { return target.empty() ? Node{} : write(target.native()); }, schema_of_scalar};

@@ -20,6 +20,40 @@ std::string_view pop_line(std::string_view& text) {
   return std::exchange(text, text.substr(0, start)).substr(start);
 }
 
+/// It may have been cut short, by a crash or a full disk.
+bool is_our_line(std::string_view line) {
+  constexpr std::string_view kTime = R"({"time":)";
+  constexpr std::string_view kSplit = R"(,"split":")";
+  const bool is_whole = line.ends_with("}\n");
+  line = line.substr(0, line.find_first_of(std::string_view("\0\n", 2)));
+  const auto skip = [&](std::string_view start) {
+    const bool matches = line.starts_with(start) || (!is_whole && start.starts_with(line));
+    line.remove_prefix(std::min(line.size(), start.size()));
+    return matches;
+  };
+  if (!skip(kTime)) return false;
+  line.remove_prefix(std::min(line.size(), line.find_first_not_of("0123456789.")));
+  return skip(kSplit) && (!is_whole || contains(line, R"(","step":)"));
+}
+
+/// An empty file may be one that the program has opened and not yet written to.
+bool is_users_file(const fs::path& file, bool may_be_empty) {
+  if (!fs::is_regular_file(file)) return false;
+  const MappedFile content(file);
+  std::string_view text = content.bytes();
+  if (text.empty()) return !may_be_empty;
+  const std::string_view first = text.substr(0, text.find('\n') + 1);
+  return !is_our_line(first) || !is_our_line(pop_line(text));
+}
+
+// An event file is made together with the metrics. TensorBoard's own have a host in their names.
+bool has_our_events(const RunDirectory& run) {
+  return std::ranges::any_of(list_directory(run.tensorboard()), [](const fs::path& file) {
+    const auto parts = split(file.filename().native(), '.');
+    return parts.size() == 6 && parts[2] == "tfevents" && to_integer(parts[4]);
+  });
+}
+
 // From the end, so that a restart does not take longer as the run grows. Cutting needs no room on
 // the disk.
 void drop_lines_from(const fs::path& file, std::int64_t first_step) {
@@ -27,7 +61,9 @@ void drop_lines_from(const fs::path& file, std::int64_t first_step) {
   const MappedFile content(file);
   std::string_view kept = content.bytes();
   for (std::string_view rest = kept; !rest.empty(); kept = rest) {
-    const Json line = parse_shallow(pop_line(rest));
+    const std::string_view text = pop_line(rest);
+    if (!is_our_line(text)) break;
+    const Json line = parse_shallow(text);
     if (line.contains("step") && line.value("logged_at", line["step"]) < first_step) break;
   }
   if (kept.size() < content.bytes().size()) fs::resize_file(file, kept.size());
@@ -49,25 +85,60 @@ void replace_end(const fs::path& file, std::size_t position, std::string_view en
 
 }  // namespace
 
+bool has_own_metrics(const fs::path& folder) try {
+  const fs::path file = RunDirectory(folder).metrics();
+  return is_present(file) && !is_users_file(file, /*may_be_empty=*/false);
+} catch (const std::system_error&) {
+  return false;
+}
+
 MetricsFile::MetricsFile(const fs::path& folder, std::optional<std::int64_t> resumed_step)
-    : run_(folder), opened_at_(epoch_seconds()) {
+    : run_(folder), path_(run_.metrics()), opened_at_(epoch_seconds()) {
   try {
     fs::create_directories(folder);
+    if (is_users_file(path_, has_our_events(run_))) leave_users_file();
     std::optional<std::int64_t> first_step;
-    if (resumed_step || !is_present(run_.metrics())) {
+    if (resumed_step || !is_present(path_)) {
       first_step = resumed_step.value_or(0) == 0 ? 0 : *resumed_step + 1;
-      drop_lines_from(run_.metrics(), *first_step);
+      drop_lines_from(path_, *first_step);
     }
     events_.emplace(run_.tensorboard(), first_step);
-    lines_.emplace(run_.metrics());
+    lines_.emplace(path_);
+    if (fs::is_regular_file(path_)) bytes_ = fs::file_size(path_);
   } catch (const std::system_error& error) {
     complain(error);
   }
 }
 
+void MetricsFile::leave_users_file() {
+  const fs::path other = other_place(run_.root() / "metrics.jsonl");
+  if (other == path_) return;
+  log_warning(in_quotes(shown_path(path_)),
+              " has lines that are not dtrain's, so the metrics go to ",
+              in_quotes(shown_path(other)));
+  std::string own;
+  const MappedFile content(path_);
+  for (std::string_view rest = content.bytes(); contains(rest, "\n");) {
+    const std::string_view line = rest.substr(0, rest.find('\n') + 1);
+    if (is_our_line(line) && line.ends_with("}\n")) own += line;
+    rest.remove_prefix(line.size());
+  }
+  replace_file(path_ = other, own, Durability::kProcessCrash);
+  if (lines_) lines_.emplace(path_);
+}
+
+// The program may begin a file of this name only after its training has begun.
+void MetricsFile::check_still_ours() {
+  std::error_code is_no_file;
+  if (const auto bytes = fs::file_size(path_, is_no_file); is_no_file || bytes == bytes_) return;
+  if (is_users_file(path_, /*may_be_empty=*/false)) leave_users_file();
+  bytes_ = fs::file_size(path_);
+}
+
 void MetricsFile::append(const Json& line, const Scalars& scalars) {
   try {
-    if (lines_) lines_->append(line);
+    check_still_ours();
+    if (lines_) bytes_ += lines_->append(line).size();
     write_events(line, scalars);
   } catch (const std::system_error& error) {
     complain(error);
@@ -77,6 +148,7 @@ void MetricsFile::append(const Json& line, const Scalars& scalars) {
 void MetricsFile::merge(const Json& line, const Scalars& scalars) {
   const auto last = last_steps_.find(line.at("split"));
   try {
+    check_still_ours();
     const bool may_be_there = last == last_steps_.end() || line.at("step") <= last->second;
     if (lines_ && may_be_there && merge_into_earlier(line)) return write_events(line, scalars);
   } catch (const std::system_error& error) {
@@ -93,7 +165,7 @@ void MetricsFile::merge(const Json& line, const Scalars& scalars) {
 bool MetricsFile::merge_into_earlier(const Json& line) {
   const std::int64_t step = line.at("step");
   const std::string split = to_text(line.at("split"));
-  const MappedFile content(run_.metrics());
+  const MappedFile content(path_);
   std::string_view rest = content.bytes();
   std::vector<std::string_view> kept;  // the last line first
   std::optional<std::size_t> changed_from;
@@ -106,7 +178,7 @@ bool MetricsFile::merge_into_earlier(const Json& line) {
       first_repeated != first_repeated_.end() && first_repeated->second < step;
   while (!rest.empty()) {
     const std::string_view text = kept.emplace_back(pop_line(rest));
-    Json found = contains(text, split) ? parse_shallow(text) : Json();
+    Json found = contains(text, split) && is_our_line(text) ? parse_shallow(text) : Json();
     if (!found.is_object() || found.value("split", Json()) != line["split"] ||
         !found.value("step", Json()).is_number_integer())
       continue;
@@ -132,7 +204,8 @@ bool MetricsFile::merge_into_earlier(const Json& line) {
 
   std::string end;
   while (kept_when_changed > 0) end += kept[--kept_when_changed];
-  replace_end(run_.metrics(), *changed_from, end);
+  replace_end(path_, *changed_from, end);
+  bytes_ = *changed_from + end.size();
   if (has_dropped) events_.emplace(run_.tensorboard(), step);
   return !merged.empty();
 }

@@ -9,8 +9,11 @@
 
 namespace dtrain::detail {
 
-/// `metrics.jsonl` and `tensorboard/` in a folder. Failing to write is reported once, and is no
-/// error.
+/// Whether dtrain has written metrics in that folder.
+bool has_own_metrics(const fs::path& folder);
+
+/// `metrics.jsonl` and `tensorboard/` in a folder. If the user has a file of that name, the lines
+/// go to another. Failing to write is reported once, and is no error.
 class MetricsFile {
  public:
   using Scalars = std::map<std::string, double>;
@@ -25,11 +28,15 @@ class MetricsFile {
   void merge(const Json& line, const Scalars& scalars);
 
  private:
+  void leave_users_file();
+  void check_still_ours();
   bool merge_into_earlier(const Json& line);
   void write_events(const Json& line, const Scalars& scalars);
   void complain(const std::exception& error);
 
   RunDirectory run_;
+  fs::path path_;
+  std::uintmax_t bytes_ = 0;  // as this object left the file
   std::optional<JsonLines> lines_;
   std::optional<formats::EventFile> events_;
   double opened_at_;

@@ -108,22 +108,21 @@ class ModulePart(Part):
         ]
         return {"state": state, "ddp": ddps}
 
-    def read(self, entry: dict[str, Any], saved: Saved) -> None:
-        live = self.owner.state_dict(keep_vars=True)
-        stored, wanted = entry["state"], self._named(live)
+    def check(self, entry: dict[str, Any], saved: Saved) -> None:
+        stored, wanted = entry["state"], self.state()
         if missing := [f"{self.name}/{key}" for key in wanted if key not in stored]:
             raise saved.refusal(f"it lacks {list_some(missing)}")
         if extra := [f"{self.name}/{key}" for key in stored if key not in wanted]:
             raise saved.refusal(f"it has {list_some(extra)}, which the module here lacks")
+        for key, value in wanted.items():
+            if self._is_filled(stored[key], value, saved):
+                saved.check(stored[key], value, f"{self.name}/{key}")
 
-        in_place = {
-            key for key, value in wanted.items() if self._is_filled(stored[key], value, saved)
-        }
-        for key in filter(in_place.__contains__, wanted):
-            saved.check(stored[key], wanted[key], f"{self.name}/{key}")
+    def read(self, entry: dict[str, Any], saved: Saved) -> None:
+        stored, live = entry["state"], self.owner.state_dict(keep_vars=True)
         for raw_key, value in live.items():
             key = self._plain_names[raw_key]
-            if key in in_place:
+            if self._is_filled(stored[key], value, saved):
                 saved.fill(stored[key], value, f"{self.name}/{key}")
             else:
                 live[raw_key] = tree.decode(stored[key], saved.fetch, value)

@@ -15,6 +15,7 @@ from dtrain.capture.modules import list_some
 from dtrain.capture.part import Part, is_of_class
 from dtrain.capture.pieces import OWN, Capture, Holders, Rules
 from dtrain.capture.saved import Saved
+from dtrain.capture.settings import unwrapped
 
 
 def state_of_all_ranks(name: str, saved: Saved) -> dict[str, Any]:
@@ -32,11 +33,7 @@ class OptimizerPart(Part):
     kind = "optimizer"
 
     def __init__(self, name: str, optimizer: Any) -> None:
-        # Accelerate and Lightning wrap the one that does the work.
-        while is_of_class(optimizer, "AcceleratedOptimizer") or is_of_class(
-            optimizer, "LightningOptimizer"
-        ):
-            optimizer = optimizer.optimizer
+        optimizer = unwrapped(optimizer)
         super().__init__(name, optimizer)
         self._is_zero = is_of_class(optimizer, "ZeroRedundancyOptimizer")
         if self._is_zero and _private.overlaps_with_ddp(optimizer):
@@ -85,7 +82,8 @@ class OptimizerPart(Part):
         whole = {"state": state, "param_groups": groups, **capture.encode(self.name, others)}
         return {"state": whole, "class": self._class, "is_shared_out": is_shared_out}
 
-    def _check_groups(self, groups: list[dict[str, Any]], saved: Saved) -> None:
+    def check(self, entry: dict[str, Any], saved: Saved) -> None:
+        groups = entry["state"]["param_groups"]
         if len(groups) != len(self.owner.param_groups):
             raise saved.refusal(
                 f"'{self.name}' has {len(groups)} parameter groups there and "
@@ -98,13 +96,12 @@ class OptimizerPart(Part):
                     f"group {number} of '{self.name}' has {list_some(odd)} only "
                     f"{'there' if there - here else 'here'}"
                 )
+        if entry["class"] != self._class:
+            raise saved.refusal(f"'{self.name}' is {entry['class']} there and {self._class} here")
 
     def read(self, entry: dict[str, Any], saved: Saved) -> None:
         stored = dict(entry["state"])
         nodes, stored_groups = stored.pop("state"), stored.pop("param_groups")
-        self._check_groups(stored_groups, saved)
-        if entry["class"] != self._class:
-            raise saved.refusal(f"'{self.name}' is {entry['class']} there and {self._class} here")
         local = self._local.state_dict()
         parameters = self._numbered(local)
         wanted = {self.names[id(one)] for one in parameters.values()}

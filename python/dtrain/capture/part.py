@@ -30,6 +30,9 @@ class Part:
         """Returns its entry in the tree. `dtrain.load` gives what that has under "state"."""
         return {"state": capture.encode(self.name, self.owner.state_dict())}
 
+    def check(self, entry: dict[str, Any], saved: Saved) -> None:
+        """Refuses an entry that does not fit, as far as that shows without changing anything."""
+
     def read(self, entry: dict[str, Any], saved: Saved) -> None:
         """It must make no collective, since other ranks may have met an error by now."""
         state = tree.decode(entry["state"], saved.fetch, self.owner.state_dict())

@@ -1,4 +1,4 @@
-"""A Checkpointer within a framework's loop.
+"""A training within a framework's loop.
 
 A snapshot is taken just before the next step, when the framework has done all its logging,
 evaluating and scheduling for the last one. On its way back to that point after a restart, the
@@ -9,15 +9,17 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
 import torch
 
-from dtrain import _metrics
-from dtrain._checkpointer import Checkpointer
+from dtrain import _metrics, _training
 from dtrain._errors import warn
+from dtrain._identity import Site
 from dtrain._ranks import place_in_job
+from dtrain._state import TrackedState
+from dtrain.capture.settings import Settings
 
 
 class Options(TypedDict, total=False):
@@ -27,11 +29,6 @@ class Options(TypedDict, total=False):
     every_steps: int | None
     every_seconds: float | None
     keep: int
-
-
-def check(options: Mapping[str, Any]) -> None:
-    """Refuses a bad option at the line that has it, and not once the training starts."""
-    Checkpointer({}, **options)
 
 
 def log(values: Mapping[str, Any], split: str, step: int) -> None:
@@ -54,45 +51,72 @@ def steady(loader: Any) -> Any:
     return loader
 
 
+class Attachment:
+    """One call of `attach`, which may be followed by several trainings."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._site = _training.Options(**options), Site.here()
+        self._count = 0
+
+    def restore(
+        self,
+        tracked: Mapping[str, Any],
+        own_step: int,
+        source: str,
+        settings: list[Settings] | None = None,
+    ) -> Loop:
+        """A collective. The framework is at `own_step`, which it may have loaded from `source`."""
+        state = TrackedState(tracked, settings)
+        state.is_as_built = own_step == 0
+        loop = Loop(_training.Training(state, self._options, self._site.again(self._count)))
+        self._count += 1
+        if (
+            loop.restored_step
+            and own_step not in (0, loop.restored_step)
+            and place_in_job()[0] == 0
+        ):
+            warn(
+                f"the training goes on after dtrain's step {loop.restored_step}, and not after "
+                f"step {own_step} of {source}; to go back to that one, use a new run directory"
+            )
+        return loop
+
+
 class Loop:
-    def __init__(self, state: Mapping[str, Any], options: Options) -> None:
-        """Restores, which is a collective."""
-        self._checkpointer = Checkpointer(state, **options)
-        self._checkpointer._load()
-        self.restored_step = self._checkpointer.step
+    def __init__(self, training: _training.Training) -> None:
+        self._training = training
+        self.restored_step = training.restore()
         self._has_begun = False
-        self._put_back: Callable[[], object] | None = None
-        if self.restored_step:
-            self._put_back = self._checkpointer._state.bookmark()
+        self._put_back = training.state.bookmark() if self.restored_step else None
 
     def before_step(self, steps_done: int) -> None:
         """On a stop it saves, and raises SystemExit."""
-        checkpointer = self._checkpointer
+        training = self._training
         if not self._has_begun:
             self._has_begun = True
             if self._put_back:
                 self._put_back()
             self._put_back = None
             # The framework may have resumed from a checkpoint of its own.
-            checkpointer._step = checkpointer._ended_step = steps_done
-            checkpointer._begin_steps()
-        elif steps_done > checkpointer.step and not checkpointer.after_step(steps_done):
-            checkpointer._exit()
+            training.begin_steps(steps_done)
+        elif steps_done > training.step and not training.after_step(steps_done):
+            training.exit()
 
     def finish(self, steps_done: int) -> None:
         if self._has_begun:
-            self._checkpointer._end_step(steps_done)
-            self._checkpointer.save()
-        self._checkpointer.close()
+            self._training.end_step(steps_done)
+            self._training.finish()
+        else:
+            self.close()
+
+    def close(self) -> None:
+        training = self._training
+        if training.is_open and self.restored_step and not self._has_begun:
+            training.say(
+                f"nothing is left to do: the training in {os.path.relpath(training.folder)!r} has "
+                f"ended, after step {self.restored_step}; raise its limit to train on"
+            )
+        training.close()
 
     def abandon(self) -> None:
-        self._checkpointer._close(is_done=False)
-
-
-def warn_if_overruled(loop: Loop, own_step: int, source: str) -> None:
-    """The framework had loaded a checkpoint of its own, of that step, before ours was restored."""
-    if loop.restored_step and own_step not in (0, loop.restored_step) and place_in_job()[0] == 0:
-        warn(
-            f"the training goes on after dtrain's step {loop.restored_step}, and not after step "
-            f"{own_step} of {source}; to go back to that one, use a new run directory"
-        )
+        self._training.leave()

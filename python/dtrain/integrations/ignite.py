@@ -29,8 +29,9 @@ def attach(
     The engine and its data loader are tracked without being named. The metrics of `evaluator` are
     logged too. The options are as for `dtrain.Checkpointer`.
     """
-    _loop.check(options)
-    handlers = _Handlers(trainer, {k: v for k, v in state.items() if v is not trainer}, options)
+    handlers = _Handlers(
+        trainer, {k: v for k, v in state.items() if v is not trainer}, _loop.Attachment(options)
+    )
     trainer.add_event_handler(Events.STARTED, handlers.restore)
     trainer.add_event_handler(Events.GET_BATCH_STARTED, handlers.before_batch)
     trainer.add_event_handler(Events.ITERATION_COMPLETED, handlers.log_output)
@@ -65,8 +66,8 @@ class _Progress:
 
 
 class _Handlers:
-    def __init__(self, trainer: Any, state: dict[str, Any], options: _loop.Options) -> None:
-        self._trainer, self._state, self._options = trainer, state, options
+    def __init__(self, trainer: Any, state: dict[str, Any], attachment: _loop.Attachment) -> None:
+        self._trainer, self._state, self._attachment = trainer, state, attachment
         self._loop: _loop.Loop | None = None
         # Gradients are not saved, so there is no snapshot while they are being accumulated.
         self._optimizers = [one for one in state.values() if isinstance(one, torch.optim.Optimizer)]
@@ -86,8 +87,8 @@ class _Handlers:
         else:
             warn(f"dtrain cannot know the place in a {type(loader).__name__}; use a DataLoader")
         self._progress, own_step = _Progress(engine), engine.state.iteration
-        self._loop = _loop.Loop({**state, "data": data, "trainer": self._progress}, self._options)
-        _loop.warn_if_overruled(self._loop, own_step, "the engine's own state")
+        tracked = {**state, "data": data, "trainer": self._progress}
+        self._loop = self._attachment.restore(tracked, own_step, "the engine's own state")
         self._has_updated = True
         self._hooks = [one.register_step_post_hook(self._note_update) for one in self._optimizers]
         if self._progress.stopped_with == engine.state.max_epochs:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from dtrain import _private
 from dtrain._errors import CheckpointError, warn
 from dtrain.capture.part import is_of_class
+from dtrain.capture.settings import note_settings
 from dtrain.data import loaders
 from dtrain.integrations import _loop
 
@@ -26,7 +27,7 @@ def attach(
 
     `state` is more to track. It and the options are as for `dtrain.Checkpointer`.
     """
-    _loop.check(options)
+    attachment = _loop.Attachment(options)
     if any(is_of_class(trainer.strategy, name) for name in ("DeepSpeedStrategy", "FSDPStrategy")):
         raise CheckpointError(
             f"dtrain cannot save the state of {type(trainer.strategy).__name__}; use DDP, or FSDP2 "
@@ -35,7 +36,7 @@ def attach(
     package = importlib.import_module(type(trainer.fit_loop).__module__.partition(".loops")[0])
     callback = type("DtrainCallback", (_Hooks, package.Callback), {})
     # A snapshot must come before any other callback has acted on the next batch.
-    trainer.callbacks.insert(0, callback(trainer, dict(state or {}), options))
+    trainer.callbacks.insert(0, callback(trainer, dict(state or {}), attachment))
 
 
 class _Progress:
@@ -146,8 +147,8 @@ def _numbered(name: str, values: list[Any]) -> dict[str, Any]:
 
 
 class _Hooks:
-    def __init__(self, trainer: Any, state: dict[str, Any], options: _loop.Options) -> None:
-        self._trainer, self._state, self._options = trainer, state, options
+    def __init__(self, trainer: Any, state: dict[str, Any], attachment: _loop.Attachment) -> None:
+        self._trainer, self._state, self._attachment = trainer, state, attachment
         self._loop: _loop.Loop | None = None
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
@@ -157,6 +158,11 @@ class _Hooks:
         trainer.strategy.process_dataloader = self._follow
         if type(module).on_save_checkpoint.__qualname__ != "CheckpointHooks.on_save_checkpoint":
             self._warn("does not call the module's on_save_checkpoint; pass such state to attach")
+        optimizing = {
+            **_numbered("optimizer", trainer.optimizers),
+            **_numbered("scheduler", [one.scheduler for one in trainer.lr_scheduler_configs]),
+        }
+        settings = note_settings({**optimizing, **self._state})
         # With a `ckpt_path`, Lightning would next load that one's optimizers over ours.
         connector = _private.checkpoint_connector(trainer)
         connector.restore_training_state()
@@ -164,17 +170,17 @@ class _Hooks:
         own_step = trainer.global_step
         tracked = {
             "model": trainer.strategy.model,
-            **_numbered("optimizer", trainer.optimizers),
-            **_numbered("scheduler", [one.scheduler for one in trainer.lr_scheduler_configs]),
+            **optimizing,
             "precision": trainer.precision_plugin,
             "datamodule": trainer.datamodule,
             "callbacks": _Callbacks(trainer),
             "data": self._data,
             "trainer": self._progress,
         }
-        self._loop = _loop.Loop({**tracked, **self._state}, self._options)
+        self._loop = self._attachment.restore(
+            {**tracked, **self._state}, own_step, "ckpt_path", settings
+        )
         self._requeuer = _Requeuer(trainer)
-        _loop.warn_if_overruled(self._loop, own_step, "ckpt_path")
         trainer.should_stop |= self._progress.stopped_with == self._progress.limits()
 
     def _warn(self, problem: str) -> None:
@@ -245,8 +251,9 @@ class _Hooks:
     def on_fit_end(self, trainer: Any, _module: Any) -> None:
         trainer.strategy.process_dataloader = self._process_dataloader
         if self._loop is not None:
-            self._loop.abandon()
+            self._loop.close()
 
     def on_exception(self, trainer: Any, module: Any, _error: BaseException) -> None:
         if self._loop is not None:
+            self._loop.abandon()
             self.on_fit_end(trainer, module)

@@ -11,6 +11,7 @@ from transformers.trainer_callback import ExportableState
 
 from dtrain import _private
 from dtrain._errors import CheckpointError
+from dtrain.capture.settings import Settings, note_settings
 from dtrain.data import loaders
 from dtrain.integrations import _loop
 
@@ -36,13 +37,13 @@ def attach(
 
     `state` is more to track. It and the options are as for `dtrain.Checkpointer`.
     """
-    _loop.check(options)
+    attachment = _loop.Attachment(options)
     if _private.run_epoch.get(trainer) is None:
         raise CheckpointError("dtrain needs a later Trainer; upgrade to Transformers 5.27 or newer")
     if trainer.is_deepspeed_enabled:
         raise CheckpointError("dtrain cannot save the state of DeepSpeed; use DDP or FSDP2")
     # The other callbacks are to find the restored step when the training begins.
-    trainer.callback_handler.callbacks.insert(0, _Callback(trainer, dict(state or {}), options))
+    trainer.callback_handler.callbacks.insert(0, _Callback(trainer, dict(state or {}), attachment))
 
 
 class _Progress:
@@ -106,8 +107,9 @@ class _Progress:
 
 
 class _Callback(TrainerCallback):
-    def __init__(self, trainer: Any, state: dict[str, Any], options: _loop.Options) -> None:
-        self._trainer, self._state, self._options = trainer, state, options
+    def __init__(self, trainer: Any, state: dict[str, Any], attachment: _loop.Attachment) -> None:
+        self._trainer, self._state, self._attachment = trainer, state, attachment
+        self._settings: list[Settings] | None = None
         self._loop: _loop.Loop | None = None
         self._data: loaders.LoaderPart | None = None
         self._batches_in_hand = 0
@@ -119,6 +121,8 @@ class _Callback(TrainerCallback):
         _private.run_epoch.set(trainer, self._run_epoch)
         trainer.get_resumed_dataloader = self._get_resumed_dataloader
         _private.load_rng_state.set(trainer, self._load_rng_state)
+        self._own_load_optimizer = _private.load_optimizer(trainer)
+        _private.load_optimizer.set(trainer, self._load_optimizer)
         make_loader = trainer.get_eval_dataloader
         trainer.get_eval_dataloader = lambda *given, **more: _loop.steady(
             make_loader(*given, **more)
@@ -142,8 +146,17 @@ class _Callback(TrainerCallback):
             "data": self._data,
             "trainer": self._progress,
         }
-        self._loop = _loop.Loop({**tracked, **self._state}, self._options)
-        _loop.warn_if_overruled(self._loop, own_step, "resume_from_checkpoint")
+        settings, self._settings = self._settings, None
+        self._loop = self._attachment.restore(
+            {**tracked, **self._state}, own_step, "resume_from_checkpoint", settings
+        )
+
+    def _load_optimizer(self, checkpoint: str | None) -> None:
+        """The settings are to be those that the arguments gave, and not the checkpoint's."""
+        if checkpoint:
+            built = {"optimizer": self._trainer.optimizer, "scheduler": self._trainer.lr_scheduler}
+            self._settings = note_settings({**built, **self._state})
+        self._own_load_optimizer(checkpoint)
 
     def _run_epoch(self, **arguments: Any) -> None:
         trainer, loop = self._trainer, self._loop

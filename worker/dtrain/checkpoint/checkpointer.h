@@ -1,26 +1,22 @@
 #pragma once
 
-#include <chrono>
 #include <memory>
 #include <optional>
-#include <span>
+#include <source_location>
 
 #include "dtrain/checkpoint/training_state.h"
 #include "dtrain/error.h"
 #include "dtrain/files.h"
-#include "dtrain/runtime/stop_signals.h"
 #include "dtrain/score.h"
 
 namespace dtrain {
-namespace runtime {
-class CheckpointStorage;
-}
 
 /// `checkpoints` in the run directory of `dtrain launch`, or else in the working directory.
 fs::path default_checkpoint_folder();
 
 struct CheckpointOptions {
-  /// It is on rank 0's node, and only rank 0's value counts. If it is empty, nothing is saved.
+  /// It is on rank 0's node, and only rank 0's value counts. If it is empty, nothing is saved. The
+  /// default stands for that folder or one beside it, whichever is this training's own.
   fs::path folder = default_checkpoint_folder();
   std::int64_t every_steps = 0;  ///< For both, 0 is never.
   double every_seconds = 60;
@@ -29,6 +25,8 @@ struct CheckpointOptions {
   /// this to false.
   bool tracks_default_generators = true;
   std::string config;  ///< YAML, to be compared with the saved run's.
+  /// The folder is that of a config's run, which goes on whatever its command was.
+  bool is_of_a_run = false;
 };
 
 struct StepEnd {
@@ -49,7 +47,8 @@ struct StepEnd {
 /// lives, SIGTERM, SIGINT and SIGHUP mean "save and stop", and SIGUSR1 "save and go on".
 class Checkpointer : public TrainingState {
  public:
-  explicit Checkpointer(CheckpointOptions options = {}, Group group = world());
+  explicit Checkpointer(const CheckpointOptions& options = {}, const Group& group = world(),
+                        std::source_location site = std::source_location::current());
   ~Checkpointer();
   Checkpointer(const Checkpointer&) = delete;
   Checkpointer& operator=(const Checkpointer&) = delete;
@@ -63,10 +62,13 @@ class Checkpointer : public TrainingState {
   /// format; no file has then changed.
   std::int64_t restore();
 
+  /// These two are known after `restore`. The second is for a MetricsLog.
+  const fs::path& folder() const;
+  const fs::path& metrics_folder() const;
+
   /// Every rank calls this after every step, counting from 1. It returns false, on all of them at
   /// the same step and with the state saved, when the job is to stop. Throws NonFiniteError, on all
-  /// of them, before such a state could be saved and once earlier saves are on the disk. A save
-  /// that fails is a warning.
+  /// of them, before such a state could be saved and once earlier saves are on the disk.
   [[nodiscard]] bool after_step(std::int64_t step, const StepEnd& end = {});
 
   /// `after_step` in two halves, for a loop that logs or evaluates between them. If the ranks check
@@ -78,33 +80,24 @@ class Checkpointer : public TrainingState {
                                bool must_check_in = false);
   [[nodiscard]] bool save_if_due(bool must_save = false, const std::optional<Score>& score = {});
 
-  /// Saves the state of the last step, unless that is done, and waits until it is on the disk. A
-  /// collective.
+  /// Saves the state of the last step, unless that is done, and waits until it is on the disk. If
+  /// it fails for 20 s, the job will fail at its end. A collective.
+  void save_last_step();
+
+  /// The same. If that step was saved before and the state has changed since, as when it holds
+  /// averaged weights, that goes to the folder `after-loop`, from which no restart goes on.
   void save();
 
   /// After a stop: 128 plus the signal, on a rank that got one; else 0.
-  static int exit_status() { return detail::StopSignals::exit_status(); }
+  static int exit_status();
 
   /// Waits for the disk, and returns the step of the latest checkpoint there, or 0.
   std::int64_t saved_step();
 
  private:
-  using Clock = std::chrono::steady_clock;
   struct Parts;
 
-  runtime::CheckpointStorage& storage();
-  std::vector<double> check_in();
-  void take_snapshot(bool is_for_disk, const std::optional<Score>& score);
-  std::optional<std::string> copy_state(bool is_for_disk, const std::optional<Score>& score);
-  [[noreturn]] void refuse_parameter(const std::string& own_non_finite);
-  void wait_for_disk();
-
-  CheckpointOptions options_;
-  Group group_;
-  detail::StopSignals signals_;
   std::unique_ptr<Parts> parts_;
-  std::int64_t step_ = 0;
-  std::int64_t last_saved_ = 0;
 };
 
 }  // namespace dtrain

@@ -9,20 +9,24 @@
 
 namespace dtrain::detail {
 
+std::pair<int, std::string> first_to_say(const Group& group, const std::string& text) {
+  const int member =
+      group.all_reduce(text.empty() ? group.size() : group.rank(), Reduction::kMin) % group.size();
+  const int rank = group.broadcast(group.job_rank(), member);
+  return {rank, group.broadcast(text, member)};
+}
+
 void LossWatch::add(const at::Tensor& loss) {
   losses_.push_back(loss.defined() ? loss.detach() : at::zeros({}, group_.device()));
 }
 
-std::vector<double> LossWatch::sum_over_ranks(std::int64_t last_step, std::span<double> extra) {
+std::vector<double> LossWatch::sum_over_ranks(std::int64_t last_step) {
   const std::vector<at::Tensor> losses = std::exchange(losses_, {});
   const at::Tensor own = at::stack(losses).flatten().to(c10::kCPU, at::kDouble);
   TORCH_CHECK(own.numel() == std::ssize(losses), "a step's loss must be one number");
   std::vector<double> sums(own.const_data_ptr<double>(),
                            own.const_data_ptr<double>() + own.numel());
-  sums.insert(sums.end(), extra.begin(), extra.end());
   group_.all_reduce(at::from_blob(sums.data(), {std::ssize(sums)}, at::kDouble));
-  std::ranges::copy(std::span(sums).last(extra.size()), extra.begin());
-  sums.resize(losses.size());
 
   const auto bad = std::ranges::find_if_not(sums, [](double sum) { return std::isfinite(sum); });
   if (bad == sums.end()) return sums;
@@ -34,13 +38,6 @@ std::vector<double> LossWatch::sum_over_ranks(std::int64_t last_step, std::span<
            "rate or look for a bad sample. Nothing from that step on was saved",
            value.empty() ? "inf" : value, last_step + 1 - (sums.end() - bad), rank),
       rank);
-}
-
-std::pair<int, std::string> first_to_say(const Group& group, const std::string& text) {
-  const int member =
-      group.all_reduce(text.empty() ? group.size() : group.rank(), Reduction::kMin) % group.size();
-  const int rank = group.broadcast(group.job_rank(), member);
-  return {rank, group.broadcast(text, member)};
 }
 
 }  // namespace dtrain::detail

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <span>
 #include <vector>
 
 #include "dtrain/distributed/group.h"
@@ -18,9 +17,9 @@ class LossWatch {
   void add(const at::Tensor& loss);
   bool is_empty() const { return losses_.empty(); }
 
-  /// Returns each step's loss summed over the ranks, and forgets them. `extra` is summed in the
-  /// same collective. Throws NonFiniteError on all ranks; the steps end with `last_step`.
-  std::vector<double> sum_over_ranks(std::int64_t last_step, std::span<double> extra);
+  /// Returns each step's loss summed over the ranks, and forgets them. Throws NonFiniteError on all
+  /// ranks; the steps end with `last_step`.
+  std::vector<double> sum_over_ranks(std::int64_t last_step);
 
  private:
   Group group_;

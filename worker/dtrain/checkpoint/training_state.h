@@ -81,6 +81,9 @@ class TrainingState {
          }});
   }
 
+  /// Of the tracked modules, by names such as `model.fc1.weight`.
+  TensorMap parameters() const;
+
   /// The name of a parameter that holds an infinity or a NaN; empty if none does.
   std::string find_non_finite_parameter() const;
 
@@ -88,7 +91,6 @@ class TrainingState {
   /// `ranks/1/random/state`. They are not copies.
   std::vector<detail::HeldTensor> held_tensors(int rank) const;
 
- protected:
   /// Reads only what this rank needs of what `saved_ranks` ranks saved. Throws InputError if that
   /// does not fit.
   void load(const Group& group, detail::SavedState& saved, int saved_ranks);
@@ -105,7 +107,6 @@ class TrainingState {
   };
 
   void add(Item item);
-  TensorMap parameters() const;
 
   std::vector<Item> items_;
   std::vector<std::pair<std::string, torch::nn::Module*>> modules_;

@@ -104,6 +104,7 @@ int Group::local_rank() const { return state_->request.self.local_rank; }
 int Group::local_size() const { return state_->request.self.local_world_size; }
 int Group::node_rank() const { return state_->request.self.node_rank; }
 int Group::node_count() const { return state_->request.self.node_count; }
+std::chrono::milliseconds Group::timeout() const { return state_->request.timeout; }
 c10::Device Group::device() const { return state_->choice.device; }
 
 std::string Group::backend_name() const {

@@ -51,6 +51,9 @@ class Group {
   int node_rank() const;
   int node_count() const;
 
+  /// For which a collective may wait.
+  std::chrono::milliseconds timeout() const;
+
   /// Where this rank's model and batches belong.
   c10::Device device() const;
 

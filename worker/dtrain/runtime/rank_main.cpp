@@ -18,6 +18,7 @@
 #include "runtime/error_file.h"
 #include "runtime/leftovers.h"
 #include "runtime/rank_environment.h"
+#include "runtime/snapshot/in_process.h"
 
 namespace dtrain {
 namespace {
@@ -71,7 +72,7 @@ void exit_at_once(int status) {
   std::cout.flush();
   std::fflush(nullptr);
   remove_openmp_registration(::getpid());
-  std::_Exit(status);
+  std::_Exit(runtime::status_after_saves(status));
 }
 
 void keep_freed_memory() {

@@ -43,7 +43,7 @@ Json transformers_config(const TaskRequest& request) {
 fs::path find_weights(const RunDirectory& run, WhichWeights which) {
   const std::string name = in_quotes(shown_path(run.root()));
   if (which == WhichWeights::kBest) {
-    if (const fs::path best = run.checkpoints() / "best"; is_checkpoint(best))
+    if (const fs::path best = best_in(run.checkpoints()); is_checkpoint(best))
       return fs::canonical(best);
     throw InputError(strf("{} has no best checkpoint; use --weights last", name));
   }

@@ -83,7 +83,8 @@ CheckpointOptions checkpoint_options(const Config& config, const fs::path& run_d
           .keep = config.checkpoint.keep,
           // The built-in models have a generator of their own.
           .tracks_default_generators = config.model.name == ModelName::kTorchScript,
-          .config = to_yaml(saved)};
+          .config = to_yaml(saved),
+          .is_of_a_run = true};
 }
 
 Schedule plan_schedule(const Config& config, std::int64_t steps_per_epoch) {

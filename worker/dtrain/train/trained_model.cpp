@@ -47,7 +47,7 @@ TrainedModel::TrainedModel(const ModelUse& use, Group group) : group_(std::move(
   choose_kernels(config_, group_.device());
 
   const bool chose_its_best = !config_.data.validation.empty() || config_.train.patience;
-  const WhichWeights usual = chose_its_best && is_checkpoint(run.checkpoints() / "best")
+  const WhichWeights usual = chose_its_best && is_checkpoint(best_in(run.checkpoints()))
                                  ? WhichWeights::kBest
                                  : WhichWeights::kLast;
   const std::string weights = group_.broadcast(

@@ -79,7 +79,7 @@ class Trainer {
       if (!checkpoints_.save_if_due(/*must_save=*/evaluates, score)) return stop(step);
     }
 
-    checkpoints_.save();
+    checkpoints_.save_last_step();
     // Only a run that was already complete has had no test, and its log has that line.
     if (!tested_)
       tested_ = learner_.evaluate(plain(*data_.test), evaluate_options(config_, group_));
@@ -141,8 +141,11 @@ class Trainer {
                       Progress{epoch_of(resumed_step), epoch_of(steps_), resumed_step, steps_},
                       label);
     if (resumed_step > 0) {
-      return reporter_->say(strf("resuming after step {} of {} on {}", resumed_step, steps_,
-                                 count_of(group_.size(), "rank")));
+      reporter_->say(strf("resuming after step {} of {} on {}", resumed_step, steps_,
+                          count_of(group_.size(), "rank")));
+      if (resumed_step >= steps_)
+        reporter_->say("nothing is left to do; to train on, raise train.epochs or train.max_steps");
+      return;
     }
     std::int64_t parameters = 0;
     std::int64_t frozen = 0;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import glob
 import json
 import math
@@ -65,17 +66,31 @@ class Follower:
         return [point for line in lines for point in points_in(line, self._prefix)]
 
 
+def _metrics_in(folder: str) -> str:
+    """The first name is used only if the user has a file of the second."""
+    other = os.path.join(folder, "metrics.dtrain.jsonl")
+    return other if os.path.exists(other) else os.path.join(folder, "metrics.jsonl")
+
+
 class Metrics:
     def __init__(self, run_dir: str) -> None:
         self._run_dir = run_dir
         self._followers: dict[str, Follower] = {}
 
+    def _further_folders(self) -> Iterator[str]:
+        """Those of the trainings after the run's first."""
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            with open(os.path.join(self._run_dir, "trainings.jsonl"), "rb") as lines:
+                listed = [json.loads(line)["metrics"] for line in lines]
+            yield from (os.path.join(self._run_dir, one) for one in listed if one != ".")
+
     def batches(self) -> Iterator[list[Point]]:
         """All that has been written since the last call. A point may come more than once."""
-        folds = glob.glob(os.path.join(glob.escape(self._run_dir), "fold-*", "metrics.jsonl"))
-        prefixes = {path: os.path.basename(os.path.dirname(path)) + "/" for path in sorted(folds)}
-        for name in ("metrics.jsonl", "throughput.jsonl"):
-            prefixes[os.path.join(self._run_dir, name)] = ""
+        folds = sorted(glob.glob(os.path.join(glob.escape(self._run_dir), "fold-*")))
+        folders = {one: os.path.basename(one) + "/" for one in [*folds, *self._further_folders()]}
+        folders[self._run_dir] = ""
+        prefixes = {_metrics_in(folder): prefix for folder, prefix in folders.items()}
+        prefixes[os.path.join(self._run_dir, "throughput.jsonl")] = ""
         for path, prefix in prefixes.items():
             follower = self._followers.setdefault(path, Follower(path, prefix))
             while (points := follower.read()) is not None:

@@ -1,6 +1,6 @@
 #pragma once
 
-namespace dtrain::detail {
+namespace dtrain::runtime {
 
 /// While one of these lives, SIGTERM, SIGINT, SIGHUP and SIGUSR1 are only noted. The exception is a
 /// signal by which the launcher ends an attempt that has failed: that kills at once.
@@ -11,7 +11,11 @@ class StopSignals {
   StopSignals(const StopSignals&) = delete;
   StopSignals& operator=(const StopSignals&) = delete;
 
-  static bool ask_to_stop();
+  /// The signal that asks this rank to stop, or 0.
+  static int pending();
+  /// The ranks have stopped on it. It is forgotten when the last of these objects has gone.
+  static void note_obeyed();
+  /// 128 plus the last such signal that this rank got, or 0.
   static int exit_status();
 
   /// Whether SIGUSR1 has come since the last call.
@@ -21,4 +25,4 @@ class StopSignals {
   unsigned requests_seen_;
 };
 
-}  // namespace dtrain::detail
+}  // namespace dtrain::runtime

@@ -1,4 +1,4 @@
-#include "dtrain/runtime/stop_signals.h"
+#include "runtime/session/stop_signals.h"
 
 #include <atomic>
 #include <csignal>
@@ -9,10 +9,12 @@
 
 #include "runtime/progress.h"
 
-namespace dtrain::detail {
+namespace dtrain::runtime {
 namespace {
 
 std::atomic<int> received_stop_signal = 0;
+std::atomic<int> last_stop_signal = 0;
+std::atomic<bool> is_obeyed = false;
 std::atomic<unsigned> requests_to_save = 0;
 std::atomic<bool> has_launcher = false;
 
@@ -31,7 +33,7 @@ void note_signal(int signal) {
     ::sigaction(signal, &replaced_handlers.at(signal), nullptr);
     std::raise(signal);
   } else {
-    received_stop_signal = signal;
+    received_stop_signal = last_stop_signal = signal;
   }
 }
 
@@ -56,19 +58,22 @@ StopSignals::~StopSignals() {
   const std::scoped_lock lock(handlers_mutex);
   if (--handler_users > 0) return;
   for (const auto& [signal, handler] : replaced_handlers) ::sigaction(signal, &handler, nullptr);
+  if (is_obeyed.exchange(false)) received_stop_signal = 0;
 }
 
-bool StopSignals::ask_to_stop() {
-  return received_stop_signal != 0 || own_slot().stop_order == StopOrder::kSaveFirst;
+int StopSignals::pending() {
+  // The launcher's order can be seen a moment before its signal.
+  const bool is_ordered = own_slot().stop_order == StopOrder::kSaveFirst;
+  return received_stop_signal == 0 && is_ordered ? SIGTERM : received_stop_signal.load();
 }
 
-int StopSignals::exit_status() {
-  return received_stop_signal == 0 ? 0 : 128 + received_stop_signal;
-}
+void StopSignals::note_obeyed() { is_obeyed = true; }
+
+int StopSignals::exit_status() { return last_stop_signal == 0 ? 0 : 128 + last_stop_signal; }
 
 bool StopSignals::take_request_to_save() {
   const unsigned now = requests_to_save;
   return std::exchange(requests_seen_, now) != now;
 }
 
-}  // namespace dtrain::detail
+}  // namespace dtrain::runtime

@@ -1,0 +1,107 @@
+"""Reads from the program's stack where it is, and how it has left a loop."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+_JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
+
+
+def callers() -> Iterator[FrameType]:
+    """From the first frame outside this package up to the script, or to the notebook's cell."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.partition(".")[0] != "dtrain":
+            yield frame
+        if module == "__main__" and frame.f_code.co_name == "<module>":
+            return
+        frame = frame.f_back
+
+
+class _Loop(NamedTuple):
+    first: int
+    last: int
+    variables: tuple[str, ...]  # A `while` loop has none.
+
+
+def _variables_at(instructions: list[dis.Instruction], start: int) -> tuple[str, ...]:
+    names: list[str] = []
+    for one in instructions[start:]:
+        if one.opname.startswith("STORE_") and one.opname not in ("STORE_ATTR", "STORE_SUBSCR"):
+            # Python 3.13 joins two instructions into one.
+            stored = one.argval if isinstance(one.argval, tuple) else (one.argval,)
+            names += stored[: one.opname.count("STORE_")]
+            if "LOAD_" in one.opname:
+                break
+        elif not one.opname.startswith(("UNPACK_", "EXTENDED_ARG")):
+            break
+    return tuple(names)
+
+
+@functools.lru_cache(maxsize=256)
+def _loops_in(code: CodeType) -> list[_Loop]:
+    instructions = list(dis.get_instructions(code))
+    loops = [
+        _Loop(one.offset, one.argval, _variables_at(instructions, at + 1))
+        for at, one in enumerate(instructions)
+        if one.opname == "FOR_ITER"
+    ]
+    # A jump back may reach a `for` through the prefix of a long argument.
+    heads = {loop.first - prefix for loop in loops for prefix in (0, 2)}
+    return loops + [
+        _Loop(one.argval, one.offset, ())
+        for one in instructions
+        if one.opcode in _JUMPS
+        and one.argval < one.offset
+        and one.argval not in heads
+        and one.opname != "JUMP_BACKWARD_NO_INTERRUPT"
+    ]
+
+
+def rounds_of(frame: FrameType) -> list[list[Any]]:
+    """The values of the variables of each loop that the frame is in."""
+    loops = [one for one in _loops_in(frame.f_code) if one.first <= frame.f_lasti <= one.last]
+    if not loops:
+        return []
+    values = frame.f_locals
+    rounds = [[values.get(name) for name in loop.variables] for loop in loops]
+    # Before Python 3.13 that is a copy, which would keep a function's objects alive.
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        values.clear()
+    return rounds
+
+
+def _consumers() -> Iterator[FrameType]:
+    """Any generators that wrap ours, such as tqdm's, and then the frame that has the loop."""
+    for frame in callers():
+        yield frame
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return
+
+
+def consumer() -> int:
+    """Stands for the frame that iterates over the generator which calls this."""
+    return [0, *map(id, _consumers())][-1]
+
+
+def how_left(iterating: int) -> str:
+    """Call it from a generator that is being closed: "break", "error" or "unknown".
+
+    Python closes a generator in the same way for both, and shows no exception meanwhile. But the
+    loop's frame is still at the instruction that has dropped the generator, or that has raised.
+    """
+    frames = list(_consumers())
+    if not frames or id(frames[-1]) != iterating:
+        return "unknown"
+    names = {dis.opname[frame.f_code.co_code[frame.f_lasti]] for frame in frames}
+    if names & {"POP_TOP", "POP_ITER"}:
+        return "break"
+    # Something around the generator has ended, as `zip` may.
+    return "unknown" if "FOR_ITER" in names else "error"

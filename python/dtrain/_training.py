@@ -1,0 +1,208 @@
+"""One training's session in the library, for the Checkpointer and for the frameworks' loops."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import functools
+import os
+import signal
+import time
+import weakref
+from typing import Any
+
+from dtrain import _identity, _metrics, _native, _ranks
+from dtrain._errors import NonFiniteError, tell
+from dtrain._exchange import Exchange
+from dtrain._state import TrackedState
+from dtrain.capture import xla
+
+
+@dataclasses.dataclass
+class Options:
+    """As for `dtrain.Checkpointer`. A bad one is refused at the line that has it."""
+
+    folder: str | os.PathLike[str] | None = None
+    every_steps: int | None = 0
+    every_seconds: float | None = 60
+    keep: int = 2
+
+    def __post_init__(self) -> None:
+        self.every_steps, self.every_seconds = self.every_steps or 0, self.every_seconds or 0
+        for name, least in [("every_steps", 0), ("every_seconds", 0), ("keep", 1)]:
+            value = getattr(self, name)
+            is_whole = name == "every_seconds" or isinstance(value, int)
+            if not isinstance(value, (int, float)) or not is_whole or not value >= least:
+                kind = "a number" if name == "every_seconds" else "a whole number"
+                raise ValueError(f"{name} must be {kind} of at least {least}, not {value!r}")
+        self.likely_folder = _native.place_of_folder(self.folder or "")
+
+
+def _identify(state: TrackedState, site: _identity.Site, size: int) -> dict[str, Any]:
+    return {**_identity.describe(site, *state.describe()), "world_size": size}
+
+
+class Training:
+    """runtime/session/session.h says what each call to the session does."""
+
+    def __init__(self, state: TrackedState, options: Options, site: _identity.Site) -> None:
+        self.state, self._options, self._site = state, options, site
+        self.folder = options.likely_folder
+        self.step = 0  # The last that has ended.
+        self.stop_signal = 0
+        self.has_restored = self.is_open = self.is_stepping = False
+        self._session: _native.Object | None = None
+        self._metrics_folder = ""
+        self._has_breaks = False
+        self._counting_seconds = 0.0
+        self._rank = 0
+        _metrics.current.expect_training()
+
+    def _connect(self) -> _native.Object:
+        self._rank, size = place = _ranks.place_in_job()
+        identify = functools.partial(_identify, self.state, self._site, size)
+        self._exchange = Exchange(self.state, place, identify, _ranks.make_broadcast(*place))
+        _trainings.add(self)
+        return _native.Object.make(
+            "session",
+            _native.Callbacks(self._exchange),
+            rank=self._rank,
+            size=size,
+            timeout=_ranks.timeout_seconds(),
+            folder=_native.encode_path(self.folder if self._options.folder else ""),
+            keep=self._options.keep,
+            every_steps=self._options.every_steps,
+            every_seconds=self._options.every_seconds,
+        )
+
+    def call(self, name: str, **arguments: object) -> Any:
+        assert self._session is not None
+        try:
+            return self._session.call(name, **arguments)
+        except NonFiniteError:
+            self.close(is_finished=False)
+            raise
+        finally:
+            self._exchange.capture = None
+
+    def say(self, message: str) -> None:
+        if self._rank == 0:
+            tell(message)
+
+    def restore(self) -> int:
+        for other in [*_trainings] if self._options.folder else ():
+            # A notebook may still hold the last call's.
+            if other is not self and other.folder == self.folder and not other.is_stepping:
+                other.close(is_finished=False)
+        self._session = self._session or self._connect()
+        self.is_open = True
+        try:
+            restored = self.call("restore")
+        except BaseException:
+            self.close(is_finished=False)
+            raise
+        self.step, self._has_breaks, self.stop_signal = restored["step"], restored["has_breaks"], 0
+        self.folder = _native.decode_path(restored["folder"])
+        self._metrics_folder = _native.decode_path(restored["metrics"])
+        self.state.begin()
+        _metrics.current.resume(self._metrics_folder, self.step)
+        if self.step and self._rank == 0 and not self.has_restored:
+            print(f"resuming after step {self.step}", flush=True)
+            for note in self.state.notes:
+                tell(note)
+        self.has_restored = True
+        return self.step
+
+    def repeats_break(self, place: str) -> int | None:
+        step: int | None = self.call("repeats_break", place=place) if self._has_breaks else None
+        return step
+
+    def begin_steps(self, step: int) -> None:
+        self.call("begin_steps", step=step)
+        self.step, self.stop_signal = step, 0
+        self.is_open = self.is_stepping = True
+        _metrics.current.begin_steps(self._metrics_folder, step + 1)
+
+    def pause(self) -> None:
+        """The program has left its loop, so nothing would act on a signal or write the log."""
+        self.is_stepping = False
+        self.call("release_signals")
+        _metrics.current.step, _metrics.current.is_gathered = self.step, False
+
+    def end_step(self, step: int) -> bool:
+        """Returns whether the ranks are due to check in."""
+        assert self._session is not None
+        xla.end_step()
+        self.step = step
+        _metrics.current.step = step + 1
+        return bool(_native.library.dtrain_end_step(self._session.handle, step))
+
+    def after_step(self, step: int, must_save: bool = False) -> bool:
+        """Returns False, with the state saved, when the job is to stop."""
+        began = time.perf_counter()
+        is_due = self.end_step(step)
+        self._counting_seconds += time.perf_counter() - began
+        if not is_due and not must_save:
+            return True
+        counting, self._counting_seconds = self._counting_seconds, 0.0
+        number = self.call("check_in", counting=counting, must_save=must_save)
+        if number and not self.stop_signal and self._rank == 0:
+            print(f"stopping after step {step} on {signal.Signals(number).name}", flush=True)
+        self.stop_signal = number
+        return not number
+
+    def exit(self) -> None:
+        self.close()
+        raise SystemExit(128 + self.stop_signal)
+
+    def finish(self) -> None:
+        self.call("finish")
+        self._close("close", is_finished=True)
+
+    def close(self, is_finished: bool = True) -> None:
+        self._close("close", is_finished=is_finished)
+
+    def leave(self) -> None:
+        """The program may be failing, and a restart will then want its snapshots."""
+        self._close("leave")
+
+    def _close(self, how: str, **arguments: object) -> None:
+        if self._session is None or not self.is_open:
+            return
+        self.is_open = False
+        self._session.call(how, **arguments)
+        self._exchange.close()
+        if self.is_stepping:
+            self.pause()
+        _metrics.current.flush()
+
+    def forget(self) -> None:
+        """A forked child must not ignore SIGTERM, hide its parent's death, or close its session."""
+        session, self._session, self.is_open = self._session, None, False
+        if session is not None:
+            session.call("forget")
+
+    def end(self) -> None:
+        self.leave()
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()
+
+    __del__ = end
+
+
+_trainings: weakref.WeakSet[Training] = weakref.WeakSet()
+
+
+@atexit.register
+def _end_all() -> None:
+    for training in [*_trainings]:
+        training.leave()
+
+
+def _forget_all() -> None:
+    for training in [*_trainings]:
+        training.forget()
+
+
+os.register_at_fork(after_in_child=_forget_all)

@@ -1,0 +1,105 @@
+#include "runtime/session/ranks.h"
+
+#include <unistd.h>
+
+#include <array>
+
+#include <nlohmann/json.hpp>
+
+#include "runtime/rank_environment.h"
+#include "runtime/session/claim.h"
+
+namespace dtrain::runtime {
+namespace {
+
+bool is_loopback(const std::string& address) {
+  return address.starts_with("127.") || address == "::1";
+}
+
+ListeningAddress address_for(const AgentConnection& agent) {
+  if (agent.channel) return {agent.address, agent.address};
+  const Environment variables = current_environment();
+  const std::string master = value_of(variables, "MASTER_ADDR");
+  if (master == "localhost") return {"127.0.0.1", "127.0.0.1"};
+  if (master.empty()) {
+    std::array<char, 256> name{};
+    ::gethostname(name.data(), name.size() - 1);
+    return {"", name.data()};
+  }
+  const std::string own = own_address_towards(master);
+  // A machine's own name often means loopback there, and something else to the others.
+  if (own.empty() || (is_loopback(own) && !is_loopback(master))) return {"", master};
+  return {own, own};
+}
+
+struct AnyRank {
+  void merge(const AnyRank& other) { holds = holds || other.holds; }
+  bool holds = false;
+};
+
+struct Outcome {
+  std::string result;
+  std::optional<std::string> refusal;
+};
+
+}  // namespace
+
+Ranks::Ranks(Tree::Options options, State& state)
+    : state_(state),
+      agent_(connect_to_agent()),
+      address_(address_for(agent_)),
+      tree_(options, address_, [this](const LostRank& loss) {
+        tell_agent({{"type", "lost_peer"}, {"silent", loss.is_silent}});
+      }) {}
+
+int Ranks::keeper() const { return agent_.channel ? agent_.process : ::getpid(); }
+
+void Ranks::tell_agent(const Json& message) {
+  if (agent_.channel) agent_.channel->send(message);
+}
+
+bool Ranks::any(bool condition, std::string lines) {
+  return agree("a save", Tree::Wait::kForDisks, AnyRank{condition}, std::move(lines),
+               [](const AnyRank& all) { return all.holds; });
+}
+
+std::string Ranks::on_rank_0(const std::function<std::string()>& action) {
+  Outcome outcome;
+  try {
+    if (tree_.rank() == 0) outcome.result = action();
+  } catch (const InputError& error) {
+    outcome.refusal = error.what();
+  }
+  outcome = wire::decode<Outcome>(tree_.broadcast(wire::encode(outcome)));
+  if (outcome.refusal) throw InputError(*outcome.refusal);
+  return outcome.result;
+}
+
+void Ranks::remember(const fs::path& folder, const Owner& owner) {
+  tell_agent({{"type", "owner"},
+              {"folder", encode_path(folder)},
+              {"owner", encode_path(wire::encode(owner))}});
+}
+
+std::map<std::string, Owner> Ranks::recall() {
+  std::map<std::string, Owner> own;
+  const bool asks = agent_.channel && value_of(current_environment(), "LOCAL_RANK") == "0";
+  if (asks) {
+    tell_agent({{"type", "owners"}});
+    const Json reply = *agent_.channel->receive(/*waits=*/true);
+    for (const auto& [folder, owner] : reply.at("owners").items())
+      own[decode_path(folder)] = wire::decode<Owner>(decode_path(owner).native());
+  }
+  std::map<std::string, Owner> latest;
+  for (const std::string& bytes : tree_.gather(wire::encode(own))) {
+    for (const auto& [folder, owner] : wire::decode<std::map<std::string, Owner>>(bytes)) {
+      Owner& known = latest.try_emplace(folder, owner).first->second;
+      if (owner.launch.attempt > known.launch.attempt) known = owner;
+    }
+  }
+  return latest;
+}
+
+void Ranks::report_refusal() { tell_agent({{"type", "restored"}, {"accepted", false}}); }
+
+}  // namespace dtrain::runtime
