@@ -114,6 +114,7 @@ dtrain_library(dtrain_launcher
   process/keeper_process.cpp
   process/process_tree.cpp
   process/spawn.cpp
+  process/write_watch.cpp
   remote/agent_spec.cpp
   remote/host_starter.cpp
   ${python_archive})

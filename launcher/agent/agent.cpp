@@ -171,6 +171,9 @@ void Agent::on_rank_message(int client, int local_rank, const Json& message) {
                                                    : RankEnd::LostPeer::kGone);
   } else if (type == "ending" && !rank.has_ended()) {
     report_soon(RankFailing{attempt, rank.plan().rank, rank.foreseen_end()});
+    set_lingering(local_rank, true);
+  } else if (type == "exiting") {
+    set_lingering(local_rank, false);
   } else if (type == "importing" || type == "imported") {
     standbys_.on_message(local_rank, channels_.process_of(client), message);
   } else if (type == "prompt") {
@@ -202,9 +205,15 @@ void Agent::on_client_gone(int client) {
   for (const auto& rank : ranks_) {
     const std::optional<int> pid = rank->probes().on_gone(client);
     const auto& ending = rank->probes().ending();
-    if (pid && pid != rank->pid() && ending && ending->client == client)
-      report_soon(RankFailing{core_.placement().attempt, rank->plan().rank, std::nullopt});
+    if (!pid || pid == rank->pid() || !ending || ending->client != client) continue;
+    report_soon(RankFailing{core_.placement().attempt, rank->plan().rank, std::nullopt});
+    set_lingering(rank->plan().rank - core_.placement().first_rank, false);
   }
+}
+
+void Agent::set_lingering(int local_rank, bool does) {
+  core_.on_lingering(local_rank, does);
+  act();
 }
 
 // The answer to a report may come at once, and the store is in the middle of something.

@@ -72,6 +72,7 @@ class Agent {
   void report_profile(int local_rank, const std::string& file, const std::string& problem);
   void report_soon(NodeReport report);
   void send_reports();
+  void set_lingering(int local_rank, bool does);
 
   OutputTargets output_targets() const;
   Environment whole_environment(Environment variables) const;

@@ -2,7 +2,6 @@
 
 #include <csignal>
 #include <cstring>
-#include <set>
 
 #include "dtrain/signals.h"
 #include "dtrain/text.h"
@@ -42,6 +41,7 @@ void Core::handle(const StartRanks& start) {
   placement_ = start.placement;
   has_ranks_ = true;
   has_killed_ = swallows_sigterm_ = false;
+  lingering_.clear();
   asked_ = Depth::kProgress;
   measure_at_ = kNever;
   mention_templates_end();
@@ -105,10 +105,17 @@ void Core::report_answers() {
   actions_.emplace_back(ReportProgress{std::exchange(asked_, Depth::kProgress)});
 }
 
+void Core::on_lingering(int local_rank, bool does) {
+  does ? void(lingering_.insert(local_rank)) : void(lingering_.erase(local_rank));
+  request(keeper::Lingers{local_rank, does});
+}
+
 void Core::handle(const StopRanks& stop) {
-  if (stop.after_failure && swallows_sigterm_) return handle(KillRanks{stop.attempt});
+  const bool must_kill = stop.after_failure && swallows_sigterm_;
+  if (must_kill && lingering_.empty()) return handle(KillRanks{stop.attempt});
+  has_killed_ = has_killed_ || must_kill;
   actions_.emplace_back(OrderStop{stop.after_failure ? StopOrder::kAtOnce : StopOrder::kSaveFirst});
-  request(keeper::Stop{stop.attempt, stop.signal});
+  request(keeper::Stop{stop.attempt, must_kill ? SIGKILL : stop.signal, stop.after_success});
 }
 
 void Core::handle(const KillRanks& kill) {
@@ -158,6 +165,14 @@ void Core::handle(const keeper::Leftovers& leftovers) {
       Say{strf("ending {} that the ranks left behind on {}: {}",
                count_of(std::ssize(leftovers.names), "process"), printable(options_.host),
                in_quotes(join({names.begin(), names.end()}, ", ")))});
+  report(LeftoversEnded{leftovers.attempt, leftovers.names});
+}
+
+void Core::handle(const keeper::StillWriting& writing) {
+  report(StillWriting{writing.attempt,
+                      writing.local_rank < 0
+                          ? "a process that the ranks left behind on " + printable(options_.host)
+                          : strf("rank {}", placement_.first_rank + writing.local_rank)});
 }
 
 // The ranks are released first, so that the supervisor hears of their last snapshot in time.

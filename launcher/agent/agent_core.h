@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <utility>
 
 #include "launcher/clock.h"
@@ -94,6 +95,8 @@ class Core {
   /// failure it cannot, so asking it to stop would only waste the shutdown timeout.
   void on_sigterm_swallowed() { swallows_sigterm_ = true; }
 
+  void on_lingering(int local_rank, bool does);
+
   const Placement& placement() const { return placement_; }
   bool has_ranks() const { return has_ranks_; }
 
@@ -115,6 +118,7 @@ class Core {
   void handle(const keeper::SignalHeld& held);
   void handle(const keeper::TemplateGone& gone);
   void handle(const keeper::Leftovers& leftovers);
+  void handle(const keeper::StillWriting& writing);
   void handle(const keeper::Quiet& quiet);
 
   void mention_templates_end();
@@ -134,6 +138,7 @@ class Core {
   bool has_ranks_ = false;
   bool swallows_sigterm_ = false;
   bool has_killed_ = false;
+  std::set<int> lingering_;
 
   Depth asked_ = Depth::kProgress;  // unless answers are awaited
   std::size_t stack_bytes_ = 0;

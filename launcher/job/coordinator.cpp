@@ -385,6 +385,18 @@ void Coordinator::perform(const Dismiss& dismiss) {
   nodes_.send(dismiss.node, protocol::Farewell{dismiss.verdict});
 }
 
+void Coordinator::perform(const Foretell& foretell) {
+  const Verdict verdict = with_warning(admission_.judge(foretell.verdict));
+  if (!verdict.is_refused) record().write_summary(verdict);
+  tell(verdict);
+}
+
+void Coordinator::tell(const Verdict& verdict) {
+  const std::string report = describe(verdict);
+  if (std::exchange(told_, report) != report && !report.empty())
+    node_.frontend.console().say(report);
+}
+
 void Coordinator::perform(const Finish& finish) {
   const Verdict& verdict = verdict_.emplace(with_warning(admission_.judge(finish.verdict)));
   if (node_.agent) node_.agent->release_output();
@@ -419,7 +431,7 @@ void Coordinator::end() {
   const Verdict& verdict = verdict_.value();
   if (hosts_ && hosts_->is_throttled())
     console.say("lost some of the hosts' output: nothing reads it");
-  if (const std::string report = describe(verdict); !report.empty()) console.say(report);
+  tell(verdict);
   if (const std::string hint = record().how_to_resume();
       !hint.empty() && verdict.status == Verdict::Status::kStopped)
     console.say(hint);

@@ -72,6 +72,8 @@ class Coordinator {
   void perform(const Say& say);
   void perform(const Record& line) { heirs_.append(record().append(line)); }
   void perform(const Dismiss& dismiss);
+  void perform(const Foretell& foretell);
+  void tell(const Verdict& verdict);
   void perform(const Finish& finish);
   void place_rank_zero(NodeId node);
   Verdict with_warning(Verdict verdict) const;
@@ -109,6 +111,7 @@ class Coordinator {
   Alarm alarm_;
   Alarm heartbeat_;
   std::optional<Verdict> verdict_;
+  std::string told_;
   bool has_adopted_ = false;
   bool is_interrupted_ = false;
   bool is_acting_ = false;

@@ -134,6 +134,7 @@ class Keeper {
       unstarted_.erase(started->local_rank);
     if (const auto* const exited = std::get_if<keeper::Exited>(&report))
       unstarted_.erase(exited->local_rank);
+    if (std::holds_alternative<keeper::Quiet>(report)) swept_.clear();
     agent_.send(wire::encode(report));
   }
 
@@ -228,15 +229,22 @@ class Keeper {
 
   void perform(const keeper::Sweep& sweep) {
     keeper::Leftovers leftovers{sweep.attempt};
-    for (const pid_t pid : with_descendants(children_of_the_attempt())) {
+    std::vector<pid_t> idle = children_of_the_attempt();
+    std::erase_if(idle, [&](pid_t child) { return sweep.writers.contains(child); });
+    for (const pid_t pid : with_descendants(idle)) {
       const auto status = status_of(pid);
       if (!status || status->state == 'Z' || sweep.spared.contains(status->group) ||
-          is_loader_worker(pid))
+          is_loader_worker(pid) || !swept_.insert(pid).second)
         continue;
       ask_to_end(pid, SIGTERM);
       leftovers.names.push_back(status->name);
     }
     if (!leftovers.names.empty()) perform(keeper::Report(leftovers));
+  }
+
+  void perform(const keeper::LookForWrites& look) {
+    core_.on_looked(writes_.look(look.ranks.empty() ? children_of_the_attempt() : look.ranks),
+                    Clock::now());
   }
 
   static void perform(const keeper::KillChild& kill) { kill_child(kill.pid); }
@@ -259,6 +267,8 @@ class Keeper {
   Pending<keeper::StartTemplate> unloaded_;
   Pending<keeper::Start> standby_;
   std::map<int, Pending<keeper::Start>> unstarted_;  // by local rank
+  WriteWatch writes_;
+  std::set<pid_t> swept_;
 };
 
 }  // namespace

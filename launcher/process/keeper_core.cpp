@@ -18,6 +18,11 @@ constexpr Duration kTimeToDie = 10s;
 constexpr Duration kTimeToStart = 10s;
 constexpr Duration kBetweenEarlyOffers = 50ms;
 constexpr Duration kBetweenLateOffers = 1s;
+// A writer may pause for this long, and one that was not seen to write gets half as long to show
+// it.
+constexpr Duration kLongestPause = 2500ms;
+// It may first have to import a library, or to compress what it writes.
+constexpr Duration kTimeToPrepare = 15s;
 
 }  // namespace
 
@@ -56,15 +61,77 @@ void Core::handle(const Stop& stop, Time now) {
   stop_signal_ = stop.signal;
   state_ = State::kStopping;
   if (template_ == Template::kLoading) settle_unforked_ranks();
-  stopped_groups_.clear();
-  for (const auto& rank : ranks_) stop_rank(rank.first);
+  end_the_idle(now);
   if (has_ranks()) return;
   state_ = State::kFollowing;
   sweep_at_ = now + kTimeToFollow;
+  spares_leftovers_ = stop.after_success;
+  if (spares_leftovers_) look_at_ = now;
+}
+
+void Core::handle(const Lingers& lingers, Time now) {
+  const auto rank =
+      std::ranges::find(ranks_, lingers.local_rank, &decltype(ranks_)::value_type::second);
+  if (rank == ranks_.end() || stopped_groups_.contains(rank->first)) return;
+  if (lingers.does) {
+    watched_[rank->first] = {now, now + (kLongestPause / 2)};
+    // Most ranks are done with their exit handlers before this.
+    look_at_ = std::min(look_at_, now + (kTimeToFollow / 5));
+  } else if (const auto found = watched_.find(rank->first); found != watched_.end()) {
+    // Python closes the files that were left open only as it ends.
+    found->second.is_done = true;
+    if (!found->second.has_written) watched_.erase(found);
+    if (state_ == State::kStopping) end_the_idle(now);
+  }
+}
+
+void Core::look(Time now) {
+  LookForWrites look;
+  for (const auto& rank : ranks_) {
+    if (watched_.contains(rank.first) && !stopped_groups_.contains(rank.first))
+      look.ranks.push_back(rank.first);
+  }
+  const bool is_needed = state_ == State::kFollowing ? spares_leftovers_ : !look.ranks.empty();
+  look_at_ = is_needed && state_ != State::kKilling ? now + kTimeToFollow : kNever;
+  if (look_at_ != kNever) actions_.emplace_back(std::move(look));
+}
+
+void Core::on_looked(const std::map<pid_t, Work>& found, Time now) {
+  std::erase_if(watched_, [&](const auto& one) { return !found.contains(one.first); });
+  for (const auto& [pid, work] : found) {
+    const Time first_chance = work == Work::kNone ? now : now + (kLongestPause / 2);
+    Watched& one = watched_.try_emplace(pid, Watched{now, first_chance}).first->second;
+    if (one.is_done) continue;
+    one.has_written = one.has_written || work == Work::kWrites;
+    if (work == Work::kWrites) one.spared_until = now + kLongestPause;
+    if (work == Work::kComputes && (one.has_written || now < one.since + kTimeToPrepare))
+      one.spared_until = std::max(one.spared_until, now + (kLongestPause / 2));
+  }
+  if (state_ == State::kStopping || (state_ == State::kFollowing && sweep_at_ == kNever))
+    end_the_idle(now);
+}
+
+void Core::end_the_idle(Time now) {
+  std::set<pid_t> writers;
+  for (auto& [pid, one] : watched_) {
+    if (now >= one.spared_until) continue;
+    writers.insert(pid);
+    if (one.has_written && !std::exchange(one.is_told, true))
+      report(StillWriting{attempt_, is_rank(pid) ? ranks_.at(pid) : -1});
+  }
+  for (const auto& rank : ranks_) {
+    if (!writers.contains(rank.first) && !stopped_groups_.contains(rank.first))
+      stop_rank(rank.first);
+  }
+  if (state_ != State::kFollowing) return;
+  actions_.emplace_back(Sweep{attempt_, stopped_groups_, writers});
+  if (writers.empty()) state_ = State::kSweeping;
 }
 
 void Core::handle(const Kill& kill, Time /*now*/) {
   attempt_ = kill.attempt;
+  // The writers that have run out of time are named in this way.
+  if (state_ == State::kFollowing && spares_leftovers_) sweep();
   state_ = State::kKilling;
   if (is_forking()) on_template_gone("the template process did not answer");
   settle_unforked_ranks();
@@ -177,6 +244,7 @@ void Core::on_child_status(pid_t pid, int wait_status) {
   } else {
     report(Exited{attempt_, rank->second, wait_status});
     held_signals_.erase(rank->second);
+    watched_.erase(pid);
     ranks_.erase(rank);
   }
 }
@@ -207,7 +275,9 @@ void Core::offer_held_signals(Time now) {
 void Core::on_reaped(bool has_children) {
   if (!has_ranks() && !has_children) {
     state_ = State::kKeeping;
-    sweep_at_ = kNever;
+    sweep_at_ = look_at_ = kNever;
+    watched_.clear();
+    stopped_groups_.clear();
     report(Quiet{attempt_});
     if (is_abandoned_) actions_.emplace_back(Exit{});
   } else if (state_ == State::kKilling) {
@@ -227,13 +297,14 @@ void Core::on_tick(Time now) {
   if (now >= offer_at_) offer_held_signals(now);
   if (now >= sweep_at_) {
     sweep_at_ = kNever;
-    if (state_ == State::kFollowing) sweep();
+    if (state_ == State::kFollowing && !spares_leftovers_) sweep();
   }
+  if (now >= look_at_) look(now);
 }
 
 Time Core::deadline() const {
   const Time lease = held_ ? held_->deadline() : needs_lease() ? lease_ends_at_ : kNever;
-  return std::min({lease, sweep_at_, exit_at_, offer_at_});
+  return std::min({lease, sweep_at_, look_at_, exit_at_, offer_at_});
 }
 
 // Deaths that come of being abandoned are not the ranks' own, and must not be taken for a cause.

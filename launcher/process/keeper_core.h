@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "launcher/process/keeper_messages.h"
+#include "launcher/process/write_watch.h"
 #include "launcher/supervisor/lease.h"
 
 namespace dtrain::launch::keeper {
@@ -48,10 +49,17 @@ struct StopGroup {
   int signal = 0;
 };
 
-/// Asks every process of the attempt to end, except for those in the `spared` process groups.
+/// Asks every process of the attempt to end, once, except for those in the `spared` process groups,
+/// and the `writers` among the children with all below them.
 struct Sweep {
   int attempt = 0;
   std::set<pid_t> spared;
+  std::set<pid_t> writers;
+};
+
+/// Calls `on_looked` with what those ranks do, or all children of the attempt if there are none.
+struct LookForWrites {
+  std::vector<pid_t> ranks;
 };
 
 /// Kills a child, and the group that it leads.
@@ -69,9 +77,9 @@ struct SignalAll {
 
 struct Exit {};
 
-using Action =
-    std::variant<Report, LoadTemplate, DropTemplate, SpawnStandby, Spawn, Fork, SendSignal,
-                 OfferSignal, StopGroup, Sweep, KillChild, KillChildren, SignalAll, Exit>;
+using Action = std::variant<Report, LoadTemplate, DropTemplate, SpawnStandby, Spawn, Fork,
+                            SendSignal, OfferSignal, StopGroup, Sweep, KillChild, KillChildren,
+                            SignalAll, Exit, LookForWrites>;
 
 /// The keeper's decisions: how ranks start, and how they and all that they started are ended.
 ///
@@ -100,6 +108,7 @@ class Core {
   /// For any child that has ended, been stopped or gone on.
   void on_child_status(pid_t pid, int wait_status);
   void on_signal_taken(pid_t pid, int signal);
+  void on_looked(const std::map<pid_t, Work>& found, Time now);
 
   /// The lease has run out, so the ranks must not be woken.
   bool is_holding() const { return held_.has_value(); }
@@ -123,6 +132,15 @@ class Core {
   };
   enum class Template { kNone, kLoading, kReady };
 
+  /// A rank that lingers, or a child that the ranks have left behind.
+  struct Watched {
+    Time since;
+    Time spared_until;
+    bool has_written = false;
+    bool is_told = false;
+    bool is_done = false;  ///< Only the end of its process is left.
+  };
+
   void handle(const StartTemplate& start, Time now);
   void handle(const Start& start, Time now);
   void handle(const Signal& signal, Time now);
@@ -132,6 +150,7 @@ class Core {
   void handle(const WatchLease& /*watch*/, Time /*now*/) {}
   void handle(const StartStandby& standby, Time now);
   void handle(const DropStandby& drop, Time now);
+  void handle(const Lingers& lingers, Time now);
 
   void watch_lease(Time now);
   bool needs_lease() const { return has_ranks() && state_ != State::kKilling; }
@@ -140,6 +159,8 @@ class Core {
   void settle_unforked_ranks();
   void stop_rank(pid_t pid);
   void sweep();
+  void look(Time now);
+  void end_the_idle(Time now);
   void offer_held_signals(Time now);
   bool is_forking() const { return template_ == Template::kReady && !unforked_.empty(); }
   bool has_ranks() const { return !ranks_.empty() || is_forking(); }
@@ -149,6 +170,7 @@ class Core {
   Template template_ = Template::kNone;
   int attempt_ = 0;
   int stop_signal_ = 0;
+  bool spares_leftovers_ = false;
   bool is_abandoned_ = false;
 
   std::deque<int> unforked_;
@@ -156,12 +178,14 @@ class Core {
   std::map<pid_t, int> standbys_;  // -1 for one that has been killed
   std::map<pid_t, int> early_statuses_;
   std::set<pid_t> stopped_groups_;
+  std::map<pid_t, Watched> watched_;
   std::map<int, std::set<int>> held_signals_;  // by local rank
 
   Time lease_ends_at_ = kNever;
   Duration patience_{};
   std::optional<Silence> held_;
   Time sweep_at_ = kNever;
+  Time look_at_ = kNever;
   Time exit_at_ = kNever;
   Time offer_at_ = kNever;
   Time mention_at_ = kNever;

@@ -46,10 +46,18 @@ struct Signal {
   bool needs_handler = false;
 };
 
-/// Sends `signal` to each rank's process group, then SIGTERM to whatever outlives the ranks.
+/// A rank's program has failed, and its threads and exit handlers have begun, or are done.
+struct Lingers {
+  int local_rank = 0;
+  bool does = true;
+};
+
+/// Sends `signal` to each rank's process group, then SIGTERM to whatever outlives the ranks. A rank
+/// that lingers is spared for as long as it writes.
 struct Stop {
   int attempt = 0;
   int signal = 0;
+  bool after_success = false;  ///< Then so is what the ranks have left behind.
 };
 
 /// SIGKILL for every descendant but the template and the standbys, until none is left.
@@ -69,7 +77,7 @@ struct Deadline {
 struct WatchLease {};
 
 using Request = std::variant<StartTemplate, Start, Signal, Stop, Kill, Deadline, StartStandby,
-                             DropStandby, WatchLease>;
+                             DropStandby, WatchLease, Lingers>;
 
 struct Started {
   int attempt = 0;
@@ -116,12 +124,18 @@ struct Leftovers {
   std::vector<std::string> names;
 };
 
+/// Stop has spared something.
+struct StillWriting {
+  int attempt = 0;
+  int local_rank = -1;  ///< -1 for what the ranks have left behind.
+};
+
 /// Answers Stop and Kill, once no descendant but the template and the standbys is left.
 struct Quiet {
   int attempt = 0;
 };
 
-using Report =
-    std::variant<Started, NotStarted, Exited, Paused, SignalHeld, TemplateGone, Leftovers, Quiet>;
+using Report = std::variant<Started, NotStarted, Exited, Paused, SignalHeld, TemplateGone,
+                            Leftovers, Quiet, StillWriting>;
 
 }  // namespace dtrain::launch::keeper

@@ -57,6 +57,12 @@ std::optional<ProcessStatus> main_thread_status_of(pid_t pid) {
   return read_status(strf("/proc/{0}/task/{0}/stat", pid));
 }
 
+bool has_thread_in_state(pid_t pid, char state) {
+  return std::ranges::any_of(list_directory(strf("/proc/{}/task", pid)), [&](const fs::path& one) {
+    return read_status(one / "stat").value_or(ProcessStatus{}).state == state;
+  });
+}
+
 std::vector<pid_t> children_of(pid_t pid) {
   static const bool kKernelListsChildren = ::access("/proc/thread-self/children", R_OK) == 0;
   if (!kKernelListsChildren) return scan_for_children(pid);

@@ -24,6 +24,8 @@ std::optional<ProcessStatus> status_of(pid_t pid);
 /// The same, with the CPU time of only the first of its threads.
 std::optional<ProcessStatus> main_thread_status_of(pid_t pid);
 
+bool has_thread_in_state(pid_t pid, char state);
+
 std::vector<pid_t> children_of(pid_t pid);
 
 /// `roots` and everything below them.

@@ -43,12 +43,17 @@ struct Dismiss {
   Verdict verdict;
 };
 
+/// The verdict, as it stands while processes that are still writing hold up the job's end.
+struct Foretell {
+  Verdict verdict;
+};
+
 /// The last action.
 struct Finish {
   Verdict verdict;
 };
 
-using Action = std::variant<Command, ResetStore, Say, Record, Dismiss, Finish>;
+using Action = std::variant<Command, ResetStore, Say, Record, Dismiss, Foretell, Finish>;
 using Actions = std::vector<Action>;
 
 }  // namespace dtrain::launch

@@ -181,6 +181,17 @@ void Attempt::stop_awaiting(NodeId node, Time now) {
   if (state_ == State::kRunning) check_progress(now);
 }
 
+void Attempt::handle(NodeId /*node*/, const StillWriting& writing, Time /*now*/) {
+  if (!writers_.insert(writing.who).second) return;
+  actions_.emplace_back(Say{strf("{} is still writing, and has up to {} (--shutdown-timeout)",
+                                 writing.who, format_seconds(to_seconds(timeouts_.grace)))});
+}
+
+void Attempt::handle(NodeId node, const LeftoversEnded& ended, Time /*now*/) {
+  for (const std::string& name : ended.names)
+    leftovers_.push_back({history(spans_.at(node).first).host, name, is_being_killed()});
+}
+
 void Attempt::handle(NodeId node, const NodeQuiet& /*quiet*/, Time /*now*/) {
   if (state_ < State::kStopping) return;
   busy_nodes_.erase(node);
@@ -343,7 +354,7 @@ void Attempt::stop(int signal, Time now) {
     if (failed_ || lost_node_) take_foreseen_end(failing.first);
   }
   stall_.clear();
-  tell_nodes(StopRanks{number_, signal, failed_ || lost_node_.has_value()});
+  tell_nodes(StopRanks{number_, signal, failed_ || lost_node_.has_value(), succeeded_});
   enter(busy_nodes_.empty() ? State::kOver : State::kStopping, now + timeouts_.grace);
 }
 

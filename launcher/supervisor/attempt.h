@@ -76,6 +76,12 @@ class Attempt {
   /// Whether every rank ended well without having been asked to.
   bool has_succeeded() const { return succeeded_; }
 
+  /// Whether all that the attempt waits for is processes that are still writing.
+  bool awaits_only_writers() const {
+    return state_ == State::kStopping && !writers_.empty() && ended_ == world_size();
+  }
+  const std::vector<Leftover>& leftovers() const { return leftovers_; }
+
   /// Set if something went wrong before `stop` was called.
   std::optional<Failure> failure() const;
 
@@ -100,6 +106,8 @@ class Attempt {
   void handle(NodeId node, const RanksInspected& inspected, Time now);
   void handle(NodeId node, const RankFailing& failing, Time now);
   void handle(NodeId node, const StandbyReady& ready, Time now);
+  void handle(NodeId node, const StillWriting& writing, Time now);
+  void handle(NodeId node, const LeftoversEnded& ended, Time now);
   void handle(NodeId node, const NodeQuiet& quiet, Time now);
   bool is_about_own_ranks(NodeId node, const NodeReport& report) const;
   void on_deadline(Time now);
@@ -139,6 +147,8 @@ class Attempt {
   std::map<int, Pause> pauses_;
   std::map<int, Failing> failing_;
   std::set<int> exited_;  // a rank that lingers is taken to have ended before it is here
+  std::set<std::string> writers_;
+  std::vector<Leftover> leftovers_;
   std::string stall_;
   Duration stalled_for_{};
   Time looked_at_;

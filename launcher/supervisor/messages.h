@@ -69,6 +69,7 @@ struct StopRanks {
   int attempt = 0;
   int signal = 0;
   bool after_failure = false;  ///< So they must not try to save together.
+  bool after_success = false;
 };
 
 struct KillRanks {
@@ -260,6 +261,18 @@ struct CopyStatus {
   double age_seconds = 0;  ///< Since the ranks were at that step.
 };
 
+/// StopRanks has spared a failed rank, or what successful ranks have left behind.
+struct StillWriting {
+  int attempt = 0;
+  std::string who;
+};
+
+/// The names of processes that outlived a node's ranks, and have been asked to end.
+struct LeftoversEnded {
+  int attempt = 0;
+  std::vector<std::string> names;
+};
+
 /// Answers StopRanks and KillRanks, once the node has no process of the attempt left.
 struct NodeQuiet {
   int attempt = 0;
@@ -268,9 +281,9 @@ struct NodeQuiet {
 using SnapshotReport = std::variant<runtime::SnapshotReady, runtime::SaveEnded, runtime::SaveWanted,
                                     runtime::SaveMissed>;
 
-using NodeReport =
-    std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,
-                 runtime::RestoreEnded, SnapshotReport, RankFailing, NodePrompting, RankProfiled,
-                 StandbyReady, RankImports, runtime::CopyReport, WorldMismatch>;
+using NodeReport = std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,
+                                runtime::RestoreEnded, SnapshotReport, RankFailing, NodePrompting,
+                                RankProfiled, StandbyReady, RankImports, runtime::CopyReport,
+                                WorldMismatch, StillWriting, LeftoversEnded>;
 
 }  // namespace dtrain::launch

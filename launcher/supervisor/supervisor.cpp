@@ -305,6 +305,7 @@ void Supervisor::advance(Time now) {
       attempt_->stop(SIGTERM, now);
     }
   }
+  if (attempt_ && attempt_->awaits_only_writers()) foretell(now);
   if (attempt_ && attempt_->is_over()) end_attempt(now);
   copies_.advance(now);
   if (!commits_.is_saving() && !copies_.is_writing()) saves_due_at_ = kNever;
@@ -413,10 +414,43 @@ void Supervisor::gather(Time now) {
   }
 }
 
+void Supervisor::record_failure(const Failure& failure) {
+  record("attempt_failed", {{"rank", failure.rank.value_or(0)},
+                            {"host", failure.host},
+                            {"kind", name_of(failure.kind)},
+                            {"detail", failure.detail()}});
+}
+
+bool Supervisor::is_final(const Failure& failure) const {
+  return failure.permanent || restarts_ >= options_.max_restarts ||
+         (!has_enough_nodes() && !options_.membership.nodes_can_return);
+}
+
+void Supervisor::foretell(Time now) {
+  const std::optional<Failure> failure = attempt_->failure();
+  // A success is not certain before its last checkpoint is on the disk.
+  const bool is_success =
+      attempt_->has_succeeded() && !commits_.is_saving() && !commits_.last_checkpoint_lost();
+  if (interrupt_ || (!failure && !is_success) ||
+      std::exchange(foretold_attempt_, attempt_->number()) == attempt_->number())
+    return;
+  if (failure) record_failure(*failure);
+  if (failure && (failure->kind == FailureKind::kNodeLost || !is_final(*failure))) {
+    actions_.emplace_back(Say{strf("{} {}; the next attempt waits for what is being written",
+                                   failure->subject(), failure->detail())});
+    return;
+  }
+  Verdict result = judge(failure, is_success);
+  result.accounts = Ledger(ledger_).close(now);
+  actions_.emplace_back(Foretell{std::move(result)});
+}
+
 void Supervisor::end_attempt(Time now) {
   std::optional<Failure> failure = attempt_->failure();
   succeeded_ = attempt_->has_succeeded();
   young_deaths_ = failure && now - phase_began_ < kYoung ? young_deaths_ + 1 : 0;
+  leftovers_ = attempt_->leftovers();
+  const bool is_recorded = foretold_attempt_ == attempt_->number();
   attempt_.reset();
   copies_.end_attempt();
   has_state_changed_ = true;
@@ -425,19 +459,13 @@ void Supervisor::end_attempt(Time now) {
   grow_at_ = kNever;
   // A scheduler signals every process at once, and a rank's end can arrive before our own signal.
   if (failure && interrupt_ && failure->exit_code == 128 + interrupt_->signal) failure.reset();
-  if (failure) {
-    ledger_.note_failure(*failure);
-    record("attempt_failed", {{"rank", failure->rank.value_or(0)},
-                              {"host", failure->host},
-                              {"kind", name_of(failure->kind)},
-                              {"detail", failure->detail()}});
-  }
+  if (failure) ledger_.note_failure(*failure);
+  if (failure && !is_recorded) record_failure(*failure);
   if (succeeded_ || interrupt_) return finish(failure);
   if (failure) plan_restart(*failure, now);
 }
 
 void Supervisor::plan_restart(const Failure& failure, Time now) {
-  const MembershipOptions& membership = options_.membership;
   strikes_.note(failure, line_up_);
   if (failure.kind == FailureKind::kNodeLost && has_enough_nodes()) {
     judge_host();
@@ -446,9 +474,7 @@ void Supervisor::plan_restart(const Failure& failure, Time now) {
             /*to_all_nodes=*/true});
     return;
   }
-  if (failure.permanent || restarts_ >= options_.max_restarts ||
-      (!has_enough_nodes() && !membership.nodes_can_return))
-    return finish(failure);
+  if (is_final(failure)) return finish(failure);
   const int doublings = std::min(young_deaths_ - kImmediateRestarts - 1, 30);
   const Duration backoff =
       doublings < 0 ? 0s : std::min(kFirstBackoff * (1 << doublings), options_.max_backoff);
@@ -496,18 +522,24 @@ void Supervisor::finish(std::optional<Failure> failure) {
   failure_ = std::move(failure);
 }
 
+Verdict Supervisor::judge(const std::optional<Failure>& failure, bool has_succeeded) const {
+  Verdict result = failure         ? verdict(Verdict::Status::kFailed, failure->exit_code)
+                   : has_succeeded ? verdict(Verdict::Status::kSucceeded, 0)
+                                   : verdict(Verdict::Status::kStopped, 128 + interrupt_->signal);
+  result.failure = failure;
+  result.lost_saves = commits_.lost_saves();
+  result.leftovers = leftovers_;
+  return result;
+}
+
 void Supervisor::conclude(Time now) {
   has_ended_ = true;
   // Who gives up the save of a job that is being stopped knows that it is lost.
   if (const auto lost = commits_.last_checkpoint_lost();
       lost && !failure_ && (succeeded_ || !has_given_up_))
     failure_ = {.kind = FailureKind::kCheckpointLost, .rank = std::nullopt, .how = *lost};
-  Verdict result = failure_     ? verdict(Verdict::Status::kFailed, failure_->exit_code)
-                   : succeeded_ ? verdict(Verdict::Status::kSucceeded, 0)
-                                : verdict(Verdict::Status::kStopped, 128 + interrupt_->signal);
-  result.failure = failure_;
+  Verdict result = judge(failure_, succeeded_);
   result.accounts = ledger_.close(now);
-  result.lost_saves = commits_.lost_saves();
   record("job_finished", {{"status", name_of(result.status)}, {"exit_code", result.exit_code}});
   actions_.emplace_back(Finish{std::move(result)});
 }

@@ -103,6 +103,9 @@ class Supervisor {
   Time gathering_ends_at() const;
   Time start_time() const;
   void end_attempt(Time now);
+  void foretell(Time now);
+  void record_failure(const Failure& failure);
+  bool is_final(const Failure& failure) const;
   void plan_restart(const Failure& failure, Time now);
   void judge_host();
   bool save_snapshots(Time now);
@@ -114,6 +117,7 @@ class Supervisor {
   void dismiss_leavers(Time now);
   void finish(std::optional<Failure> failure);
   void conclude(Time now);
+  Verdict judge(const std::optional<Failure>& failure, bool has_succeeded) const;
   Verdict verdict(Verdict::Status status, int exit_code) const;
   void record(const std::string& event, Record::Fields fields);
 
@@ -144,6 +148,8 @@ class Supervisor {
   Time saves_due_at_ = kNever;  // while they are all that the job waits for
   std::optional<Failure> failure_;
   std::string warning_;
+  std::vector<Leftover> leftovers_;
+  int foretold_attempt_ = -1;
   bool may_restart_ = false;  // as the nodes have been told
   bool succeeded_ = false;
   bool has_given_up_ = false;  // the last save, at the user's wish

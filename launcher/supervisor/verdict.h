@@ -75,6 +75,13 @@ struct LostSave {
   std::string detail;
 };
 
+/// A process that outlived the ranks, and that dtrain ended.
+struct Leftover {
+  std::string host;
+  std::string name;
+  bool was_writing = false;
+};
+
 struct Verdict {
   enum class Status { kSucceeded, kFailed, kStopped };
 
@@ -88,6 +95,7 @@ struct Verdict {
   std::vector<std::string> left_out;  ///< Hosts that kept being the root cause.
   std::string warning;                ///< That the ranks did not form one world.
   std::vector<LostSave> lost_saves;
+  std::vector<Leftover> leftovers;  ///< Of the last attempt.
 };
 
 const char* name_of(Verdict::Status status);

@@ -20,16 +20,31 @@ std::string describe_report(const Report& report) {
             return strf("template gone, had worked: {}", one.had_worked);
           },
           [](const Leftovers&) { return std::string("leftovers"); },
+          [](const StillWriting& one) {
+            return (one.local_rank < 0 ? "a leftover" : strf("rank {}", one.local_rank)) +
+                   " is still writing";
+          },
           [](const Quiet&) { return std::string("quiet"); }},
       report);
 }
+
+const std::map<std::string, Work> kWork{{"none", Work::kNone},
+                                        {"wrote_earlier", Work::kWroteEarlier},
+                                        {"computes", Work::kComputes},
+                                        {"writes", Work::kWrites}};
 
 class KeeperStory final : public scenario::Story {
   void tell(const Event& event) override {
     const int rank = event.integer("rank");
     const int pid = event.integer("pid");
     const std::map<std::string, std::function<void()>> verbs{
-        {"keeper", [&] { core_ = {}; }},
+        {"keeper",
+         [&] {
+           std::tie(core_, work_, writers_) =
+               std::tuple(Core(), decltype(work_)(), std::set<pid_t>());
+         }},
+        {"lingers", [&] { core_.on_request(Lingers{rank, event.integer("done") == 0}, now); }},
+        {"does", [&] { work_[pid] = kWork.at(event.text("work")); }},
         {"template", [&] { core_.on_request(StartTemplate{}, now); }},
         {"start", [&] { core_.on_request(Start{0, rank}, now); }},
         {"standby", [&] { core_.on_request(StartStandby{{1, rank}}, now); }},
@@ -37,7 +52,8 @@ class KeeperStory final : public scenario::Story {
         {"drop", [&] { core_.on_request(DropStandby{rank}, now); }},
         {"signal",
          [&] { core_.on_request(Signal{event.signal(), event.integer("held") == 1}, now); }},
-        {"stop", [&] { core_.on_request(Stop{0, event.signal()}, now); }},
+        {"stop",
+         [&] { core_.on_request(Stop{0, event.signal(), event.integer("success") == 1}, now); }},
         {"kill", [&] { core_.on_request(Kill{}, now); }},
         {"lease",
          [&] {
@@ -64,8 +80,15 @@ class KeeperStory final : public scenario::Story {
   void tick() override { core_.on_tick(now); }
 
   std::vector<std::string> take_actions() override {
+    std::vector<Action> actions = core_.take_actions();
+    if (std::erase_if(actions, [](const Action& one) {
+          return std::holds_alternative<LookForWrites>(one);
+        }) > 0) {
+      core_.on_looked(work_, now);
+      std::ranges::move(core_.take_actions(), std::back_inserter(actions));
+    }
     return scenario::describe_each(
-        core_.take_actions(),
+        actions,
         Overloaded{
             [](const Report& report) { return "report: " + describe_report(report); },
             [](const LoadTemplate&) { return std::string("load the template"); },
@@ -85,15 +108,23 @@ class KeeperStory final : public scenario::Story {
             [](const StopGroup& one) {
               return strf("stop group {} with {}", one.leader, signal_name(one.signal));
             },
-            [](const Sweep& one) {
-              return strf("sweep, sparing {}", count_of(std::ssize(one.spared), "group"));
+            [this](const Sweep& one) {
+              // The sweep is repeated at each look.
+              if (one.writers.empty())
+                return strf("sweep, sparing {}", count_of(std::ssize(one.spared), "group"));
+              if (std::exchange(writers_, one.writers) == one.writers) return std::string();
+              return strf("sweep, sparing {} and {}", count_of(std::ssize(one.spared), "group"),
+                          count_of(std::ssize(one.writers), "writer"));
             },
+            [](const LookForWrites&) { return std::string(); },
             [](const KillChildren&) { return std::string("kill the children"); },
             [](const SignalAll& one) { return strf("send {} to all", signal_name(one.signal)); },
             [](const Exit&) { return std::string("exit"); }});
   }
 
   Core core_;
+  std::map<pid_t, Work> work_;
+  std::set<pid_t> writers_;
 };
 
 TEST(Keeper, PlaysItsScenarios) { scenario::expect_all_play_as_written<KeeperStory>("keeper"); }

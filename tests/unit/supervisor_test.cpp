@@ -142,6 +142,7 @@ class SupervisorStory final : public scenario::Story {
   NodeReport report_for(const Event& event) const {
     const int attempt = event.integer("attempt", attempt_);
     if (event.verb == "quiet") return NodeQuiet{attempt};
+    if (event.verb == "writing") return StillWriting{attempt, "someone"};
     if (event.verb == "ready") {
       const int step = event.integer("step");
       return SnapshotReport(runtime::SnapshotReady{
@@ -202,6 +203,9 @@ class SupervisorStory final : public scenario::Story {
                      return std::string();
                    },
                    [](const Dismiss& dismiss) { return strf("node {}: dismiss", dismiss.node); },
+                   [](const Foretell& told) {
+                     return "say that it will " + describe_verdict(told.verdict);
+                   },
                    [](const Finish& finish) { return describe_verdict(finish.verdict); }});
     if (std::exchange(has_refused_, false)) lines.insert(lines.begin(), "refuse");
     return lines;

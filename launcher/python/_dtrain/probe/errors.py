@@ -6,6 +6,7 @@ exception in sys.last_value, and calls threading._shutdown before it waits for a
 
 from __future__ import annotations
 
+import atexit
 import gc
 import os
 import sys
@@ -77,6 +78,13 @@ def _report(code: object, error: BaseException | None) -> None:
                 signals.signal(signals.SIGTERM, signals.SIG_DFL)
 
 
+def _report_exit() -> None:
+    """This exit handler is the first to be registered, and so the last to run."""
+    if _has_reported and channel.current is not None:
+        with harmless:
+            channel.current.send("exiting")
+
+
 def _watch_system_exit() -> None:
     """The interpreter has no hook for a SystemExit that ends it, but it does read its `code`."""
     (attributes,) = gc.get_referents(vars(SystemExit))
@@ -93,6 +101,7 @@ def _watch_system_exit() -> None:
 
 def install() -> None:
     _watch_system_exit()
+    atexit.register(_report_exit)
     if sys.version_info < (3, 12):
         sys.exit = _Exit(sys, "exit")
     os._exit = _ExitAtOnce(os, "_exit")  # type: ignore[assignment]
