@@ -2,12 +2,21 @@ name: ci
 on: [push, pull_request]
 permissions:
   contents: read
+# The tests of several hosts make network namespaces, which needs root.
 jobs:
   check:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
-      - uses: mamba-org/setup-micromamba@v2
-      # The tests of several hosts make network namespaces, which needs root.
       - run: sudo env "PATH=$PATH" CI=true .ci/run
+  test-all:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        stage: [newest, libraries, horovod, jax, trackers, xla, old-pytorch, tensorboard, install, sanitizers]
+    steps:
+      - uses: actions/checkout@v4
+      - run: sudo env "PATH=$PATH" CI=true scripts/test-all ${{ matrix.stage }}

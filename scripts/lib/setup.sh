@@ -54,10 +54,30 @@ build_jobs() {
 }
 
 # These are too heavy for .deps/, so pip installs them into a virtual environment on top of it.
-frameworks=$root/.cache/frameworks
+# With DTRAIN_TEST_NEWEST=1 it takes their latest releases, and not those that are pinned.
+frameworks=$root/.cache/frameworks${DTRAIN_TEST_NEWEST:+-newest}
 install_frameworks() {
   "$deps/bin/python" -m venv --system-site-packages "$frameworks"
-  "$frameworks/bin/python" -m pip install --quiet --requirement "$root/tests/frameworks.txt" >&2
+  "$frameworks/bin/python" -m pip install --quiet ${DTRAIN_TEST_NEWEST:+--upgrade} \
+    --requirement <(sed "${DTRAIN_TEST_NEWEST:+s/==.*//}" "$root/tests/frameworks.txt") >&2
+}
+
+# Runs a command, and notes its time in $timings: timed NAME COMMAND...
+timings=()
+timed() {
+  local began=$SECONDS
+  "${@:2}"
+  timings+=("$(printf '%5d s  %s' $((SECONDS - began)) "$1")")
+}
+say_timings() { printf '%s\n' "${timings[@]}" "$(printf '%5d s  in all' "$SECONDS")" >&2; }
+
+# The tests of several nodes use these, and are skipped aloud without them.
+install_system_packages() {
+  local packages=(openssh-server openssh-client nftables iproute2 openmpi-bin python3-venv)
+  if ((EUID == 0)) && command -v apt-get >/dev/null && ! dpkg --status "${packages[@]}" &>/dev/null; then
+    apt-get update --quiet
+    DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends "${packages[@]}"
+  fi
 }
 
 # Builds targets with Clang's sanitizers and without LibTorch, into $sanitized.
