@@ -39,7 +39,7 @@ class OwnRun {
   const fs::path& root() const { return directory_.root(); }
 
   /// An earlier config stays until the new one is known to fit the run.
-  void accept() const { replace_file(directory_.config(), yaml_, Durability::kProcessCrash); }
+  void accept() const { write_config(directory_.config(), yaml_, Durability::kProcessCrash); }
 
  private:
   RunDirectory claim(const Config& config, const RankEnvironment& self) const {

@@ -78,6 +78,7 @@ ResumeArguments expand_resume(const std::vector<std::string>& typed,
                               const std::vector<Flag>& flags) {
   std::error_code ignored;
   ResumeArguments result{spell_out_resume(typed, flags, [&](const std::string& word) {
+    if (is_url(word)) return false;
     const fs::file_type type = fs::status(word, ignored).type();
     if (type == fs::file_type::directory || type == fs::file_type::none) return false;
     return type != fs::file_type::not_found || contains(word, "=") ||

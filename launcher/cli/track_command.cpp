@@ -14,9 +14,8 @@ namespace {
 
 int run_track(const std::vector<std::string>& arguments) {
   const Usage usage{
-      .description =
-          "Send a run's config, metrics, restarts, verdict and final weights to a tracker.",
-      .synopsis = "Usage: dtrain track RUN mlflow|clearml|wandb",
+      .description = "Send a run's config, metrics, restarts and verdict to a tracker.",
+      .synopsis = "Usage: dtrain track [--weights] RUN mlflow|clearml|wandb",
       .examples = R"(
 The tracker's own variables and files say where it is and who you are. What has been sent is not sent
 again, and a job that is running is followed to its end.
@@ -25,7 +24,7 @@ Example:
   MLFLOW_TRACKING_URI=http://localhost:5000 dtrain track runs/fashion-20260101-120000 mlflow
 )",
       .operands = {2, 2}};
-  const auto given = parse_options("track", usage, arguments, {});
+  const auto given = parse_options("track", usage, arguments, track_command().options);
   if (!given) return EXIT_SUCCESS;
   const std::string tracker = to_lower(given->operands[1]);
   if (std::ranges::count(kTrackerNames, tracker) == 0) {
@@ -34,20 +33,29 @@ Example:
   }
   const RunDirectory run = open_run(given->operands[0]);
   if (run.is_in_use()) warn("the job is running, and is followed to its end");
-  return send_run(run, {.tracker = tracker, .say = warn}) ? EXIT_SUCCESS : EXIT_FAILURE;
+  return send_run(run, {.tracker = tracker,
+                        .say = warn,
+                        .sends_weights = given->value("weights").has_value()})
+             ? EXIT_SUCCESS
+             : EXIT_FAILURE;
 }
 
 }  // namespace
 
 Subcommand track_command() {
-  return {"track", "Send a run to MLflow, ClearML or W&B", {}, run_track};
+  return {"track",
+          "Send a run to MLflow, ClearML or W&B",
+          {{.name = "weights", .help = "Upload the final weights too."}},
+          run_track};
 }
 
 int run_tracker(const std::vector<std::string>& arguments) {
-  if (arguments.size() != 2)
+  if (arguments.size() != 3)
     throw InputError("`dtrain tracker` is for dtrain launch to start; use `dtrain track`");
-  return send_run(RunDirectory(arguments[0]), {arguments[1], STDIN_FILENO, warn}) ? EXIT_SUCCESS
-                                                                                  : EXIT_FAILURE;
+  return send_run(RunDirectory(arguments[0]),
+                  {arguments[1], STDIN_FILENO, warn, arguments[2] == "weights"})
+             ? EXIT_SUCCESS
+             : EXIT_FAILURE;
 }
 
 }  // namespace dtrain::launch

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -39,6 +40,8 @@ int run_detached(Job job) {
   const RunDirectory run = settle_directory(job);
   const bool had_log = is_present(run.console());
   const UniqueFd log = open_file(run.console(), O_WRONLY | O_CREAT | O_APPEND);
+  // It stands for the user's terminal, where nothing is masked.
+  ::fchmod(log.get(), S_IRUSR | S_IWUSR);
   const auto earlier_bytes = static_cast<std::size_t>(::lseek(log.get(), 0, SEEK_END));
   auto [waiting, telling] = make_socket_pair();
   const pid_t launcher = ::fork();

@@ -10,9 +10,11 @@
 #include <nlohmann/json.hpp>
 
 #include "dtrain/config/launch_syntax.h"
+#include "dtrain/config/load.h"
 #include "dtrain/error.h"
 #include "dtrain/random_id.h"
 #include "dtrain/text.h"
+#include "launcher/observe/secrets.h"
 #include "runtime/error_file.h"
 
 namespace dtrain::launch {
@@ -125,6 +127,9 @@ RunRecord::RunRecord(const Job& job, RunClaim claim, std::function<void(const st
       has_state_(job.request.trains_from_config()),
       warn_(std::move(warn)),
       own_error_file_(value_of(job.machine.environment, kErrorFileVariable)) {
+  add_secrets(job.machine.environment, Variables::kInherited, secrets_);
+  add_secrets(job.options().env, Variables::kGiven, secrets_);
+  mask_secrets(job.request.target, secrets_);
   try {
     begin(job);
   } catch (const std::runtime_error& error) {
@@ -167,9 +172,9 @@ void RunRecord::begin(const Job& job) {
 void RunRecord::write_target() const {
   const RunDirectory& run = claim_.directory;
   const auto durability = earlier().exist ? Durability::kPowerLoss : Durability::kProcessCrash;
-  if (!config_yaml_.empty()) replace(run.config(), config_yaml_, durability);
+  if (!config_yaml_.empty()) write_config(run.config(), config_yaml_, durability);
   if (!command_yaml_.value_or("").empty()) {
-    replace(run.command(), *command_yaml_, durability);
+    write_config(run.command(), *command_yaml_, durability);
   } else if (earlier().exist && (command_yaml_ || !config_yaml_.empty())) {
     fs::remove(run.command());
   }
@@ -216,7 +221,7 @@ protocol::Journal RunRecord::append(const Record& record) {
     std::visit([&](const auto& value) { line[field.first] = value; }, field.second);
   }
   try {
-    if (events_) return {.events = events_->append(line)};
+    if (events_) return {.events = events_->append(masked(line))};
   } catch (const std::system_error& error) {
     if (!std::exchange(events_have_failed_, true))
       warn_(strf("{}; the job goes on, but events are lost", error.what()));
@@ -285,13 +290,16 @@ void RunRecord::write_summary(const Verdict& verdict) {
                {"exit_code", verdict.exit_code},
                {"restarts", verdict.restarts},
                {"world_size", verdict.world_size},
-               {"root_cause", verdict.failure ? to_json(*verdict.failure) : Json()}};
+               {"root_cause", verdict.failure ? masked(to_json(*verdict.failure)) : Json()}};
   if (!verdict.left_out.empty()) summary["left_out"] = verdict.left_out;
   if (!verdict.warning.empty()) summary["warning"] = verdict.warning;
   summary.update(to_json(verdict.accounts));
   summary["lost_saves"] = Json::array();
   for (const auto& [step, detail] : verdict.lost_saves)
-    summary["lost_saves"].push_back({{"step", step}, {"detail", detail}});
+    summary["lost_saves"].push_back(masked({{"step", step}, {"detail", detail}}));
+  for (const auto& [host, name, was_writing] : verdict.leftovers)
+    summary["ended_processes"].push_back(
+        {{"host", host}, {"name", name}, {"was_writing", was_writing}});
   if (!verdict.is_refused) write(claim_.directory.summary(), to_text(summary, 2) + '\n');
   // As torchrun does, for a scheduler that reads the launcher's own error file.
   if (const auto& failure = verdict.failure; failure && !own_error_file_.empty()) {
@@ -299,21 +307,29 @@ void RunRecord::write_summary(const Verdict& verdict) {
         .message = failure->rank ? failure->subject() + " " + failure->detail() : failure->detail(),
         .stack = join(failure->quote, "\n"),
         .time = static_cast<double>(std::time(nullptr))};
-    write(own_error_file_,
-          RecordedError::parse(failure->error_file).value_or(made_up).to_json(failure->exit_code));
+    RecordedError error = RecordedError::parse(failure->error_file).value_or(made_up);
+    error.message = masked_message(error.message, secrets_);
+    error.stack = masked_message(error.stack, secrets_);
+    write(own_error_file_, error.to_json(failure->exit_code));
   }
 }
 
-void RunRecord::replace(const fs::path& file, std::string_view content,
-                        Durability durability) const {
-  // A command's arguments and --env values may be secrets.
-  const Readers readers = file == claim_.directory.command() ? Readers::kOwner : Readers::kByUmask;
-  replace_file(file, durability, [&](const ByteSink& sink) { sink(content); }, readers);
+Json RunRecord::masked(Json value) const {
+  const auto mask = [this](Json& text) {
+    if (text.is_string()) text = masked_message(text, secrets_);
+  };
+  // These are the fields that quote a rank.
+  for (const char* const name : {"detail", "quote", "context"}) {
+    if (value.contains(name)) std::ranges::for_each(value[name], mask);
+  }
+  return value;
 }
 
-void RunRecord::write(const fs::path& file, std::string_view content) const {
+void RunRecord::write(const fs::path& file, const std::string& content) const {
   try {
-    replace(file, content, Durability::kProcessCrash);
+    const bool is_config = file == claim_.directory.config() || file == claim_.directory.command();
+    is_config ? write_config(file, content, Durability::kProcessCrash)
+              : replace_file(file, content, Durability::kProcessCrash);
   } catch (const std::system_error& error) {
     warn_(error.what());
   }

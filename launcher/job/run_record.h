@@ -64,8 +64,8 @@ class RunRecord {
   void begin(const Job& job);
   void adopt_lines(const fs::path& file, const std::string& lines);
   void write_target() const;
-  void replace(const fs::path& file, std::string_view content, Durability durability) const;
-  void write(const fs::path& file, std::string_view content) const;
+  Json masked(Json value) const;
+  void write(const fs::path& file, const std::string& content) const;
 
   RunClaim claim_;
   JobPaths paths_;
@@ -79,6 +79,7 @@ class RunRecord {
   std::optional<JsonLines> throughput_;
   std::map<fs::path, std::size_t> inherited_bytes_;
   fs::path own_error_file_;
+  std::vector<std::string> secrets_;
   bool is_accepted_ = false;
   bool has_made_id_ = false;
   bool events_have_failed_ = false;

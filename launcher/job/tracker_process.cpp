@@ -18,14 +18,16 @@ namespace dtrain::launch {
 TrackerProcess::TrackerProcess(asio::io_context& io, const Job& job,
                                std::function<void(const std::string&)> say)
     : say_(std::move(say)),
-      advice_(advice_to_send_the_rest(job.paths.run_dir, job.options().track)),
+      advice_(advice_to_send_the_rest(job.paths.run_dir, job.options().track,
+                                      job.options().track_weights)),
       socket_(io),
       alarm_(io) {
   try {
     auto [ours, theirs] = make_socket_pair();
     const std::array descriptors{duplicate(theirs.get()), open_file("/dev/null", O_WRONLY),
                                  std::move(theirs)};
-    pid_ = spawn({{find_dtrain(job), "tracker", job.paths.run_dir, job.options().track},
+    pid_ = spawn({{find_dtrain(job), "tracker", job.paths.run_dir, job.options().track,
+                   job.options().track_weights ? "weights" : "no-weights"},
                   tracker_environment(job),
                   descriptors,
                   {},

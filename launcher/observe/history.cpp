@@ -174,12 +174,12 @@ void read_last_step(const fs::path& file, RunHistory& history) {
 }
 
 void read_settings(const RunDirectory& run, RunHistory& history) {
-  // Only its owner can read command.yaml, and others still get the rest.
+  // Only its owner can read a file with a command or variables, and others still get the rest.
   std::error_code ignored;
   const fs::path file = fs::exists(run.command(), ignored) ? run.command() : run.config();
   const std::optional<std::string> yaml = try_read_file(file);
   history.settings = parse_settings(yaml.value_or(""));
-  history.settings.is_private = !yaml && file == run.command();
+  history.settings.is_private = !yaml && fs::exists(file, ignored);
   // The metrics come last, because their steps go on counting after a restart.
   read_last_step(run.throughput(), history);
   for (const fs::path& metrics : metrics_files(run)) read_last_step(metrics, history);

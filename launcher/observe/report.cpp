@@ -153,11 +153,13 @@ std::string charts(const std::vector<RunHistory>& runs) {
   return html + line_chart("Steps per second", Over::kSeconds, rates) + "</div>\n";
 }
 
-// A report gets passed around, and a rank's last words may repeat its arguments or variables.
+// A report gets passed around, and an earlier release has recorded a rank's last words as they
+// were.
 RunHistory with_secrets_masked(RunHistory run) {
-  const auto mask = [&](std::string& text) { text = without_secrets(text, run.settings.secrets); };
+  const auto mask = [&](std::string& text) { text = masked_message(text, run.settings.secrets); };
+  run.settings.config = without_secrets(run.settings.config, run.settings.secrets);
   mask(run.root_cause);
-  mask(run.settings.config);
+  std::ranges::for_each(run.lost_saves, mask, &LostSave::detail);
   std::ranges::for_each(run.root_cause_quote, mask);
   std::ranges::for_each(run.attempts, mask, &RunHistory::Attempt::failure);
   return run;

@@ -61,19 +61,32 @@ std::optional<Span> value_after(std::string_view word, Span name) {
   return Span{begin, takes_rest ? word.size() : std::min(word.find(' ', begin), word.size())};
 }
 
-std::optional<Span> secret_at(std::string_view word, Span name) {
+/// Whether that is prose, as in "missing key: layer.weight" or "in the forward pass: ...".
+bool is_prose(std::string_view word, Span name, Span value) {
+  constexpr std::array kCommonWords{"key", "token", "signature", "pass", "auth", "cookie"};
+  const std::string_view first =
+      word.substr(value.begin, end_of_name(word, value.begin) - value.begin);
+  return word[name.end] == ':' &&
+         std::ranges::count(kCommonWords,
+                            to_lower(word.substr(name.begin, name.end - name.begin))) > 0 &&
+         (first.size() < 12 || contains(first, "."));
+}
+
+std::optional<Span> secret_at(std::string_view word, Span name, bool is_message) {
   const std::string_view text = word.substr(name.begin, name.end - name.begin);
   if (is_known_token(text)) return name;
   if (const auto password = password_after(word, name.end)) return password;
-  return names_a_secret(text) ? value_after(word, name) : std::nullopt;
+  const auto value = names_a_secret(text) ? value_after(word, name) : std::nullopt;
+  return value && is_message && is_prose(word, name, *value) ? std::nullopt : value;
 }
 
-std::string mask_within(std::string word, std::vector<std::string>& secrets) {
+std::string mask_within(std::string word, std::vector<std::string>& secrets,
+                        bool is_message = false) {
   for (std::size_t at = word.find_first_of(kNameLetters); at != kNone;
        at = word.find_first_of(kNameLetters, at)) {
     const Span name{at, end_of_name(word, at)};
     at = name.end;
-    if (const auto secret = secret_at(word, name)) {
+    if (const auto secret = secret_at(word, name, is_message)) {
       secrets.push_back(word.substr(secret->begin, secret->end - secret->begin));
       word.replace(secret->begin, secrets.back().size(), kMask);
       at = secret->begin + kMask.size();
@@ -122,6 +135,27 @@ std::string without_secrets(std::string text, std::vector<std::string> secrets) 
     if (secret.size() >= kShortest) text = replace_all(text, secret, kMask);
   }
   return text;
+}
+
+void add_secrets(const std::map<std::string, std::string>& variables, Variables kind,
+                 std::vector<std::string>& secrets) {
+  // A shorter value, such as "false" or "29500", is in many a message by chance.
+  constexpr std::size_t kShortest = 6;
+  for (const auto& [name, value] : variables) {
+    if (name == "PWD") continue;
+    mask_within(strf("{}={}", name, value), secrets);
+    if (kind == Variables::kInherited && !names_a_secret(name)) continue;
+    for (const std::string& line : split(value, '\n')) {
+      if (line.size() >= kShortest) secrets.push_back(line);
+    }
+  }
+}
+
+std::string masked_message(const std::string& text, const std::vector<std::string>& secrets) {
+  std::vector<std::string> lines = split(without_secrets(text, secrets), '\n');
+  std::vector<std::string> ignored;
+  for (std::string& line : lines) line = mask_within(line, ignored, /*is_message=*/true);
+  return join(lines, "\n");
 }
 
 }  // namespace dtrain::launch

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,5 +25,13 @@ bool holds_a_secret(const std::string& name, const std::string& value);
 
 /// `text` with kMask for each of `secrets` that is too long to be there by chance.
 std::string without_secrets(std::string text, std::vector<std::string> secrets);
+
+/// Adds what the variables hold of secrets. Those of `--env` may have one under any name.
+enum class Variables { kInherited, kGiven };
+void add_secrets(const std::map<std::string, std::string>& variables, Variables kind,
+                 std::vector<std::string>& secrets);
+
+/// A message with kMask for `secrets`, and for whatever else in it has the form of one.
+std::string masked_message(const std::string& text, const std::vector<std::string>& secrets);
 
 }  // namespace dtrain::launch

@@ -24,7 +24,8 @@ constexpr std::array kLeftOut{"env",         "command",     "run_dir",     "log_
 void add_keys(const Node& node, const std::string& path, RunSettings& settings) {
   if (node.kind != Node::Kind::kMap) {
     const std::string value = node.kind == Node::Kind::kNull ? "not set" : in_one_line(node);
-    settings.keys.emplace_back(path, mask_secrets({value}, settings.secrets)[0]);
+    const std::string masked = mask_secrets({value}, settings.secrets)[0];
+    settings.keys.emplace_back(path, without_secrets(masked, settings.secrets));
     return;
   }
   for (const Node& item : node.items) {
@@ -120,7 +121,7 @@ RunSettings parse_settings(const std::string& yaml) {
   const Node& launch = child(root, "launch");
   RunSettings settings{.name = child(root, "name").text, .log_dir = child(launch, "log_dir").text};
   for (const Node& variable : child(launch, "env").items)
-    mask_secrets({variable.key + "=" + variable.text}, settings.secrets);
+    add_secrets({{variable.key, variable.text}}, Variables::kGiven, settings.secrets);
   read_command(launch, settings);
   // A command's name is only that of its program.
   if (!settings.command.empty()) {

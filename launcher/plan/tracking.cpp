@@ -28,8 +28,10 @@ Environment tracker_environment(const Job& job) {
   return environment;
 }
 
-std::string advice_to_send_the_rest(const fs::path& run_dir, const std::string& tracker) {
-  return strf("`dtrain track {} {}` sends the rest", shell_quote(shown_path(run_dir)), tracker);
+std::string advice_to_send_the_rest(const fs::path& run_dir, const std::string& tracker,
+                                    bool sends_weights) {
+  return strf("`dtrain track {}{} {}` sends the rest", sends_weights ? "--weights " : "",
+              shell_quote(shown_path(run_dir)), tracker);
 }
 
 }  // namespace dtrain::launch

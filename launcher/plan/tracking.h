@@ -18,6 +18,7 @@ Environment tracking_defaults(const Job& job);
 Environment tracker_environment(const Job& job);
 
 /// What a user is told when a run has not been sent whole.
-std::string advice_to_send_the_rest(const fs::path& run_dir, const std::string& tracker);
+std::string advice_to_send_the_rest(const fs::path& run_dir, const std::string& tracker,
+                                    bool sends_weights);
 
 }  // namespace dtrain::launch

@@ -39,14 +39,11 @@ RunSettings::Values parameters_of(const RunSettings& settings) {
 
 RunDescription::RunDescription(const RunDirectory& run, const Environment& environment)
     : run_(run), secrets_(read_history(run, Detail::kWithSettings).settings.secrets) {
-  for (const auto& [name, value] : environment) {
-    if (name != "PWD") mask_secrets({strf("{}={}", name, value)}, secrets_);
-  }
+  add_secrets(environment, Variables::kInherited, secrets_);
 }
 
 std::string RunDescription::masked(const std::string& text) const {
-  std::vector<std::string> ignored;
-  return mask_secrets({without_secrets(text, secrets_)}, ignored)[0];
+  return masked_message(text, secrets_);
 }
 
 const std::string& RunDescription::text() {
@@ -104,10 +101,10 @@ Json RunDescription::files(const fs::path& scratch, const Json& sent) const {
     if (is_present(path))
       add(path.lexically_relative(run_.root()), stamp_of(path), [&] { return path; });
   }
-  const auto saved = runtime::CheckpointFolder(run_.checkpoints()).list();
-  if (!is_present(run_.model()) && !saved.empty()) {
-    add(run_.model().filename(), stamp_of(saved[0].path / kManifestName),
-        [&] { return export_weights(saved[0].path, scratch) ? scratch : fs::path(); });
+  const std::optional<fs::path> saved = runtime::latest_checkpoint_in(run_.root());
+  if (!is_present(run_.model()) && saved) {
+    add(run_.model().filename(), stamp_of(*saved / kManifestName),
+        [&] { return export_weights(*saved, scratch) ? scratch : fs::path(); });
   }
   return files;
 }

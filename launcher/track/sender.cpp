@@ -88,7 +88,8 @@ class Sender {
       const Time retry_at = outcome == Outcome::kFailed ? Clock::now() + backoff : kNever;
       while (Clock::now() < retry_at && !is_over()) wait_for(-1);
     }
-    const std::string advice = advice_to_send_the_rest(run_.root(), options_.tracker);
+    const std::string advice =
+        advice_to_send_the_rest(run_.root(), options_.tracker, options_.sends_weights);
     const bool is_known = has_warned_ && has_launcher();
     options_.say(is_known
                      ? advice
@@ -179,7 +180,8 @@ class Sender {
     if (type == "describe") reply = description_.text();
     if (type == "files") {
       fs::create_directories(scratch_.parent_path());
-      reply = to_text(description_.files(scratch_, request.at("sent")));
+      reply = to_text(options_.sends_weights ? description_.files(scratch_, request.at("sent"))
+                                             : Json());
     }
     // An import or an upload says how long it may take, which does not count against the tracker.
     const Time until = Clock::now() + from_seconds(request.value("busy", 0.0));

@@ -12,6 +12,7 @@ struct SendOptions {
   /// is then limited.
   int lifeline = -1;
   std::function<void(const std::string&)> say;
+  bool sends_weights = false;
 };
 
 /// Sends a run to a tracker, through that tracker's SDK in a Python of its own. It follows a job

@@ -1,5 +1,3 @@
-#include <ranges>
-
 #include <nlohmann/json.hpp>
 
 #include "dtrain/error.h"
@@ -72,15 +70,7 @@ fs::path find_checkpoint(const fs::path& path) {
   if (is_checkpoint(path)) return fs::absolute(path);
   if (std::error_code ignored; fs::is_regular_file(path, ignored))
     throw InputError(strf("{} is a file; name a checkpoint's folder", in_quotes(shown_path(path))));
-  // Of several trainings in a run, the last is meant.
-  const auto trainings = RunDirectory(path).trainings();
-  std::vector<fs::path> folders{fs::absolute(path)};
-  for (const auto& training : trainings | std::views::reverse) folders.push_back(training.folder);
-  folders.push_back(RunDirectory(path).checkpoints());
-  for (const fs::path& folder : folders) {
-    if (!fs::is_directory(folder)) continue;
-    if (const auto latest = runtime::CheckpointFolder(folder).latest_to_read()) return *latest;
-  }
+  if (const auto latest = runtime::latest_checkpoint_in(path)) return *latest;
   throw InputError(
       strf("there is no checkpoint in {}; name a folder such as step-00000100, the folder that "
            "holds those, or a run directory",

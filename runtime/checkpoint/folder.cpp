@@ -197,6 +197,19 @@ std::optional<fs::path> CheckpointFolder::latest_to_read() const {
   return all.empty() ? std::nullopt : std::optional(all[0].path);
 }
 
+std::optional<fs::path> latest_checkpoint_in(const fs::path& place) {
+  const auto trainings = RunDirectory(place).trainings();
+  std::vector<fs::path> folders{fs::absolute(place)};
+  for (auto one = trainings.rbegin(); one != trainings.rend(); ++one)
+    folders.push_back(one->folder);
+  folders.push_back(RunDirectory(place).checkpoints());
+  for (const fs::path& folder : folders) {
+    if (!fs::is_directory(folder)) continue;
+    if (auto latest = CheckpointFolder(folder).latest_to_read()) return latest;
+  }
+  return std::nullopt;
+}
+
 fs::path CheckpointFolder::begin(std::int64_t step) const {
   std::error_code error;
   for (const fs::path& entry : list_directory(root_)) {

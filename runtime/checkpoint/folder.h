@@ -68,4 +68,7 @@ class CheckpointFolder {
   fs::path root_;
 };
 
+/// What a reader gets from a checkpoint folder, or from the last training of a run directory.
+std::optional<fs::path> latest_checkpoint_in(const fs::path& place);
+
 }  // namespace dtrain::runtime

@@ -112,3 +112,27 @@ def test_no_command_shows_a_ranks_controls_raw(launch, start, report):
     ]:
         assert re.search("[\x80-\x9f\u202e\u2028]", shown.stdout_bytes.decode()) is None
         assert "\u011b" in shown.stdout
+
+
+@pytest.mark.parametrize("target", ["script", "config"])
+def test_no_secret_is_in_a_file_that_others_can_read(launch, report, tmp_path, target):
+    script = 'echo "401 for https://me:hush-pw@host with $PLAIN, $HF_TOKEN, $0" >&2; exit 1'
+    command = ["sh", "-c", script, "ghp_hush" + "a" * 20]
+    (tmp_path / "job.yaml").write_text(json.dumps({"launch": {"command": command}}))
+    words = ["--no-python", *command] if target == "script" else ["job.yaml"]
+    env = {"HF_TOKEN": "hush-inherited", "TORCHELASTIC_ERROR_FILE": str(tmp_path / "error.json")}
+    job = launch(1, "--env=PLAIN=hush-given", "--detach", *words, env=env, umask=0o022)
+    job.process.wait()
+    job.wait_until_nothing_is_left()
+    assert job.summary["root_cause"]["quote"] == ["401 for https://me:***@host with ***, ***, ***"]
+    assert "hush" not in report(job.run_dir).stdout + (tmp_path / "error.json").read_text()
+    public = [f for f in job.run_dir.rglob("*") if f.is_file() and f.stat().st_mode & 0o044]
+    assert [file.name for file in public if b"hush" in file.read_bytes()] == ["stderr.log"]
+
+
+def test_the_workers_config_is_private_only_if_it_has_variables(launch, config):
+    for flags, mode in [([], 0o644), (["--env=PLAIN=hush-given"], 0o600)]:
+        run = launch(1, *flags, config, umask=0o022).finish().run_dir
+        assert (run / "config.yaml").stat().st_mode & 0o777 == mode
+        leaks = [f.name for f in run.rglob("*") if f.is_file() and b"hush" in f.read_bytes()]
+        assert leaks == ["config.yaml"] * len(flags)

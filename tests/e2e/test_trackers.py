@@ -57,7 +57,7 @@ def offline(tmp_path):
 
 @pytest.fixture
 def track(start):
-    return lambda run, name, prefix, env: start(*prefix, DTRAIN, "track", run, name, env=env)
+    return lambda *words, prefix, env: start(*prefix, DTRAIN, "track", *words, env=env)
 
 
 def files_with_a_secret(folder):
@@ -71,7 +71,8 @@ def test_the_worker_is_one_run_across_a_resume(launch, mlflow, online, track, tm
     job = launch(2, "--track=mlflow", SMOKE, "train.epochs=1", **online()).finish()
     assert "mlflow has the run" in job.stderr
     launch(2, "--resume", "train.epochs=2", run_dir=job.run_dir, **online()).finish()
-    track(job.run_dir, "MLflow", **online()).finish()
+    assert mlflow.artifacts(mlflow.runs(tmp_path.name)[0]) == []
+    track(job.run_dir, "MLflow", "--weights", **online()).finish()
     (run,) = mlflow.runs(tmp_path.name)
     assert (run["status"], run["run_name"], run["tags"]["dtrain.status"]) == (
         "FINISHED",
@@ -152,7 +153,7 @@ def test_a_pythons_final_weights_are_sent_whole(python, mlflow, online, tmp_path
         state = {"encoder": encoder, "head": head, "optimizer": torch.optim.SGD(head.parameters())}
         list(dtrain.Checkpointer(state).steps(2))
     """
-    job = python(2, source, "--track=mlflow", **online()).finish()
+    job = python(2, source, "--track=mlflow", "--track-weights", **online()).finish()
     (run,) = mlflow.runs(tmp_path.name)
     sent = safetensors.torch.load(mlflow.artifact(run, "model.safetensors"))
     torch.testing.assert_close(sent, dict(torch.load(tmp_path / "0.pt")), rtol=0, atol=0)
@@ -235,10 +236,12 @@ def test_a_run_of_the_first_format_and_notes_of_the_first_format(start, offline,
 def test_wandb_has_one_run(launch, offline, track, tmp_path, own):
     more = {"OWN_TRACKER": "wandb", "OWN_PLACE": "mine"} if own else {}
     options = offline(FAULT="kill", WANDB_API_KEY=SECRETS[0] * 3, **more)
-    job = launch(2, "--track=wandb", "--max-restarts=1", SCRIPT, "--lr=0.1", **options).finish()
+    job = launch(
+        2, "--track=wandb", "--track-weights", "--max-restarts=1", SCRIPT, "--lr=0.1", **options
+    ).finish()
     assert "no weights were sent" in job.stderr
     (job.run_dir / "model.pt").write_text("weights")
-    track(job.run_dir, "wandb", **options).finish()
+    track(job.run_dir, "wandb", "--weights", **options).finish()
     found = read_wandb(tmp_path)
     assert set(found["ids"]) == {(job.run_dir / "run.id").read_text().strip()}
     assert set(found["projects"]) == {"mine" if own else "dtrain"}
@@ -261,7 +264,7 @@ def test_clearml_has_one_task(launch, offline, track, tmp_path, own):
     flags = ["--track=clearml", "--max-restarts=1", "--shutdown-timeout=2"]
     job = launch(2, *flags, SCRIPT, "--lr=0.1", **options).finish()
     (job.run_dir / "model.safetensors").write_text("weights")
-    track(job.run_dir, "clearml", **options).finish()
+    track(job.run_dir, "clearml", "--weights", **options).finish()
     found = read_clearml(tmp_path)
     assert (found["task"]["project_name"], found["task"]["name"]) == (
         ("mine", "mine") if own else ("dtrain", "run0")

@@ -98,6 +98,9 @@ class Mlflow:
             for one in self._ask(f"metrics/get-history?{query}")["metrics"]
         )
 
+    def artifacts(self, run):
+        return self._ask(f"artifacts/list?run_id={run['run_id']}").get("files", [])
+
     def artifact(self, run, name):
         return self.fetch(f"get-artifact?run_id={run['run_id']}&path={name}")
 

@@ -37,6 +37,20 @@ TEST(Secrets, OrdinaryArgumentsAreKept) {
   EXPECT_EQ(masked(command), command);
 }
 
+TEST(Secrets, AnErrorLosesItsSecretsAndKeepsItsProse) {
+  std::vector<std::string> secrets;
+  add_secrets({{"PLAIN", "given-value"}, {"DEBUG", "false"}}, Variables::kGiven, secrets);
+  add_secrets({{"HOME", "/home/me"}, {"SIGNING_KEY", "first line\nsecond line"}},
+              Variables::kInherited, secrets);
+  for (const auto& [said, shown] : std::vector<std::pair<std::string, std::string>>{
+           {"given-value is false in /home/me", "*** is false in /home/me"},
+           {"bad 'second line'", "bad '***'"},
+           {"invalid token: abcdef0123456789\nnext", "invalid token: ***\nnext"},
+           {"missing key: layers.0.weight", "missing key: layers.0.weight"},
+           {"in the forward pass: shapes differ", "in the forward pass: shapes differ"}})
+    EXPECT_EQ(masked_message(said, secrets), shown);
+}
+
 TEST(Secrets, NoValueOfASecretOptionSurvivesAmongAnyWords) {
   test::Dice dice(5);
   for (int round = 0; round < 2000; ++round) {

@@ -98,6 +98,7 @@ struct LaunchOptions {
   Framework framework = Framework::kAuto;
   std::optional<std::int64_t> world_size;
   std::string track;  ///< One of kTrackerNames, or empty.
+  bool track_weights = false;
 
   bool has_fixed_hang_timeout() const { return hang_timeout && !learns_hang_timeout; }
   bool uses_etcd() const { return rdzv_backend.starts_with("etcd"); }

@@ -136,7 +136,9 @@ void add_job_options(Table& table, LaunchOptions& o) {
   table.add("resume", "", boolean(o.resume),
             "Continue the run in --run-dir, or in the directory that follows this flag.");
   table.add("track", "mlflow|clearml|wandb", tracker(o.track),
-            "Send the config, metrics, restarts, verdict and final weights to this tracker.");
+            "Send the config, metrics, restarts and verdict to this tracker.");
+  table.add("track_weights", "", boolean(o.track_weights),
+            "Upload the final weights to that tracker too.");
   table.add("detach", "", boolean(o.detach),
             "Go on in the background once the ranks have started, and print the run directory.");
   table.add("dry_run", "", boolean(o.dry_run),

@@ -266,4 +266,14 @@ std::string to_yaml(Config config) {
   return config::write_yaml(root);
 }
 
+void write_config(const fs::path& file, const std::string& yaml, Durability durability) {
+  const config::Document document = config::parse_yaml(yaml);
+  const config::Node* const launch = document.root.find("launch");
+  const auto has = [&](std::string_view key) {
+    return launch != nullptr && launch->find(key) != nullptr && !launch->find(key)->items.empty();
+  };
+  const Readers readers = has("env") || has("command") ? Readers::kOwner : Readers::kByUmask;
+  replace_file(file, durability, [&](const ByteSink& sink) { sink(yaml); }, readers);
+}
+
 }  // namespace dtrain

@@ -36,4 +36,8 @@ LaunchOptions load_launch_options(const std::vector<config::Setting>& settings);
 /// The config with every default filled in. Launching it repeats the run in a new directory.
 std::string to_yaml(Config config);
 
+/// Writes such a config. A command's arguments and the values of `--env` may be secrets, so only
+/// its owner can read a file that has either. Throws std::system_error.
+void write_config(const fs::path& file, const std::string& yaml, Durability durability);
+
 }  // namespace dtrain

@@ -120,9 +120,13 @@ class Sending:
 
     def _finish(self, writer: Writer) -> None:
         status = self._run["summary"]["status"]
-        files = self._parent.ask("files", sent=self._sent["files"]) if status == "succeeded" else []
-        if status == "succeeded" and not files and not self._sent["files"]:
+        # The answer is None unless the user has asked for weights.
+        files = (
+            self._parent.ask("files", sent=self._sent["files"]) if status == "succeeded" else None
+        )
+        if files == [] and not self._sent["files"]:
             self._parent.ask("say", text=NO_WEIGHTS)
+        files = files or []
         size = sum(os.path.getsize(file["path"]) for file in files)
         self._parent.ask("wait", busy=20 + size / SLOWEST_BYTES_PER_SECOND)
         if files:
