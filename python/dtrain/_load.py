@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from dtrain import _native
-from dtrain._errors import CheckpointError
+from dtrain._errors import CheckpointError, warn
+from dtrain._training import moved_out_of
 from dtrain.capture import tree
 from dtrain.capture.optimizers import state_of_all_ranks
 from dtrain.capture.pieces import prefix_of
@@ -16,6 +17,12 @@ from dtrain.capture.saved import Saved
 
 
 def open_checkpoint(path: str | os.PathLike[str]) -> Saved:
+    own = moved_out_of.get(os.path.abspath(path))
+    if own is not None:
+        warn(
+            f"{os.fspath(path)!r} has another command's checkpoints; this program's own are in "
+            f"{os.path.relpath(own)!r}, which is the Checkpointer's `folder`"
+        )
     return Saved(_native.Object.make("checkpoint", path=_native.encode_path(path)))
 
 

@@ -104,6 +104,9 @@ class Training:
         self.step, self._has_breaks, self.stop_signal = restored["step"], restored["has_breaks"], 0
         self.folder = _native.decode_path(restored["folder"])
         self._metrics_folder = _native.decode_path(restored["metrics"])
+        usual = self._options.likely_folder
+        if moved_out_of.get(usual, "") is not None:
+            moved_out_of[usual] = None if self.folder == usual else self.folder
         self.state.begin()
         _metrics.current.resume(self._metrics_folder, self.step)
         if self.step and self._rank == 0 and not self.has_restored:
@@ -192,6 +195,8 @@ class Training:
 
 
 _trainings: weakref.WeakSet[Training] = weakref.WeakSet()
+# For a default folder, where this process trains instead. It is None once a training has had it.
+moved_out_of: dict[str, str | None] = {}
 
 
 @atexit.register

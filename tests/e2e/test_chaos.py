@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from chaos import survive
+from checkpoints import saved_steps
 from harness import SMOKE, free_port
 from reference import largest_difference, weights
 
@@ -35,7 +36,7 @@ def test_a_restart_needs_neither_the_disk_nor_the_data(launch, config, data):
     data.rename(data.with_name("gone"))
     job.kill_rank(0)
     job.wait_for_output("resuming after step")
-    assert not (job.run_dir / "checkpoints").exists()
+    assert saved_steps(job) == []
     shared = {m.path for p in job.processes() for m in p.memory_maps() if "/dev/shm/" in m.path}
     pids = [job.pid_of(0), job.pid_of(1), *(process.pid for process in job.processes())]
     job.signal(signal.SIGKILL)

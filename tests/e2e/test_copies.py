@@ -56,7 +56,8 @@ def test_a_spare_is_right_about_a_place_that_it_did_not_foresee(start, tmp_path,
         f"print(os.environ['RANK'], early.seen == os.environ['{reads}'], early.at)\n"
         "while not os.path.exists('done'): time.sleep(0.05)"
     )
-    fleet = Fleet(start, tmp_path, f"--env=PYTHONPATH={packages}", "script.py", nodes="3")
+    flags = [f"--env=PYTHONPATH={packages}", "--start-method=spawn", "--preload=early"]
+    fleet = Fleet(start, tmp_path, *flags, "script.py", nodes="3")
     coordinator, second, third, spare = fleet.add_in_turn(4)
     coordinator.wait_for(lambda: coordinator.events("spare_ready"), "the spare's imports")
     lost_at = fleet.lose(second)

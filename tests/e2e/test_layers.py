@@ -1,5 +1,7 @@
-"""No include points back up: a folder includes only those that are listed before it."""
+"""The layout holds: a folder includes only those that are listed before it, and so in Python."""
 
+import ast
+import graphlib
 import re
 
 import pytest
@@ -46,3 +48,37 @@ def test_of_the_library_only_parallel_knows_the_launcher():
         f.name for f, header in includes(ROOT / "worker") if ROOT / "launcher" in header.parents
     }
     assert knowing == {"parallel.cpp"}
+
+
+def test_the_launchers_python_has_no_import_circle():
+    top = ROOT / "launcher" / "python"
+    files = {
+        ".".join(file.relative_to(top).with_suffix("").parts).removesuffix(".__init__"): file
+        for file in top.rglob("*.py")
+    }
+
+    def imported_by(file):
+        for node in ast.walk(ast.parse(file.read_text())):
+            for alias in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
+                module = getattr(node, "module", alias.name)
+                yield f"{module}.{alias.name}" if f"{module}.{alias.name}" in files else module
+
+    graph = {name: files.keys() & imported_by(file) for name, file in files.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 20
+
+
+def test_only_one_module_of_the_package_has_private_names_of_others():
+    def foreign_names(file):
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+        own = {node.attr for node in attributes if ast.unparse(node.value) == "self"}
+        own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        used = {node.attr for node in attributes} - own - {"_asdict", "_getframe", "_replace"}
+        for node in nodes:
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("attr"):
+                used.update(one.value for one in node.args[1:2] if isinstance(one, ast.Constant))
+        return sorted(name for name in used if re.fullmatch("_[a-z].*", name))
+
+    files = sorted((ROOT / "python" / "dtrain").rglob("*.py"))
+    found = {file.name: foreign_names(file) for file in files if file.name != "_private.py"}
+    assert {name: names for name, names in found.items() if names} == {}

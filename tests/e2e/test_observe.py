@@ -120,6 +120,8 @@ def test_a_report_compares_runs_and_keeps_text_as_text(launch, start, tmp_path):
     script = ["--max-restarts=1", "--no-python", "sh", "-c", 'echo "$0" >&2; exit 3', HOSTILE]
     failed = launch(1, *script, run_dir=tmp_path / HOSTILE).finish(3)
     accuracy = trained.metrics("test")[-1]["accuracy"]
+    # Only a run that lasts some seconds, as on a busy machine, has this file and so its curve.
+    (trained.run_dir / "throughput.jsonl").unlink(missing_ok=True)
     with (trained.run_dir / "metrics.jsonl").open("a") as file:
         file.write('[]\n{"split": 3, "step": "x", "loss": null}\n{"cut')
     job = start(DTRAIN, "report", trained.run_dir, failed.run_dir).finish()

@@ -1,5 +1,8 @@
 """The package beside what the frameworks do themselves: their checkpoints and their sharding."""
 
+import json
+import textwrap
+
 import dtrain
 import pytest
 import torch
@@ -90,3 +93,62 @@ def test_a_model_that_transformers_loads_in_shards_keeps_its_bits(python, tmp_pa
     )
     assert "resuming after step 6" in killed.stdout
     assert_same_run(killed, unbroken, ranks)
+
+
+RATES = {
+    "transformers": """
+        import transformers
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                rates.append(trainer.optimizer.param_groups[0]["lr"])
+                return {"loss": super().forward(x).sum()}
+        arguments = transformers.TrainingArguments(
+            "unused", use_cpu=True, learning_rate=rate, max_steps=steps, warmup_steps=2,
+            weight_decay=rate, save_strategy="no", disable_tqdm=True,
+        )
+        rows = [{"x": x} for x in data]
+        trainer = transformers.Trainer(Model(4, 1), arguments, train_dataset=rows)
+        attach(dtrain.integrations.transformers, trainer).train()
+        decay = trainer.optimizer.param_groups[0]["weight_decay"]
+    """,
+    "lightning": """
+        import lightning
+        class Model(lightning.LightningModule):
+            def training_step(self, x, _):
+                rates.append(trainer.optimizers[0].param_groups[0]["lr"])
+                return self.layer(x).sum()
+            def configure_optimizers(self):
+                optimizer = torch.optim.AdamW(self.parameters(), rate, weight_decay=rate)
+                cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+                return [optimizer], [{"scheduler": cosine, "interval": "step"}]
+        model = Model()
+        model.layer = torch.nn.Linear(4, 1)
+        trainer = lightning.Trainer(max_steps=steps, logger=False, enable_checkpointing=False)
+        loader = torch.utils.data.DataLoader(data, 8)
+        attach(dtrain.integrations.lightning, trainer).fit(model, loader)
+        decay = trainer.optimizers[0].param_groups[0]["weight_decay"]
+    """,
+}
+
+
+@pytest.mark.parametrize(("ranks", "words"), [case(1, kind) for kind in RATES])
+def test_a_frameworks_new_rate_decay_and_length_take_effect(python, ranks, words):
+    source = f"""
+        import json, torch, dtrain
+        def attach(integration, trainer):
+            if folder != "none":
+                integration.attach(trainer, folder=folder)
+            return trainer
+        data, found = torch.randn(32, 4), []
+        runs = [("named", 0.1, 6), ("named", 0.01, 12), ("none", 0.01, 12), *[(None, 0.1, 3)] * 2]
+        for folder, rate, steps in runs:
+            rates = []
+            exec({textwrap.dedent(RATES[words])!r})
+            found.append([rates, decay])
+        print("\\nfound", json.dumps(found))
+    """
+    job = python(ranks, source).finish()
+    _, resumed, plain, first_fold, second_fold = json.loads(job.stdout.rpartition("found")[2])
+    assert resumed == [plain[0][6:], 0.01]
+    assert "lr was 0.1 and is now 0.01" in job.stderr
+    assert len(first_fold[0]) == len(second_fold[0]) == 3

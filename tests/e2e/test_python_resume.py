@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import textwrap
 
 import dtrain
 import pytest
@@ -17,7 +18,7 @@ KILLS = int(os.environ.get("DTRAIN_TEST_KILLS", "6"))
 SEED = int(os.environ.get("DTRAIN_TEST_SEED", "1"))
 
 
-@pytest.mark.timeout(300 + 12 * KILLS)
+@pytest.mark.timeout(300 + 60 * KILLS)
 @pytest.mark.parametrize(
     ("ranks", "words"),
     [
@@ -127,6 +128,7 @@ def test_without_our_launcher_a_signal_saves_to_the_disk(start, launch, tmp_path
     prefix = [sys.executable]
     if launcher == "torchrun":
         prefix = [TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    # The count is no argument, since another command would be another training.
     command = [*prefix, *program(words), "--every-steps=0"]
     job = start(*command, run_dir=tmp_path, start_new_session=True, env={"OMP_NUM_THREADS": "1"})
     job.wait_for(lambda: job.metrics("test"), "some steps")
@@ -137,7 +139,9 @@ def test_without_our_launcher_a_signal_saves_to_the_disk(start, launch, tmp_path
     assert "DataLoader worker" not in job.stderr
 
     steps = f"--steps={saved + 9}"
-    resumed = start(*command, steps, run_dir=tmp_path, env={"OMP_NUM_THREADS": "1"}).finish()
+    resumed = start(
+        *command, run_dir=tmp_path, env={"OMP_NUM_THREADS": "1", "STEPS": str(saved + 9)}
+    ).finish()
     assert f"resuming after step {saved}\n" in resumed.stdout
     unbroken = launch(ranks, *program(words), steps, env={"OMP_NUM_THREADS": "1"}).finish()
     assert_same_run(resumed, unbroken, ranks)
@@ -263,15 +267,25 @@ def test_a_rank_that_raises_before_a_check_in_is_blamed_and_not_the_one_that_wai
     assert (cause["rank"], cause["also_failed"]) == (1, [])
 
 
-def test_ranks_that_cannot_share_a_socket_agree_over_gloo(python):
-    apart = "import socket; socket.socket.connect_ex = lambda *_: 111\n    import os,"
-    source = small(after="dtrain.log({f'{n:0300}': n for n in range(step)})").replace(
-        "import os,", apart
+def test_a_hang_at_a_check_in_obeys_the_programs_timeout(python):
+    source = small(after="if step == 3 and rank == 1: time.sleep(1000)").replace(
+        '"gloo"', '"gloo", timeout=__import__("datetime").timedelta(seconds=5)'
     )
-    job = python(3, source, "--start-method=fork").finish()
-    job = python(3, source, "--resume", run_dir=job.run_dir, env={"STEPS": "8"}).finish()
-    assert [(line["rank"], len(line)) for line in job.metrics("train")] == [
-        (1, 5 + n) for n in range(1, 9)
+    job = python(3, source, "--start-method=fork").finish(1)
+    assert job.summary["root_cause"]["rank"] == 1
+    assert "LostRankError: rank 1 did not come to the check-in within 5 s" in job.stderr
+
+
+def test_ranks_on_several_machines_check_in_without_a_group_of_their_own(on_two_nodes, tmp_path):
+    source = small(after="dtrain.log({f'{n:0300}': n for n in range(step)})").replace(
+        "    torch.manual_seed(0)", "    torch.distributed.new_group = None"
+    )
+    (tmp_path / "script.py").write_text(textwrap.dedent(source))
+    words = ["--start-method=fork", "--run-dir=run", "--resume", "script.py"]
+    for steps in ("6", "8"):
+        on_two_nodes([1, 2], *words, env={"STEPS": steps})
+    assert [(line["rank"], len(line)) for line in lines_in(tmp_path / "run")] == [
+        (1, 4 + n) for n in range(1, 9)
     ]
 
 

@@ -2,8 +2,8 @@
 
 import collections
 import copy
+import glob
 import json
-import os
 import pathlib
 import random
 import shutil
@@ -25,14 +25,14 @@ FIXTURES = ROOT / "tests" / "fixtures"
 pytestmark = pytest.mark.usefixtures("in_own_folder")
 
 
-def save(state, step=1, **options):
-    checkpoints = dtrain.Checkpointer(state, **options)
+def save(state, step=1, folder="checkpoints", **options):
+    checkpoints = dtrain.Checkpointer(state, folder, **options)
     for _ in checkpoints.steps(step):
         pass
 
 
-def restore(state, **options):
-    checkpoints = dtrain.Checkpointer(state, **options)
+def restore(state, folder="checkpoints", **options):
+    checkpoints = dtrain.Checkpointer(state, folder, **options)
     try:
         return checkpoints.restore()
     finally:
@@ -215,7 +215,7 @@ def test_a_buffer_or_a_moment_that_is_not_finite_is_refused(spoiled):
     with pytest.raises(dtrain.NonFiniteError, match=f"'{spoiled}' is not finite after step 3"):
         for step in dtrain.Checkpointer(state, every_steps=1).steps(5):
             tensor[0] = float("nan") if step == 3 else 1
-    assert sorted(os.listdir("checkpoints")) == ["step-00000001", "step-00000002"]
+    assert sorted(glob.glob("*", root_dir="checkpoints")) == ["step-00000001", "step-00000002"]
 
 
 def test_one_optimizer_over_two_modules_and_a_loose_parameter():
@@ -309,7 +309,7 @@ def test_the_first_format_of_python_state_still_resumes():
 
 def test_a_loop_of_ones_own_stops_on_a_signal_and_gives_the_signals_back():
     source = """if True:
-        import multiprocessing, os, signal, time, dtrain
+        import glob, multiprocessing, os, signal, time, dtrain
         checkpoints = dtrain.Checkpointer({})
         step = checkpoints.restore()
         child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[1000])
@@ -319,7 +319,7 @@ def test_a_loop_of_ones_own_stops_on_a_signal_and_gives_the_signals_back():
         os.kill(os.getpid(), signal.SIGTERM)
         while checkpoints.after_step(step := step + 1):
             pass
-        print(step, checkpoints.exit_status, os.listdir("checkpoints"), flush=True)
+        print(step, checkpoints.exit_status, glob.glob("*", root_dir="checkpoints"), flush=True)
         checkpoints.close()
         os.kill(os.getpid(), signal.SIGTERM)
     """
@@ -340,4 +340,4 @@ def test_a_loop_that_is_left_early_can_save_and_go_on():
     with pytest.raises(ValueError, match="step 0 cannot follow"):
         checkpoints.after_step(0)
     assert list(checkpoints.steps(6)) == [5, 6]
-    assert sorted(os.listdir("elsewhere")) == ["step-00000004", "step-00000006"]
+    assert sorted(glob.glob("*", root_dir="elsewhere")) == ["step-00000004", "step-00000006"]

@@ -46,7 +46,7 @@ def program(words):
 
 
 def forked(words):
-    """A fork restarts as quickly as a standby, and need not wait for one to be ready."""
+    """The ranks then share one import, which makes a test quicker."""
     preloaded = PRELOADED.get(words.split()[0], "torch")
     return ["--start-method=fork", f"--preload={preloaded}", *program(words)]
 
@@ -83,7 +83,7 @@ def assert_same_run(found, expected, ranks):
 def survive(launch, ranks, words, seed, kills):
     """Kills a rank so many times. Returns how many of the kills cut a restore short."""
     dice = random.Random(seed)
-    job = launch(ranks, f"--max-restarts={kills}", "--max-backoff=0", *forked(words))
+    job = launch(ranks, f"--max-restarts={kills}", "--max-backoff=0", *program(words))
 
     def log_of(attempt):
         log = job.run_dir / "logs" / f"attempt_{attempt}" / "0" / "stdout.log"
@@ -92,11 +92,17 @@ def survive(launch, ranks, words, seed, kills):
     def await_output(text, attempt):
         job.wait_for(lambda: text in log_of(attempt), f"{text!r} in attempt {attempt}")
 
+    def standbys_of(attempt):
+        return len({e["rank"] for e in job.events("standby_ready") if e["attempt"] == attempt})
+
     for attempt in range(kills):
         rank = dice.randrange(ranks)
         job.pid_of(rank, attempt)
         after, span = dice.choices(MOMENTS, weights=[1, 3, 1, 5])[0]
         await_output(after, attempt)
+        # Otherwise the next attempt is a standby that is still importing, or a new process.
+        if after == "advancing" and dice.random() < 0.5:
+            job.wait_for(lambda n=attempt: standbys_of(n) == ranks, "the standbys")
         time.sleep(dice.uniform(0, span))
         with contextlib.suppress(ProcessLookupError):
             job.kill_rank(rank, attempt)

@@ -6,11 +6,12 @@ import random
 
 import numpy as np
 import torch
+from dtrain._training import Training
 from torch import nn
 
 parser = argparse.ArgumentParser()
 parser.add_argument("kind")
-parser.add_argument("--steps", type=int, default=10**6)
+parser.add_argument("--steps", type=int, default=int(os.environ.get("STEPS", "1000000")))
 parser.add_argument("--every-steps", type=int, default=7)
 parser.add_argument("--workers", type=int, default=0)
 parser.add_argument("--persistent", action="store_true")
@@ -102,15 +103,13 @@ def say_once(word, said=set()):  # noqa: B006
         print(word, flush=True)
 
 
-def announcing_restore(*arguments, make_group=torch.distributed.new_group, **more):
-    """A restore begins by making a group, so a test can aim a kill at it."""
-    if more.get("backend") == "gloo":
-        say_once("restoring")
-    return make_group(*arguments, **more)
+def announcing_restore(training, restore=Training.restore):
+    """So that a test can aim a kill at the restore."""
+    say_once("restoring")
+    return restore(training)
 
 
-torch.distributed.new_group = announcing_restore
-
+Training.restore = announcing_restore
 
 STEPS_SEEN = set()
 
