@@ -272,6 +272,11 @@ void FolderClaim::unlock() {
   if (!lock_.empty()) fs::remove(std::exchange(lock_, {}), ignored);
 }
 
+// A job that is refused takes back a folder that it has made, which must be empty for that.
+void FolderClaim::leave_lock() {
+  if (is_recorded_ || !has_made_folder_) lock_.clear();
+}
+
 void FolderClaim::record(const Owner& owner) {
   const bool is_first = !std::exchange(is_recorded_, true);
   if (is_first) remove_dead_locks(lock_);

@@ -51,7 +51,7 @@ class FolderClaim {
   const fs::path& lock();
   void unlock();
   /// The agent has the lock too, and will hold it for the next attempt.
-  void leave_lock() { lock_.clear(); }
+  void leave_lock();
 
   /// Makes the training the folder's owner. A disk that cannot be written is left for a save to
   /// report.

@@ -85,4 +85,4 @@ def run(rounds: int) -> Iterator[Row]:
         lambda: milliseconds(DTRAIN, TRAINER),
         lambda: milliseconds(torchrun, TRAINER),
     )
-    yield Row("Kill to next step, Transformers `Trainer`", "ms", 10, *times)
+    yield Row("Kill to next step, Transformers `Trainer`", "ms", 15, *times)

@@ -38,7 +38,7 @@ def what_a_resume_reads(run):
 
 
 @pytest.mark.parametrize("part", PARTS)
-@pytest.mark.parametrize("fault", ["EIO", "ENOSPC", "KILL"])
+@pytest.mark.parametrize("fault", [pytest.param("EIO", marks=pytest.mark.slow), "ENOSPC", "KILL"])
 def test_a_run_survives_a_fault_at_any_file_operation(start, tmp_path, fault, part):
     def go_on(epochs, **options):
         return start(

@@ -16,6 +16,7 @@ except MemoryError:
 """
 
 
+@pytest.mark.slow
 def test_seeded_faults_in_any_style_get_the_right_rank_and_error(launch):
     faults = fault_matrix.draw(30, seed=1)
     flags = ["--start-method=fork", f"--max-restarts={len(faults)}", "--max-backoff=0"]

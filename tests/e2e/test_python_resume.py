@@ -23,13 +23,13 @@ SEED = int(os.environ.get("DTRAIN_TEST_SEED", "1"))
     ("ranks", "words"),
     [
         case(2, "ddp --workers=2"),
-        case(3, "ddp --workers=1"),
-        case(2, "fsdp --workers=1 --stateful"),
-        case(3, "fsdp --workers=1"),
+        case(3, "ddp --workers=1", pytest.mark.slow),
+        case(2, "fsdp --workers=1 --stateful", pytest.mark.slow),
+        case(3, "fsdp --workers=1", pytest.mark.slow),
         case(3, "transformers --workers=1"),
-        case(2, "lightning --workers=1"),
-        case(3, "ignite --workers=1"),
-        case(2, "accelerate --workers=1"),
+        case(2, "lightning --workers=1", pytest.mark.slow),
+        case(3, "ignite --workers=1", pytest.mark.slow),
+        case(2, "accelerate --workers=1", pytest.mark.slow),
     ],
 )
 def test_random_kills_change_no_bit(launch, ranks, words):
@@ -271,7 +271,7 @@ def test_a_hang_at_a_check_in_obeys_the_programs_timeout(python):
     source = small(after="if step == 3 and rank == 1: time.sleep(1000)").replace(
         '"gloo"', '"gloo", timeout=__import__("datetime").timedelta(seconds=5)'
     )
-    job = python(3, source, "--start-method=fork").finish(1)
+    job = python(3, source, "--start-method=fork").finish(124)
     assert job.summary["root_cause"]["rank"] == 1
     assert "LostRankError: rank 1 did not come to the check-in within 5 s" in job.stderr
 

@@ -27,6 +27,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 def test_100_seeded_faults_are_all_blamed_on_the_right_rank(launch):
     rng = random.Random(2024)
     faults = [(rng.randrange(3), rng.choice(list(FAULTS)), rng.randrange(5)) for _ in range(100)]

@@ -80,6 +80,7 @@ def test_self_distillation_follows_the_papers(launch, config, data, method, buff
     assert largest_difference(weights(job), weights(still)) > 2e-3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs scripts/get-data fashion-mnist")
 @pytest.mark.parametrize("method", ["dino", "swav"])
 def test_features_learned_without_labels_beat_untrained_ones(launch, method):

@@ -18,7 +18,7 @@ from _dtrain import harmless, imports
 NAME = "pt_data_worker"
 # A loader ends its workers with this signal, in place of SIGTERM.
 DISMISSAL = signal.SIGRTMAX - 3
-ARCHIVE = os.path.dirname(os.path.dirname(__file__))
+ARCHIVE = __file__.rpartition("/_dtrain/")[0]
 # A forked worker goes on in the thread that forked it, and so finds here the signals that are held.
 _forking = threading.local()
 
@@ -66,7 +66,7 @@ class _WorkerLoop:
     def __reduce__(self) -> tuple[Any, ...]:
         code = f"""(
             __import__("sys").path.append({ARCHIVE!r}),
-            __import__("_dtrain.probe.loader").loader.watch_workers(__import__("torch")),
+            __import__("_dtrain.probe.loader").probe.loader.watch_workers(__import__("torch")),
             __import__("sys").path.remove({ARCHIVE!r}),
         )[1]"""
         return eval, (code,)

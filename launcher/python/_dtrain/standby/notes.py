@@ -107,7 +107,7 @@ class Observer:
         self.open_packages: dict[str, str] = {}
         self._variables = dict(os.environ)
         self._set_by_program: set[str] = set()
-        self._unseeded = _state_of_random()  # As the imports alone have left it.
+        self._unseeded = {None, _state_of_random()}  # As the imports alone have left it.
         self._main_file: str | None = None
         self._files: dict[str, tuple[int, int] | None] = {}
         self._runs_own_code = False
@@ -195,8 +195,8 @@ class Observer:
         if self._set_by_program & changes(before.variables, self._variables).keys():
             return f"importing {name} changes a variable that the program has set"
         # Several libraries import `rich` if it is installed, and that draws a number.
-        if self._unseeded in (None, before.random):
-            self._unseeded = _state_of_random()
+        if before.random in self._unseeded:
+            self._unseeded.add(_state_of_random())
         elif before.random != _state_of_random():
             return f"importing {name} draws from `random`, which the program has seeded"
         return f"importing {name} opens a GPU context" if before.has_opened_gpu() else ""
