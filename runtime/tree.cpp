@@ -47,6 +47,30 @@ bool await_any(std::vector<pollfd>& sockets, TreeClock::time_point deadline) {
   }
 }
 
+void watch(const auto& links, std::vector<pollfd>& sockets) {
+  for (const auto& link : links) sockets.push_back({link.socket.get(), POLLIN});
+}
+
+/// `ready` is where `watch` has put those links. Returns the place after them.
+auto read_ready(auto& links, std::vector<pollfd>::iterator ready) {
+  for (auto& link : links) {
+    if ((ready++)->revents != 0) link.read();
+  }
+  return ready;
+}
+
+UniqueFd accept_from(const UniqueFd& listener) {
+  UniqueFd accepted(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
+  if (!accepted && errno == EMFILE) throw_errno("cannot accept the other ranks");
+  return accepted;
+}
+
+int first_not_in(const std::set<int>& ranks) {
+  int missing = 0;
+  while (ranks.contains(missing)) ++missing;
+  return missing;
+}
+
 }  // namespace
 
 struct Tree::Frame {
@@ -171,52 +195,47 @@ void Tree::join(const Options& options, const ListeningAddress& address) {
 void Tree::admit(const std::vector<UniqueFd>& listeners, const std::string& token,
                  const Round& round) {
   std::set<int> present{rank_};
-  const auto note = [&](int rank) {
-    present.insert(rank);
-    if (parent_) parent_->send({Frame::Kind::kJoined, 0, rank});
-  };
   std::list<Link> strangers;
   while (std::ssize(present) < size_) {
-    std::vector<pollfd> sockets;
-    sockets.push_back({parent_ ? parent_->socket.get() : -1, POLLIN});
+    std::vector<pollfd> sockets{{parent_ ? parent_->socket.get() : -1, POLLIN}};
     for (const UniqueFd& listener : listeners) sockets.push_back({listener.get(), POLLIN});
-    for (const auto* const links : {&children_, &strangers}) {
-      for (const Link& link : *links) sockets.push_back({link.socket.get(), POLLIN});
-    }
-    if (!await_any(sockets, round.deadline) && !parent_) {
-      int missing = 0;
-      while (present.contains(missing)) ++missing;
-      miss(missing, round);
-    }
+    watch(children_, sockets);
+    watch(strangers, sockets);
+    if (!await_any(sockets, round.deadline) && !parent_) miss(first_not_in(present), round);
     if (parent_ && (sockets[0].revents != 0 || TreeClock::now() >= round.deadline)) return;
 
-    auto ready = sockets.begin() + 1 + std::ssize(listeners);
-    for (Link& child : children_) {
-      if ((ready++)->revents != 0) child.read();
-      while (const std::optional<Frame> frame = child.take()) {
-        if (frame->kind == Frame::Kind::kJoined) note(frame->rank);
-        if (frame->kind >= Frame::Kind::kSilent) fail(*frame);
-      }
-      if (child.is_closed) lose(child, round.subject);
-    }
-    for (auto next = strangers.begin(); next != strangers.end();) {
-      const auto stranger = next++;
-      if ((ready++)->revents != 0) stranger->read();
-      if (stranger->has_said_hello(token)) {
-        note(stranger->rank);
-        while (const std::optional<Frame> frame = stranger->take()) note(frame->rank);
-        children_.splice(children_.end(), strangers, stranger);
-      } else if (stranger->is_closed) {
-        strangers.erase(stranger);
-      }
+    read_ready(strangers, read_ready(children_, sockets.begin() + 1 + std::ssize(listeners)));
+    for (const int rank : take_arrivals(strangers, token, round)) {
+      present.insert(rank);
+      if (parent_) parent_->send({Frame::Kind::kJoined, 0, rank});
     }
     for (std::size_t at = 0; at < listeners.size(); ++at) {
-      if (sockets[at + 1].revents == 0) continue;
-      UniqueFd accepted(::accept4(listeners[at].get(), nullptr, nullptr, SOCK_CLOEXEC));
-      if (!accepted && errno == EMFILE) throw_errno("cannot accept the other ranks");
-      if (accepted) strangers.push_back({std::move(accepted)});
+      if (sockets[at + 1].revents != 0) strangers.push_back({accept_from(listeners[at])});
     }
   }
+}
+
+/// Makes children of the strangers that have proved to be ranks. Returns the ranks that are new.
+std::vector<int> Tree::take_arrivals(std::list<Link>& strangers, const std::string& token,
+                                     const Round& round) {
+  std::vector<int> arrived;
+  for (auto next = strangers.begin(); next != strangers.end();) {
+    const auto stranger = next++;
+    if (stranger->has_said_hello(token)) {
+      arrived.push_back(stranger->rank);
+      children_.splice(children_.end(), strangers, stranger);
+    } else if (stranger->is_closed || !stranger->socket) {
+      strangers.erase(stranger);
+    }
+  }
+  for (Link& child : children_) {
+    while (const std::optional<Frame> frame = child.take()) {
+      if (frame->kind == Frame::Kind::kJoined) arrived.push_back(frame->rank);
+      if (frame->kind >= Frame::Kind::kSilent) fail(*frame);
+    }
+    if (child.is_closed) lose(child, round.subject);
+  }
+  return arrived;
 }
 
 std::string Tree::exchange(const std::string& subject, Wait wait, const Merge& merge,
@@ -241,13 +260,10 @@ std::string Tree::exchange(const std::string& subject, Wait wait, const Merge& m
 /// Waits for any neighbour, and reads what has come. Returns false if the time is up.
 bool Tree::listen(Time deadline) {
   std::vector<pollfd> sockets{{parent_ ? parent_->socket.get() : -1, POLLIN}};
-  for (const Link& child : children_) sockets.push_back({child.socket.get(), POLLIN});
+  watch(children_, sockets);
   if (!await_any(sockets, deadline)) return false;
-  auto ready = sockets.begin();
-  if ((ready++)->revents != 0) parent_->read();
-  for (Link& child : children_) {
-    if ((ready++)->revents != 0) child.read();
-  }
+  if (sockets[0].revents != 0) parent_->read();
+  read_ready(children_, sockets.begin() + 1);
   return true;
 }
 

@@ -74,6 +74,8 @@ class Tree {
 
   void join(const Options& options, const ListeningAddress& address);
   void admit(const std::vector<UniqueFd>& listeners, const std::string& token, const Round& round);
+  std::vector<int> take_arrivals(std::list<Link>& strangers, const std::string& token,
+                                 const Round& round);
   bool listen(Time deadline);
   std::optional<Frame> next_from(Link& link, Round& round);
   void collect(Round& round, const Merge& merge);

@@ -138,6 +138,15 @@ Finding find_last_words(const RankEnd& end, const Lines& lines) {
   return finding;
 }
 
+void note_lost_peer(const RankEnd& end, const Lines& origin, bool was_cut_down, Diagnosis& result) {
+  result.timed_out =
+      end.lost_peer == RankEnd::LostPeer::kSilent || any_line(origin, says_peer_is_silent);
+  result.was_overrun = any_line(origin, says_peer_sent_too_much);
+  if (result.timed_out || result.was_overrun || any_line(origin, says_peer_is_gone) ||
+      has_lost_mpi_peer(end) || (end.lost_peer == RankEnd::LostPeer::kGone && !was_cut_down))
+    result.kind = FailureKind::kLostPeer;
+}
+
 }  // namespace
 
 Diagnosis diagnose(const RankEnd& end) {
@@ -193,12 +202,7 @@ Diagnosis diagnose(const RankEnd& end) {
     result.how = "ran out of memory and " + result.how;
     return result;
   }
-  result.timed_out =
-      end.lost_peer == RankEnd::LostPeer::kSilent || any_line(origin, says_peer_is_silent);
-  result.was_overrun = any_line(origin, says_peer_sent_too_much);
-  if (result.timed_out || result.was_overrun || any_line(origin, says_peer_is_gone) ||
-      has_lost_mpi_peer(end) || (end.lost_peer == RankEnd::LostPeer::kGone && !was_cut_down))
-    result.kind = FailureKind::kLostPeer;
+  note_lost_peer(end, origin, was_cut_down, result);
   result.lost_peer_later =
       any_line(found.outcome, says_peer_is_silent) || any_line(found.outcome, says_peer_is_gone);
   return result;

@@ -200,8 +200,7 @@ std::optional<fs::path> CheckpointFolder::latest_to_read() const {
 std::optional<fs::path> latest_checkpoint_in(const fs::path& place) {
   const auto trainings = RunDirectory(place).trainings();
   std::vector<fs::path> folders{fs::absolute(place)};
-  for (auto one = trainings.rbegin(); one != trainings.rend(); ++one)
-    folders.push_back(one->folder);
+  for (const auto& training : trainings) folders.insert(folders.begin() + 1, training.folder);
   folders.push_back(RunDirectory(place).checkpoints());
   for (const fs::path& folder : folders) {
     if (!fs::is_directory(folder)) continue;

@@ -300,7 +300,7 @@ void FolderClaim::offer_again() const {
 }
 
 fs::path folder_for_lone_metrics(const std::string& command) {
-  if (const std::string run = variable(kRunDirVariable); !run.empty()) return run;
+  if (std::string run = variable(kRunDirVariable); !run.empty()) return run;
   const fs::path here = fs::current_path();
   const std::optional<Owner> owner = read_owner(default_folder());
   if (!owner || !owner->logs_beside || owner->training.command == command ||

@@ -44,7 +44,7 @@ struct Outcome {
 
 }  // namespace
 
-Ranks::Ranks(Tree::Options options, State& state)
+Ranks::Ranks(const Tree::Options& options, State& state)
     : state_(state),
       agent_(connect_to_agent()),
       address_(address_for(agent_)),

@@ -11,7 +11,7 @@ namespace dtrain::runtime {
 class Ranks {
  public:
   /// `state` must outlive it.
-  Ranks(Tree::Options options, State& state);
+  Ranks(const Tree::Options& options, State& state);
 
   Tree& tree() { return tree_; }
   const ListeningAddress& address() const { return address_; }

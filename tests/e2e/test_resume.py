@@ -223,7 +223,8 @@ def test_a_full_or_read_only_disk_costs_no_checkpoint(start, config, tmp_path, s
     again = shlex.join([str(DTRAIN), "launch", "--resume", "."])
     script = f"""set -e; {DTRAIN} launch --run-dir run {config}; cd run; mv checkpoints kept
         mkdir checkpoints; mount -t tmpfs -o size=8m none checkpoints; cp -r kept/* checkpoints
-        {spoil} || true; ! {again} train.epochs=3; diff -r -x filler -x '.dtrain-*' kept checkpoints"""
+        {spoil} || true; ! {again} train.epochs=3
+        diff -r -x filler -x '.dtrain-*' kept checkpoints"""
     job = start("unshare", "-rm", "bash", "-c", script, run_dir=tmp_path / "run").finish()
     assert reason in job.stderr
     assert "step 24 is not saved" in job.stderr

@@ -194,7 +194,7 @@ def test_the_worker_saves_before_the_time_limit_and_goes_on(sbatch, slurm, launc
     ("words", "nodes", "plugin"),
     [
         ("ddp --workers=1", 2, False),
-        pytest.param("lightning", 1, False, marks=needing("lightning")),
+        pytest.param("lightning", 1, False, marks=[*needing("lightning"), pytest.mark.slow]),
         pytest.param("lightning", 1, True, marks=needing("lightning")),
     ],
 )
