@@ -96,14 +96,18 @@ void Core::look(Time now) {
   if (look_at_ != kNever) actions_.emplace_back(std::move(look));
 }
 
-void Core::on_looked(const std::map<pid_t, Work>& found, Time now) {
+void Core::on_looked(const std::map<pid_t, Seen>& found, Time now) {
   std::erase_if(watched_, [&](const auto& one) { return !found.contains(one.first); });
-  for (const auto& [pid, work] : found) {
+  for (const auto& [pid, seen] : found) {
+    const auto [work, nap] = seen;
     const Time first_chance = work == Work::kNone ? now : now + (kLongestPause / 2);
     Watched& one = watched_.try_emplace(pid, Watched{now, first_chance}).first->second;
     if (one.is_done) continue;
+    // It may write when it wakes. A loop that only sleeps gets just its first turn.
+    if (nap > Duration() && !std::exchange(one.has_napped, true))
+      one.spared_until = std::max(one.spared_until, now + nap + kTimeToFollow);
     one.has_written = one.has_written || work == Work::kWrites;
-    if (work == Work::kWrites) one.spared_until = now + kLongestPause;
+    if (work == Work::kWrites) one.spared_until = std::max(one.spared_until, now + kLongestPause);
     if (work == Work::kComputes && (one.has_written || now < one.since + kTimeToPrepare))
       one.spared_until = std::max(one.spared_until, now + (kLongestPause / 2));
   }

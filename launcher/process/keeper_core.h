@@ -108,7 +108,7 @@ class Core {
   /// For any child that has ended, been stopped or gone on.
   void on_child_status(pid_t pid, int wait_status);
   void on_signal_taken(pid_t pid, int signal);
-  void on_looked(const std::map<pid_t, Work>& found, Time now);
+  void on_looked(const std::map<pid_t, Seen>& found, Time now);
 
   /// The lease has run out, so the ranks must not be woken.
   bool is_holding() const { return held_.has_value(); }
@@ -137,6 +137,7 @@ class Core {
     Time since;
     Time spared_until;
     bool has_written = false;
+    bool has_napped = false;
     bool is_told = false;
     bool is_done = false;  ///< Only the end of its process is left.
   };

@@ -6,10 +6,13 @@
 #include <linux/sock_diag.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
 
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <sstream>
 
 #include "dtrain/files.h"
 #include "dtrain/text.h"
@@ -22,6 +25,7 @@ namespace {
 // Between two looks, a heartbeat sends less than this, and a process that only wakes computes less.
 constexpr std::int64_t kLeastBytesSent = 512;
 constexpr std::int64_t kLeastCpuTicks = 3;
+constexpr std::chrono::seconds kLongestNap(3);
 // The place of tcpi_bytes_acked. The C library's tcp_info ends before it.
 constexpr std::size_t kBytesAckedAt = 120;
 
@@ -57,6 +61,25 @@ std::map<std::string, std::int64_t> bytes_sent_over_tcp() {
     }
   }
   return sent;
+}
+
+/// /proc shows the call in which a process waits, and so where it keeps the time to wake.
+Duration nap_of(pid_t pid) {
+  std::istringstream call(try_read_file(strf("/proc/{}/syscall", pid)).value_or(""));
+  long number = -1;
+  std::array<void*, 3> arguments{};
+  call >> number >> arguments[0] >> arguments[1] >> arguments[2];
+  timespec time{};
+  const iovec here{&time, sizeof(time)};
+  const iovec there{arguments[number == SYS_nanosleep ? 0 : 2], sizeof(time)};
+  if ((number != SYS_nanosleep && number != SYS_clock_nanosleep) ||
+      ::process_vm_readv(pid, &here, 1, &there, 1, 0) < 0)
+    return {};
+  const bool is_absolute = number == SYS_clock_nanosleep && arguments[1] != nullptr;
+  const double left = static_cast<double>(time.tv_sec) +
+                      (1e-9 * static_cast<double>(time.tv_nsec)) -
+                      (is_absolute ? to_seconds(Clock::now().time_since_epoch()) : 0);
+  return left > 0 && left <= kLongestNap.count() ? from_seconds(left) : Duration();
 }
 
 }  // namespace
@@ -99,14 +122,15 @@ Work WriteWatch::compare(Sample& now, const Sample& before) {
   return now.cpu_ticks - before.cpu_ticks >= kLeastCpuTicks ? Work::kComputes : Work::kNone;
 }
 
-std::map<pid_t, Work> WriteWatch::look(const std::vector<pid_t>& roots) {
+std::map<pid_t, Seen> WriteWatch::look(const std::vector<pid_t>& roots) {
   const BytesBySocket sent = bytes_sent_over_tcp();
   const std::map<pid_t, Sample> last = std::exchange(samples_, {});
-  std::map<pid_t, Work> found;
+  std::map<pid_t, Seen> found;
   for (const pid_t root : roots) {
-    Work& work = found[root];
+    auto& [work, nap] = found[root];
     for (const pid_t pid : with_descendants({root})) {
       if (is_loader_worker(pid)) continue;
+      nap = std::max(nap, nap_of(pid));
       Sample& now = samples_[pid] = sample(pid, sent);
       if (now.bytes > 0 || now.sent >= kLeastBytesSent) work = std::max(work, Work::kWroteEarlier);
       if (last.contains(pid) || last.contains(root))

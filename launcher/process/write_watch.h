@@ -8,17 +8,24 @@
 #include <string>
 #include <vector>
 
+#include "launcher/clock.h"
+
 namespace dtrain::launch {
 
 /// What a process and those below it have done since they were last looked at.
 enum class Work { kNone, kWroteEarlier, kComputes, kWrites };
+
+struct Seen {
+  Work work = Work::kNone;
+  Duration nap{};  ///< The longest that one of them has yet to sleep, if that is a short time.
+};
 
 /// Tells from /proc whether processes are still writing, to a file or to the network. It touches
 /// none of their files, since a disk may hang.
 class WriteWatch {
  public:
   /// The first look at a process only shows whether it has ever written.
-  std::map<pid_t, Work> look(const std::vector<pid_t>& roots);
+  std::map<pid_t, Seen> look(const std::vector<pid_t>& roots);
 
  private:
   struct Sample {

@@ -95,6 +95,13 @@ def test_a_writer_that_a_job_leaves_outlasts_what_is_idle(python, tmp_path, serv
     assert ended == [("sleep", False)]
 
 
+@pytest.mark.parametrize("nap", ["sleep 2", "$PYTHON_EXEC -c 'import time; time.sleep(2)'"])
+def test_a_short_pause_before_the_first_write_is_not_idleness(shell, tmp_path, nap):
+    job = shell(1, f"({nap}; echo done > uploaded) &").finish()
+    assert (tmp_path / "uploaded").exists()
+    assert "ended_processes" not in job.summary
+
+
 def test_a_writer_has_only_the_shutdown_timeout(shell):
     job = shell(1, "while :; do echo line >> log; sleep 0.1; done &", "--shutdown-timeout=2")
     ended = job.finish().summary["ended_processes"]

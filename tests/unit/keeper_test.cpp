@@ -44,7 +44,10 @@ class KeeperStory final : public scenario::Story {
                std::tuple(Core(), decltype(work_)(), std::set<pid_t>());
          }},
         {"lingers", [&] { core_.on_request(Lingers{rank, event.integer("done") == 0}, now); }},
-        {"does", [&] { work_[pid] = kWork.at(event.text("work")); }},
+        {"does",
+         [&] {
+           work_[pid] = {kWork.at(event.text("work")), from_seconds(event.number("nap", 0))};
+         }},
         {"template", [&] { core_.on_request(StartTemplate{}, now); }},
         {"start", [&] { core_.on_request(Start{0, rank}, now); }},
         {"standby", [&] { core_.on_request(StartStandby{{1, rank}}, now); }},
@@ -123,7 +126,7 @@ class KeeperStory final : public scenario::Story {
   }
 
   Core core_;
-  std::map<pid_t, Work> work_;
+  std::map<pid_t, Seen> work_;
   std::set<pid_t> writers_;
 };
 
