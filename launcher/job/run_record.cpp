@@ -119,7 +119,8 @@ RunRecord::RunRecord(const Job& job, std::function<void(const std::string&)> war
 }
 
 RunRecord::RunRecord(const Job& job, RunClaim claim, std::function<void(const std::string&)> warn)
-    : claim_(std::move(claim)),
+    : job_(job),
+      claim_(std::move(claim)),
       paths_(paths_in(claim_.directory, job)),
       config_yaml_(job.request.config_yaml),
       command_yaml_(job.request.command_yaml),
@@ -127,9 +128,6 @@ RunRecord::RunRecord(const Job& job, RunClaim claim, std::function<void(const st
       has_state_(job.request.trains_from_config()),
       warn_(std::move(warn)),
       own_error_file_(value_of(job.machine.environment, kErrorFileVariable)) {
-  add_secrets(job.machine.environment, Variables::kInherited, secrets_);
-  add_secrets(job.options().env, Variables::kGiven, secrets_);
-  mask_secrets(job.request.target, secrets_);
   try {
     begin(job);
   } catch (const std::runtime_error& error) {
@@ -221,7 +219,7 @@ protocol::Journal RunRecord::append(const Record& record) {
     std::visit([&](const auto& value) { line[field.first] = value; }, field.second);
   }
   try {
-    if (events_) return {.events = events_->append(masked(line))};
+    if (events_) return {.events = events_->append(with_quotes_masked(line))};
   } catch (const std::system_error& error) {
     if (!std::exchange(events_have_failed_, true))
       warn_(strf("{}; the job goes on, but events are lost", error.what()));
@@ -285,18 +283,19 @@ void RunRecord::adopt_lines(const fs::path& file, const std::string& lines) {
 }
 
 void RunRecord::write_summary(const Verdict& verdict) {
-  Json summary{{"format_version", RunDirectory::kFormatVersion},
-               {"status", name_of(verdict.status)},
-               {"exit_code", verdict.exit_code},
-               {"restarts", verdict.restarts},
-               {"world_size", verdict.world_size},
-               {"root_cause", verdict.failure ? masked(to_json(*verdict.failure)) : Json()}};
+  Json summary{
+      {"format_version", RunDirectory::kFormatVersion},
+      {"status", name_of(verdict.status)},
+      {"exit_code", verdict.exit_code},
+      {"restarts", verdict.restarts},
+      {"world_size", verdict.world_size},
+      {"root_cause", verdict.failure ? with_quotes_masked(to_json(*verdict.failure)) : Json()}};
   if (!verdict.left_out.empty()) summary["left_out"] = verdict.left_out;
   if (!verdict.warning.empty()) summary["warning"] = verdict.warning;
   summary.update(to_json(verdict.accounts));
   summary["lost_saves"] = Json::array();
   for (const auto& [step, detail] : verdict.lost_saves)
-    summary["lost_saves"].push_back(masked({{"step", step}, {"detail", detail}}));
+    summary["lost_saves"].push_back(with_quotes_masked({{"step", step}, {"detail", detail}}));
   for (const auto& [host, name, was_writing] : verdict.leftovers)
     summary["ended_processes"].push_back(
         {{"host", host}, {"name", name}, {"was_writing", was_writing}});
@@ -308,15 +307,23 @@ void RunRecord::write_summary(const Verdict& verdict) {
         .stack = join(failure->quote, "\n"),
         .time = static_cast<double>(std::time(nullptr))};
     RecordedError error = RecordedError::parse(failure->error_file).value_or(made_up);
-    error.message = masked_message(error.message, secrets_);
-    error.stack = masked_message(error.stack, secrets_);
+    error.message = masked(error.message);
+    error.stack = masked(error.stack);
     write(own_error_file_, error.to_json(failure->exit_code));
   }
 }
 
-Json RunRecord::masked(Json value) const {
+std::string RunRecord::masked(const std::string& message) const {
+  std::vector<std::string> secrets;
+  add_secrets(job_.machine.environment, Variables::kInherited, secrets);
+  add_secrets(job_.options().env, Variables::kGiven, secrets);
+  mask_secrets(job_.request.target, secrets);
+  return masked_message(message, secrets);
+}
+
+Json RunRecord::with_quotes_masked(Json value) const {
   const auto mask = [this](Json& text) {
-    if (text.is_string()) text = masked_message(text, secrets_);
+    if (text.is_string()) text = masked(text);
   };
   // These are the fields that quote a rank.
   for (const char* const name : {"detail", "quote", "context"}) {

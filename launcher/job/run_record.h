@@ -29,7 +29,7 @@ void remove_logs(const JobPaths& paths, int attempt);
 /// `accept`, and `withdraw` takes back all that the job has written.
 class RunRecord {
  public:
-  /// Claims the directory. Throws InputError, and has then changed no file.
+  /// Claims the directory. Throws InputError, and has then changed no file. `job` must outlive it.
   RunRecord(const Job& job, std::function<void(const std::string&)> warn);
   /// Goes on with the record of a job that is under way.
   RunRecord(const Job& job, RunClaim claim, std::function<void(const std::string&)> warn);
@@ -64,9 +64,11 @@ class RunRecord {
   void begin(const Job& job);
   void adopt_lines(const fs::path& file, const std::string& lines);
   void write_target() const;
-  Json masked(Json value) const;
+  std::string masked(const std::string& message) const;
+  Json with_quotes_masked(Json value) const;
   void write(const fs::path& file, const std::string& content) const;
 
+  const Job& job_;
   RunClaim claim_;
   JobPaths paths_;
   RunReference reference_;
@@ -79,7 +81,6 @@ class RunRecord {
   std::optional<JsonLines> throughput_;
   std::map<fs::path, std::size_t> inherited_bytes_;
   fs::path own_error_file_;
-  std::vector<std::string> secrets_;
   bool is_accepted_ = false;
   bool has_made_id_ = false;
   bool events_have_failed_ = false;
