@@ -31,6 +31,7 @@ dtrain_library(dtrain_runtime
   session/session.cpp
   session/stop_signals.cpp
   snapshot/client.cpp
+  snapshot/fingerprint.cpp
   snapshot/finite.cpp
   snapshot/in_process.cpp
   snapshot/share.cpp
@@ -41,5 +42,5 @@ dtrain_library(dtrain_runtime
 target_include_directories(dtrain_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(dtrain_runtime PUBLIC dtrain_common $<BUILD_INTERFACE:Boost::headers> Threads::Threads PRIVATE ZLIB::ZLIB)
 dtrain_optimise_for_size(dtrain_runtime)
-set_property(SOURCE snapshot/finite.cpp APPEND PROPERTY COMPILE_OPTIONS -O3)  # vectorises its loop
+set_property(SOURCE snapshot/fingerprint.cpp snapshot/finite.cpp APPEND PROPERTY COMPILE_OPTIONS -O3)  # vectorises their loops
 dtrain_compile_by_folder(dtrain_runtime)

@@ -169,6 +169,9 @@ void Agent::on_rank_message(int client, int local_rank, const Json& message) {
   } else if (type == "lost_peer") {
     rank.on_lost_peer(message.at("silent") == true ? RankEnd::LostPeer::kSilent
                                                    : RankEnd::LostPeer::kGone);
+    // The probe has a connection of its own, so its later message may have been read first.
+    if (rank.probes().ending() && !rank.has_ended())
+      report_soon(RankFailing{attempt, rank.plan().rank, rank.foreseen_end()});
   } else if (type == "ending" && !rank.has_ended()) {
     report_soon(RankFailing{attempt, rank.plan().rank, rank.foreseen_end()});
     set_lingering(local_rank, true);

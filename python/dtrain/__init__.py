@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dtrain._load import load
     from dtrain._metrics import log
     from dtrain._sampler import ShardedSampler
+    from dtrain.capture.values import variables
 
 __all__ = [
     "CheckpointError",
@@ -28,6 +29,7 @@ __all__ = [
     "integrations",
     "load",
     "log",
+    "variables",
 ]
 
 _MODULES = {
@@ -36,6 +38,7 @@ _MODULES = {
     "StorageReader": "_dcp",
     "load": "_load",
     "log": "_metrics",
+    "variables": "capture.values",
 }
 
 

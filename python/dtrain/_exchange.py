@@ -46,7 +46,7 @@ class Exchange:
         self._state.read(Saved(_native.Object(reader)), self._rank, self._size)
 
     def list_tensors(self, divides: bool) -> tuple[int, int, object]:
-        capture = self.capture = self._state.capture(self._rank, divides)
+        capture = self.capture = self._state.capture((self._rank, self._size), divides)
         _metrics.current.mark()
         # A null address stands for a GPU, and an empty tensor may have one too.
         self._addresses = array.array(
@@ -67,11 +67,18 @@ class Exchange:
             for at, *share in parts
             if not self._addresses[at] and share[1]
         ]
-        self._copier.start(sources, address, size)
+        replicas = [
+            cuda.Replica(piece[0], tensor, rules, piece[-1])
+            for piece, tensor, rules, at in zip(
+                capture.pieces, capture.tensors, capture.rules, self._addresses
+            )
+            if piece[-1] and not at
+        ]
+        self._copier.start(sources, replicas, address, size)
         return setting_up
 
-    def await_device_copy(self) -> tuple[str | None, bool]:
-        return self._copier.wait() if self._copier else (None, False)
+    def await_device_copy(self) -> tuple[str | None, bool, int]:
+        return self._copier.wait() if self._copier else (None, False, 0)
 
     def end_device_copy(self) -> float:
         return self._copier.finish() if self._copier else 0.0

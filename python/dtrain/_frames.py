@@ -6,7 +6,8 @@ import dis
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -23,6 +24,12 @@ def callers() -> Iterator[FrameType]:
         if module == "__main__" and frame.f_code.co_name == "<module>":
             return
         frame = frame.f_back
+
+
+def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A Checkpointer gives up its folder when the program drops it, so nothing else may hold it."""
+    reference = weakref.WeakMethod(method)
+    return lambda *arguments: (found := reference()) and found(*arguments)
 
 
 class _Loop(NamedTuple):
@@ -65,6 +72,15 @@ def _loops_in(code: CodeType) -> list[_Loop]:
     ]
 
 
+def is_inside(code: CodeType, head: int) -> bool:
+    """Whether the program is in the body of the `for` at that offset."""
+    frame = next((one for one in callers() if one.f_code is code), None)
+    if frame is None:
+        return False
+    end = max((one.last for one in _loops_in(code) if head - 4 <= one.first <= head), default=0)
+    return head < frame.f_lasti < end
+
+
 def rounds_of(frame: FrameType) -> list[list[Any]]:
     """The values of the variables of each loop that the frame is in."""
     loops = [one for one in _loops_in(frame.f_code) if one.first <= frame.f_lasti <= one.last]
@@ -78,7 +94,14 @@ def rounds_of(frame: FrameType) -> list[list[Any]]:
     return rounds
 
 
-def _consumers() -> Iterator[FrameType]:
+def instruction_of(frame: FrameType) -> str:
+    code, at = frame.f_code.co_code, frame.f_lasti
+    while dis.opname[code[at]] == "CACHE":
+        at -= 2
+    return dis.opname[code[at]]
+
+
+def consumers() -> Iterator[FrameType]:
     """Any generators that wrap ours, such as tqdm's, and then the frame that has the loop."""
     for frame in callers():
         yield frame
@@ -88,7 +111,7 @@ def _consumers() -> Iterator[FrameType]:
 
 def consumer() -> int:
     """Stands for the frame that iterates over the generator which calls this."""
-    return [0, *map(id, _consumers())][-1]
+    return [0, *map(id, consumers())][-1]
 
 
 def how_left(iterating: int) -> str:
@@ -97,10 +120,10 @@ def how_left(iterating: int) -> str:
     Python closes a generator in the same way for both, and shows no exception meanwhile. But the
     loop's frame is still at the instruction that has dropped the generator, or that has raised.
     """
-    frames = list(_consumers())
+    frames = list(consumers())
     if not frames or id(frames[-1]) != iterating:
         return "unknown"
-    names = {dis.opname[frame.f_code.co_code[frame.f_lasti]] for frame in frames}
+    names = set(map(instruction_of, frames))
     if names & {"POP_TOP", "POP_ITER"}:
         return "break"
     # Something around the generator has ended, as `zip` may.

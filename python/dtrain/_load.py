@@ -33,12 +33,14 @@ def trees_in(saved: Saved, rank: int) -> dict[str, Any]:
     entries = saved.entries(rank)
     if entries is None:
         return _trees_of_cpp(saved, rank)
-    trees = {name: one["state"] for name, one in entries.items() if one["kind"] != "random"}
+    trees = {name: one["state"] for name, one in entries.items() if not name.startswith("dtrain/")}
     for name, entry in entries.items():
+        if name not in trees:
+            continue
         if entry.get("is_shared_out"):
             trees[name] = {**trees[name], "state": state_of_all_ranks(name, saved)}
         elif entry["kind"] == "loader" and entry["state"]:
-            place = entry["state"]["place"]
+            place = entry["state"].get("place", entry["state"])
             trees[name] = place.get("loader", place)
     return trees
 

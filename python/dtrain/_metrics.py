@@ -75,6 +75,7 @@ class Log:
         self._lines: list[Line] = []
         self._marked = 0  # How many of those were there at the last check-in or snapshot.
         self.is_held = False  # It is not yet known where the lines belong, or whether they do.
+        self._held_from = 0
         self._file: _native.Object | None = None
         self._folder = ""
         self._has_written = False
@@ -121,8 +122,13 @@ class Log:
             self._open(folder=_native.encode_path(folder))
         self.step, self.is_gathered, self.is_held = step, True, False
 
+    def hold(self) -> None:
+        """What is logged from here on may have been logged before."""
+        self._held_from = len(self._lines)
+
     def drop_held(self) -> None:
-        self.take_all()
+        del self._lines[self._held_from :]
+        self._held_from = 0
 
     def _guess_step(self, split: str, names: set[str]) -> int:
         """The probe's count of optimizer steps, but never a step that already has these names."""

@@ -23,6 +23,8 @@ library.dtrain_call.restype = ctypes.c_char_p
 library.dtrain_free.argtypes = [ctypes.c_void_p]
 library.dtrain_end_step.argtypes = [ctypes.c_void_p, ctypes.c_int64]
 library.dtrain_end_step.restype = ctypes.c_bool
+library.dtrain_fingerprint.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+library.dtrain_fingerprint.restype = ctypes.c_int64
 library.dtrain_counted_step.restype = ctypes.c_int64
 
 

@@ -6,7 +6,10 @@ would otherwise be saved or restored wrongly.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 from dtrain._errors import CheckpointError
@@ -45,6 +48,14 @@ class _Name:
         self(owner)
         setattr(self._holder(owner), self._last, value)
 
+    @contextlib.contextmanager
+    def replaced(self, owner: Any, method: Any) -> Iterator[None]:
+        self.set(owner, method)
+        try:
+            yield
+        finally:
+            delattr(owner, self._last)
+
 
 def _torch(path: str) -> _Name:
     return _Name("PyTorch", path)
@@ -65,6 +76,16 @@ backend_of_device = _torch("_get_backend")
 backend_timeout = _torch("options._timeout")
 inner_schedulers = _torch("_schedulers")
 MILESTONES = "_milestones"
+count_unjoined = _torch("_get_num_nonjoined_procs")
+terminate_join = _torch("_notify_procs_to_terminate")
+join_hooks = _torch("_join_hooks")
+joinables = _torch("_joinables")
+join_config = _torch("_join_config")
+own_parameters = _torch("_parameters")
+own_buffers = _torch("_buffers")
+transient_buffers = _torch("_non_persistent_buffers_set")
+metric_defaults = _Name("torchmetrics", "_defaults")
+metric_result = _Name("torchmetrics", "_computed")
 step_hooks = _torch("_optimizer_step_post_hooks")
 
 has_rebuilt_buckets = _torch("_has_rebuilt_buckets")
@@ -78,8 +99,12 @@ backward_optimizers = _torch("_in_backward_optimizers")
 loader_iterator = _torch("_iterator")
 make_iterator = _torch("_get_iterator")
 index_sampler = _torch("_index_sampler")
-next_data = _torch("_next_data")
-shut_down_workers = _torch("_shutdown_workers")
+next_index = _torch("_next_index")
+yielded = _torch("_num_yielded")
+worker_turns = _torch("_worker_queue_idx_cycle")
+shared_seed = _torch("_shared_seed")
+iterated_dataset = _torch("_dataset")
+stream_stage = _Name("datasets", "_ex_iterable")
 iterates_for_state = _Name("torchdata", "_initial_iter_for_state_dict")
 
 xla_is_running = _Name("torch_xla", "_XLAC._xla_runtime_is_initialized")
@@ -95,9 +120,17 @@ data_fetcher = _Name("Lightning", "fit_loop._data_fetcher")
 training_loaders = _Name("Lightning", "fit_loop._combined_loader.flattened")
 should_accumulate = _Name("Lightning", "fit_loop._should_accumulate")
 logged_results = _Name("Lightning", "_results")
+training_results = _Name("Lightning", "fit_loop.epoch_loop._results")
+metric_updates = _Name("torchmetrics", "_update_count")
+last_saved_step = _Name("Lightning", "_last_global_step_saved")
 wrapped_sampler = _Name("Lightning", "_sampler")
 SIGNAL_HANDLERS = "_HandlersCompose"
 
+event_handlers = _Name("ignite", "_event_handlers")
+engine_iterator = _Name("ignite", "_dataloader_iter")
+
+# What TRL's trainers keep from step to step: GRPO's completions, and the sums for the next log.
+TRL_STATE = ("_step", "_buffered_inputs", "_metrics", "_total_train_tokens")
 run_epoch = _Name("Transformers", "_run_epoch")
 load_rng_state = _Name("Transformers", "_load_rng_state")
 load_optimizer = _Name("Transformers", "_load_optimizer_and_scheduler")
@@ -106,6 +139,11 @@ loss_since_log = _Name("Transformers", "_tr_loss")
 last_logged_step = _Name("Transformers", "_globalstep_last_logged")
 initial_step = _Name("Transformers", "_initial_global_step")
 initial_tokens = _Name("Transformers", "_initial_num_input_tokens_seen")
+
+
+def metric_fields(metric: Any) -> list[str]:
+    metric_updates(metric)
+    return [*metric_defaults(metric), "_update_count"]
 
 
 def _member(library: str, module: str, name: str) -> Any:
@@ -120,28 +158,54 @@ def local_shape_and_offset(*arguments: Any) -> Any:
     return _member("PyTorch", module, "compute_local_shape_and_global_offset")(*arguments)
 
 
-def _iterators(library: str, module: str, prefix: str, overridden: list[str]) -> list[Any]:
-    """The base of a loader's iterators, that without workers, and that with."""
-    names = ("Base", "SingleProcess", "MultiProcessing")
-    kinds = [_member(library, module, f"{prefix}{name}DataLoaderIter") for name in names]
-    known = {name for kind in kinds for name in (*dir(kind), *kind.__init__.__code__.co_names)}
-    if missing := [name for name in overridden if name not in known]:
-        raise _refusal(library, f"{missing[0]} in its loaders' iterators")
-    return kinds
+@functools.cache
+def iterator_class(is_stateful: bool, has_workers: bool) -> Any:
+    library, module, prefix = "PyTorch", "torch.utils.data.dataloader", "_"
+    if is_stateful:
+        library, module = "torchdata", "torchdata.stateful_dataloader.stateful_dataloader"
+        prefix = "_Stateful"
+    name = f"{prefix}{'MultiProcessing' if has_workers else 'SingleProcess'}DataLoaderIter"
+    kind = _member(library, module, name)
+    for overridden in ["_next_index", "_next_data", *["_get_data"] * has_workers]:
+        _Name(library, overridden)(kind)
+    return kind
 
 
-def plain_iterators() -> list[Any]:
-    overridden = ["_index_sampler", "_base_seed", "_reset", "_next_data", "_dataset_fetcher"]
-    return _iterators("PyTorch", "torch.utils.data.dataloader", "_", overridden)
+def fetchers() -> list[Any]:
+    module = "torch.utils.data._utils.fetch"
+    return [_member("PyTorch", module, f"_{kind}DatasetFetcher") for kind in ("Map", "Iterable")]
 
 
-def stateful_iterators() -> list[Any]:
-    module = "torchdata.stateful_dataloader.stateful_dataloader"
-    overridden = [
-        "_base_seed",
-        "_reset",
-        "_next_index",
-        "_sampler_iter_yielded",
-        "_dataset_fetcher",
-    ]
-    return _iterators("torchdata", module, "_Stateful", overridden)
+@functools.cache
+def exception_wrapper() -> Any:
+    return _member("PyTorch", "torch._utils", "ExceptionWrapper")
+
+
+def unfinished(state: dict[str, Any]) -> dict[str, Any]:
+    """A state of torchdata's from which it does not begin the next pass by itself."""
+    return {**state, "_iterator_finished": False}
+
+
+def progress_in(state: dict[str, Any]) -> tuple[int, bool]:
+    """How many batches torchdata had given, and whether its pass had ended."""
+    given = state["_snapshot"]["_snapshot_step"] if "_snapshot" in state else state["_num_yielded"]
+    return given, state["_iterator_finished"]
+
+
+def count_batch(state: dict[str, Any], workers: int) -> dict[str, Any]:
+    """torchdata counts a batch only after the place at which we take its state."""
+    state["_steps_since_snapshot" if workers else "_num_yielded"] += 1
+    return state
+
+
+def call_lightning_hooks(package: str, trainer: Any, name: str) -> None:
+    for kind in ("callback_hooks", "lightning_module_hook"):
+        _member("Lightning", f"{package}.trainer.call", f"_call_{kind}")(trainer, name)
+
+
+def make_logged_sum(package: str, fields: dict[str, Any], sync: dict[str, Any]) -> Any:
+    """What Lightning makes when `self.log` first gets a name."""
+    module = f"{package}.trainer.connectors.logger_connector.result"
+    meta = _member("Lightning", module, "_Metadata")(**fields)
+    meta.sync = _member("Lightning", module, "_Sync")(_should=sync.pop("should"), **sync)
+    return _member("Lightning", module, "_ResultMetric")(meta, True)

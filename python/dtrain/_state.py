@@ -2,74 +2,78 @@
 
 from __future__ import annotations
 
-import functools
-import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from dtrain import _private
+from dtrain import _native, _private
 from dtrain._errors import CheckpointError, warn
-from dtrain.capture import xla
+from dtrain.capture import reach, tensors, xla
+from dtrain.capture.fingerprint import fingerprint
 from dtrain.capture.generators import RandomStates
+from dtrain.capture.gradients import Gradients, Updates
 from dtrain.capture.modules import ModulePart, list_some
-from dtrain.capture.optimizers import OptimizerPart
-from dtrain.capture.part import Accessors, Part, is_of_class
+from dtrain.capture.optimizers import OptimizerPart, has_usual_state
+from dtrain.capture.part import Accessors, Part, is_of_class, is_small
 from dtrain.capture.pieces import Capture, Holders, Rules
 from dtrain.capture.saved import Saved
-from dtrain.capture.settings import Settings, note_settings
+from dtrain.capture.settings import Settings, note_settings, unwrapped
+from dtrain.capture.values import ValuesPart, generator_accessors
 from dtrain.data import loaders
+from dtrain.data.own_loader import OwnLoader
+from dtrain.data.untracked import UntrackedLoaders
 
 _RESERVED = ("dtrain", "ranks")
 
 
-def _replace_items(values: dict[Any, Any], state: dict[Any, Any]) -> None:
-    values.clear()
-    values.update(state)
+def _has_state(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def _owner_for(value: Any) -> Any:
-    if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
-        return value
-    if isinstance(value, dict):
-        return Accessors(lambda: dict(value), functools.partial(_replace_items, value))
-    if isinstance(value, torch.Tensor):
-        return Accessors(value.detach, value.detach().copy_)
-    if isinstance(value, torch.Generator):
-        return Accessors(value.get_state, value.set_state)
-    if isinstance(value, random.Random):
-        return Accessors(value.getstate, value.setstate)
-    if hasattr(value, "bit_generator"):
-        bits = value.bit_generator
-        return Accessors(lambda: bits.state, lambda state: setattr(bits, "state", state))
-    return None
+def _flattened(name: Any, value: Any) -> Iterator[tuple[Any, Any]]:
+    """A list or dict of modules or optimizers stands for each of them."""
+    items = enumerate(value) if type(value) in (list, tuple) else ()
+    pairs = list(value.items() if type(value) is dict else items)
+    if not pairs or not all(_has_state(one) or loaders.can_follow(one) for _, one in pairs):
+        yield name, value
+        return
+    yield from ((f"{name}_{key}", one) for key, one in pairs)
 
 
 def _part_for(name: Any, value: Any) -> Part:
+    if isinstance(value, Part):
+        return value
     if not isinstance(name, str) or not name or "/" in name or name in _RESERVED:
         raise ValueError(
             f"cannot track anything as {name!r}; a name is text without '/', other than "
             "'dtrain' and 'ranks'"
         )
-    if isinstance(value, Part):
-        return value
     if isinstance(value, torch.nn.Module):
         return ModulePart(name, value)
-    if isinstance(value, torch.optim.Optimizer):
+    if isinstance(value, torch.optim.Optimizer) and has_usual_state(value):
         return OptimizerPart(name, value)
     if loaders.can_follow(value):
-        return loaders.LoaderPart(name, value)
+        return OwnLoader(name, value)
     if is_of_class(value, "ShardedSampler"):
         value.is_tracked = True
-    owner = _owner_for(value)
-    is_dispatcher = is_of_class(value, "DataLoaderDispatcher") and not value.use_stateful_dataloader
-    if owner is None or is_dispatcher:
-        raise TypeError(
-            f"cannot track '{name}', a {type(value).__name__}: it needs the methods state_dict and "
-            "load_state_dict. Put plain values into a dict, and track that"
-        )
-    return Part(name, owner)
+    if _has_state(value):
+        return Part(name, value)
+    if isinstance(value, (dict, list)):
+        return ValuesPart(name, value)
+    if isinstance(value, torch.Tensor):
+        return Part(name, Accessors(value.detach, value.detach().copy_))
+    if (generator := generator_accessors(value)) is not None:
+        return Part(name, generator)
+    raise TypeError(
+        f"cannot track '{name}', a {type(value).__name__}: it needs the methods state_dict and "
+        "load_state_dict. Put plain values into a dict, and track that"
+    )
+
+
+def _optional(part: Part) -> Part:
+    part.is_optional = True
+    return part
 
 
 class TrackedState:
@@ -80,59 +84,111 @@ class TrackedState:
                 'a Checkpointer takes a dict such as {"model": model, "optimizer": optimizer}, '
                 f"not a {type(tracked).__name__}"
             )
+        self._tracked = dict(pair for each in tracked.items() for pair in _flattened(*each))
         # A loader's place includes that of its sampler, which runs ahead of the training.
-        implied = [one.batch_sampler for one in tracked.values() if loaders.can_follow(one)]
+        followed = (one for one in self._tracked.values() if loaders.can_follow(one))
+        implied = [loaders.inner_loader(one).batch_sampler for one in followed]
         parts = [
             _part_for(name, value)
-            for name, value in tracked.items()
+            for name, value in self._tracked.items()
             if value is not None and not any(value is sampler for sampler in implied)
         ]
+        self._named = [part.name for part in parts if not part.is_optional]
         self._modules = [part for part in parts if isinstance(part, ModulePart)]
         self.optimizers = [part for part in parts if isinstance(part, OptimizerPart)]
-        first: list[Part] = [*self._modules, *self.optimizers]
-        self._random = RandomStates()
-        # Whatever else is restored may draw random numbers, so their generators come last.
-        self._parts = [*first, *(part for part in parts if part not in first), self._random]
+        self.loaders = [part for part in parts if isinstance(part, loaders.LoaderPart)]
+        self._others = [part for part in parts if part not in (*self._modules, *self.optimizers)]
+        self.untracked, self._gradients = UntrackedLoaders(), Gradients()
+        self.random = RandomStates()
         self._surveyed: list[int] | None = None
-        self._tracked, self._settings = dict(tracked), settings
+        self._settings = settings
+        self._all_optimizers: list[Any] = []
+        self._is_prepared = False
         self.is_as_built = True  # The program has not loaded a checkpoint of its own.
+        self.reads_only_tensors = False
         self.notes: list[str] = []  # What the last restore has to tell the user.
 
-    def _built(self) -> dict[str, Settings]:
-        """They are noted before the first restore, and are by the optimizers' names."""
+    @property
+    def _parts(self) -> list[Part]:
+        # Whatever else is restored may draw random numbers, so their generators come last.
+        last = [self.untracked, self._gradients, self.random]
+        return [*self._modules, *self.optimizers, *self._others, *last]
+
+    def add(self, part: Part) -> None:
+        self._others.append(part)
+        if isinstance(part, loaders.LoaderPart):
+            self.loaders.append(part)
+
+    @property
+    def updates(self) -> Updates:
+        return self._gradients.updates
+
+    def watch_updates(self) -> None:
+        self.updates.remove()
+        hookable = [one for one in self._all_optimizers if _private.step_hooks.get(one) is not None]
+        self._gradients.updates = Updates(hookable)
+
+    def prepare(self) -> reach.Found | None:
+        """Comes before the first restore, when all is as the program has built it."""
+        if self._is_prepared:
+            return None
+        self._is_prepared = True
+        found = reach.find_all()
+        named = {name: unwrapped(one) for name, one in self._tracked.items()}
+        optimizers = {k: one for k, one in named.items() if isinstance(one, torch.optim.Optimizer)}
+        for name, outer in [*optimizers.items()]:
+            for key, inner in reach.inner_optimizers(outer):
+                if not any(inner is one for one in optimizers.values()):
+                    optimizers[f"{name}_{key}"] = inner
+                    self.optimizers.append(OptimizerPart(f"dtrain/{name}_{key}", inner))
+                    self.optimizers[-1].is_optional = True
+        self._all_optimizers = list(optimizers.values())
+        for name, optimizer in optimizers.items():
+            tracked = list(self._tracked.values())
+            for key, one in reach.schedulers_of(name, optimizer, found.schedulers, tracked).items():
+                self._tracked[key] = one
+                self._others.insert(0, _optional(Part(f"dtrain/{key}", reach.Scheduler(one))))
+        for module in self._modules:
+            module.find_wrappers(found.wrappers)
+        for loader in found.loaders:
+            self.untracked.meet(loader, is_lasting=True)
         if self._settings is None:
             self._settings = note_settings(self._tracked)
+        for part in self._parts:
+            part.note_first()
+        return found
+
+    def _built(self) -> dict[str, Settings]:
+        """By the optimizers' names."""
         return {
             part.name: one
             for part in self.optimizers
-            for one in self._settings
+            for one in self._settings or ()
             if one.optimizer is part.owner
         }
 
-    def hookable_optimizers(self) -> list[Any]:
-        owners = (part.owner for part in self.optimizers)
-        return [one for one in owners if _private.step_hooks.get(one) is not None]
-
     def describe(self) -> tuple[dict[str, Any], dict[str, Any], list[Any], bool]:
         """Its settings, its modules' tensors, its loaders, and whether those tensors are new."""
-        settings: dict[str, Any] = {"set of tracked names": sorted(one.name for one in self._parts)}
+        names = sorted([*self._named, self.random.name])
+        settings: dict[str, Any] = {"set of tracked names": names}
         for part in self.optimizers:
             settings[part.name] = type(part.owner).__name__
         for one in self._built().values():
             settings.update(one.comparable())
-        tensors = {
+        found = {
             f"{part.name}/{key}": value
             for part in self._modules
             for key, value in part.state().items()
             if isinstance(value, torch.Tensor)
         }
-        followed = (part.owner for part in self._parts if isinstance(part, loaders.LoaderPart))
-        return settings, tensors, [one for one in followed if one is not None], self.is_as_built
+        inner = [
+            loaders.inner_loader(part.owner) for part in self.loaders if part.owner is not None
+        ]
+        return settings, found, inner, self.is_as_built
 
     def _survey(self) -> None:
-        """Names the optimizers' parameters, and finds those that all ranks hold alike."""
-        updated = [one for part in self.optimizers for one in part.parameters()]
-        ids = [id(one) for one in updated]
+        """Names the optimizers' parameters, and finds those that all ranks should hold alike."""
+        ids = [id(one) for part in self.optimizers for one in part.parameters()]
         if ids == self._surveyed:
             return
         self._surveyed = ids
@@ -153,19 +209,27 @@ class TrackedState:
             )
             for key in {*alike, *ids}
         }
-        states = [(part.name, part.state()) for part in self._modules]
+        places: dict[int, tuple[str, str, torch.Tensor]] = {}
         for module in self._modules:
             module.rules = rules
+            for key, value in module.state().items():
+                places.setdefault(id(value), (module.name, key, value))
+        parameters = {
+            f"{name}/{key}": one
+            for name, key, one in places.values()
+            if isinstance(one, torch.nn.Parameter)
+        }
         for optimizer in self.optimizers:
-            optimizer.rules, optimizer.names = (
-                rules,
-                _name_parameters(optimizer.parameters(), states),
+            optimizer.survey(rules, places)
+            parameters.update(
+                (f"{optimizer.name}/{optimizer.names[id(one)]}", one) for one in optimizer.loose
             )
+        self._gradients.parameters = parameters
 
-    def capture(self, rank: int, divides: bool) -> Capture:
+    def capture(self, place: tuple[int, int], divides: bool) -> Capture:
         xla.end_step()
         self._survey()
-        capture = Capture(rank, divides)
+        capture = Capture(*place, divides)
         entries = {part.name: {"kind": part.kind, **part.capture(capture)} for part in self._parts}
         for name, settings in self._built().items():
             entries[name]["settings"] = settings.record()
@@ -181,12 +245,11 @@ class TrackedState:
                 f"{saved.name} was written by a C++ program, which a Python program cannot resume; "
                 "dtrain.load gives its tensors"
             )
-        names = [part.name for part in self._parts]
-        if missing := [name for name in names if name not in entries]:
+        if missing := [name for name in self._named if name not in entries]:
             raise saved.refusal(
                 f"it has no {list_some(missing)}; track what the run tracked, or use another folder"
             )
-        for part in self._parts:
+        for part in (part for part in self._parts if part.name in entries):
             if entries[part.name]["kind"] != part.kind:
                 kinds = entries[part.name]["kind"], part.kind
                 raise saved.refusal(
@@ -196,54 +259,94 @@ class TrackedState:
         return entries
 
     def read(self, saved: Saved, rank: int, size: int) -> None:
-        built, is_new = self._built(), rank >= saved.world_size
+        is_new = rank >= saved.world_size
         entries = self.check(saved, 0 if is_new else rank)
-        names = [part.name for part in self._parts]
-        if rank == 0 and (extra := [name for name in entries if name not in names]):
-            warn(f"{saved.name} also has {list_some(extra)}, which nothing here tracks")
-        if size != saved.world_size:
-            self._compare_ranks(saved, range(rank or size, saved.world_size, size))
-        for part in self._parts[:-1]:
+        parts = [part for part in self._parts if part.name in entries]
+        if self.reads_only_tensors:
+            parts = [part for part in parts if part in self._with_tensors()]
+        else:
+            self._compare(saved, entries, rank, size)
+        for optimizer in self.optimizers:
+            if optimizer in parts:
+                optimizer.join_parameters(entries[optimizer.name], saved)
+        self._survey()
+        for part in (part for part in parts if part is not self.random):
             part.read(entries[part.name], saved)
+        if self.reads_only_tensors:
+            return
         self.notes = [
-            note for name, one in built.items() for note in one.apply(entries[name].get("settings"))
+            note
+            for name, one in self._built().items()
+            for note in one.apply(entries[name].get("settings"))
         ]
         # A new rank keeps its own generators, or it would draw just what rank 0 draws.
         if not is_new:
-            self._random.read(entries[self._random.name], saved)
+            self.random.read(entries[self.random.name], saved)
 
-    def _compare_ranks(self, saved: Saved, ranks: range) -> None:
-        for rank in ranks:
-            entries, first = saved.entries(rank) or {}, saved.entries(0) or {}
+    def _compare(self, saved: Saved, entries: dict[str, Any], rank: int, size: int) -> None:
+        names = [part.name for part in self._parts]
+        extra = [name for name in entries if name not in names and not name.startswith("dtrain/")]
+        if rank == 0 and extra:
+            warn(f"{saved.name} also has {list_some(extra)}, which nothing here tracks")
+        for other in (
+            range(rank or size, saved.world_size, size) if size != saved.world_size else ()
+        ):
+            theirs, first = saved.entries(other) or {}, saved.entries(0) or {}
             for part in self._parts:
-                if part.name in entries.keys() & first.keys():
-                    part.compare(entries[part.name], first[part.name], saved)
+                if part.name in theirs.keys() & first.keys():
+                    part.compare(theirs[part.name], first[part.name], saved)
 
     def begin(self) -> None:
         """A collective, which follows `read`."""
-        self._built()
-        put_back = self._random.bookmark()
+        put_back = self.random.bookmark()
         for part in self._parts:
             part.begin()
         put_back()
         xla.end_step()
 
-    def bookmark(self) -> Callable[[], object]:
-        bookmarks = [part.bookmark() for part in self._parts]
+    def bookmark(self, keeps_settings: bool = False) -> Callable[[], object]:
+        """With `keeps_settings`, a new rate stays unless a scheduler has moved too."""
+        bookmarks = [(part, part.bookmark()) for part in self._parts]
+        progress = [one.progress() for one in self._built().values()]
+
+        def put_back() -> None:
+            has_moved = progress != [one.progress() for one in self._built().values()]
+            for part, put_back_part in bookmarks:
+                if has_moved or not keeps_settings or part not in self.optimizers:
+                    put_back_part()
+
+        return put_back
+
+    def bookmark_draws(self) -> Callable[[], object]:
+        """For the generators and the loaders alone."""
+        bookmarks = [part.bookmark() for part in (*self.loaders, self.untracked, self.random)]
         return lambda: [put_back() for put_back in bookmarks]
 
+    def let_go(self) -> None:
+        for part in self._parts:
+            part.let_go()
 
-def _name_parameters(
-    parameters: list[torch.Tensor], modules: list[tuple[str, dict[str, Any]]]
-) -> dict[int, str]:
-    """A name begins with its module's only if the parameters come from several modules."""
-    found: dict[int, tuple[str, str]] = {}
-    for module, state in modules:
-        for key, value in state.items():
-            found.setdefault(id(value), (module, key))
-    places = [found.get(id(one)) for one in parameters]
-    are_several = len({place[0] for place in places if place}) > 1
-    return {
-        id(one): ".".join(place[not are_several :]) if place else f"{number}"
-        for number, (one, place) in enumerate(zip(parameters, places))
-    }
+    def _with_tensors(self) -> list[Part]:
+        plain = [part for part in self._others if part.kind == "object" and not part.is_optional]
+        return [*self._modules, *self.optimizers, *(one for one in plain if one.may_be_large)]
+
+    def fingerprints(self) -> list[int]:
+        """Of the tensors that a bookmark does not put back."""
+        found = [one for part in self._modules for one in part.state().values()]
+        for optimizer in self.optimizers:
+            found += [*optimizer.loose, *optimizer.tensors()]
+        for part in self._with_tensors()[len(self._modules) + len(self.optimizers) :]:
+            capture = Capture(0, 1, divides=False)
+            part.capture(capture)
+            found += [one for one in capture.tensors if not is_small(one)]
+        return [_fingerprint_of(one) for one in found if isinstance(one, torch.Tensor)]
+
+
+def _fingerprint_of(tensor: torch.Tensor) -> int:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_sparse:
+        return 0
+    part = tensors.local_part(tensor).detach()
+    if part.is_cuda:
+        return int(fingerprint(part))
+    part = part.cpu().contiguous()
+    return int(_native.library.dtrain_fingerprint(part.data_ptr(), part.nbytes))

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
+import enum
 import functools
 import os
 import signal
+import sys
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from dtrain import _identity, _metrics, _native, _ranks
-from dtrain._errors import NonFiniteError, tell
+from dtrain._errors import CheckpointError, NonFiniteError, tell
 from dtrain._exchange import Exchange
 from dtrain._state import TrackedState
 from dtrain.capture import xla
+
+
+class Place(enum.IntEnum):
+    """As in runtime/session/check_in.h."""
+
+    GOOD = 0
+    END_OF_PASS = 1
+    BAD = 2
 
 
 @dataclasses.dataclass
@@ -36,6 +47,13 @@ class Options:
                 kind = "a number" if name == "every_seconds" else "a whole number"
                 raise ValueError(f"{name} must be {kind} of at least {least}, not {value!r}")
         self.likely_folder = _native.place_of_folder(self.folder or "")
+        if self.folder and (verify := _verification()):
+            self.folder = self.likely_folder = verify.stand_in_for(self.likely_folder)
+
+
+def _verification() -> Any:
+    """Under `dtrain verify` the probe chooses the one save, and the folders are its own."""
+    return sys.modules.get("_dtrain.probe.verify")
 
 
 def _identify(state: TrackedState, site: _identity.Site, size: int) -> dict[str, Any]:
@@ -56,6 +74,12 @@ class Training:
         self._has_breaks = False
         self._counting_seconds = 0.0
         self._rank = 0
+        self.checks_in_at_next_pass = False
+        self._put_back: Callable[[], object] | None = None
+        self._fingerprints: list[int] = []
+        self._restored_step = 0
+        self._needs_letting_go = self._has_tried_out = False
+        self._verify = _verification()
         _metrics.current.expect_training()
 
     def _connect(self) -> _native.Object:
@@ -71,8 +95,9 @@ class Training:
             timeout=_ranks.timeout_seconds(),
             folder=_native.encode_path(self.folder if self._options.folder else ""),
             keep=self._options.keep,
-            every_steps=self._options.every_steps,
-            every_seconds=self._options.every_seconds,
+            every_steps=0 if self._verify else self._options.every_steps,
+            every_seconds=0 if self._verify else self._options.every_seconds,
+            snapshots=not self._verify,
         )
 
     def call(self, name: str, **arguments: object) -> Any:
@@ -94,6 +119,7 @@ class Training:
             # A notebook may still hold the last call's.
             if other is not self and other.folder == self.folder and not other.is_stepping:
                 other.close(is_finished=False)
+        self.state.prepare()
         self._session = self._session or self._connect()
         self.is_open = True
         try:
@@ -102,6 +128,7 @@ class Training:
             self.close(is_finished=False)
             raise
         self.step, self._has_breaks, self.stop_signal = restored["step"], restored["has_breaks"], 0
+        self._restored_step, self._needs_letting_go, self._put_back = self.step, True, None
         self.folder = _native.decode_path(restored["folder"])
         self._metrics_folder = _native.decode_path(restored["metrics"])
         usual = self._options.likely_folder
@@ -114,7 +141,53 @@ class Training:
             for note in self.state.notes:
                 tell(note)
         self.has_restored = True
+        self.tell_of_loaders()
         return self.step
+
+    def tell_of_loaders(self) -> None:
+        for loader in self.state.loaders:
+            while loader.notes:
+                self.say(loader.notes.pop())
+
+    @property
+    def is_on_the_way(self) -> bool:
+        """Whether the program has yet to come back to where the restored snapshot was taken."""
+        return self._put_back is not None
+
+    def set_bookmark(self, keeps_settings: bool = False) -> None:
+        """The code that runs from here to `arrive` ran before the snapshot too."""
+        self._put_back = self.state.bookmark(keeps_settings)
+        self._fingerprints = self.state.fingerprints()
+        _metrics.current.hold()
+
+    def arrive(self) -> bool:
+        """A collective. Undoes what that code has done, and returns whether there was any."""
+        put_back, self._put_back = self._put_back, None
+        if put_back is None:
+            return False
+        if self.call("any", condition=self.state.fingerprints() != self._fingerprints):
+            self._restore_tensors()
+        put_back()
+        self.state.let_go()
+        _metrics.current.drop_held()
+        return True
+
+    def _restore_tensors(self) -> None:
+        self.state.reads_only_tensors = True
+        try:
+            step = self.call("restore")["step"]
+        finally:
+            self.state.reads_only_tensors = False
+        if step != self._restored_step:
+            raise CheckpointError(f"step {self._restored_step} has gone since it was restored")
+        self.call("begin_steps", step=self.step)
+
+    def arrive_at_once(self) -> None:
+        """There is nothing to undo."""
+        self._put_back = None
+        if self._needs_letting_go:
+            self._needs_letting_go = False
+            self.state.let_go()
 
     def repeats_break(self, place: str) -> int | None:
         step: int | None = self.call("repeats_break", place=place) if self._has_breaks else None
@@ -124,11 +197,13 @@ class Training:
         self.call("begin_steps", step=step)
         self.step, self.stop_signal = step, 0
         self.is_open = self.is_stepping = True
+        self.state.watch_updates()
         _metrics.current.begin_steps(self._metrics_folder, step + 1)
 
     def pause(self) -> None:
         """The program has left its loop, so nothing would act on a signal or write the log."""
         self.is_stepping = False
+        self.state.updates.remove()
         self.call("release_signals")
         _metrics.current.step, _metrics.current.is_gathered = self.step, False
 
@@ -136,23 +211,65 @@ class Training:
         """Returns whether the ranks are due to check in."""
         assert self._session is not None
         xla.end_step()
+        self.state.updates.end_step()
+        for loader in self.state.loaders:
+            loader.end_step()
+        if not self._has_tried_out:
+            self._has_tried_out = True
+            for loader in self.state.loaders:
+                loader.check_habits(is_fresh=self._restored_step == 0)
         self.step = step
         _metrics.current.step = step + 1
         return bool(_native.library.dtrain_end_step(self._session.handle, step))
 
-    def after_step(self, step: int, must_save: bool = False) -> bool:
+    def is_whole(self) -> bool:
+        return all(loader.is_whole for loader in self.state.loaders)
+
+    def after_step(self, step: int, must_save: bool = False, place: Place = Place.GOOD) -> bool:
         """Returns False, with the state saved, when the job is to stop."""
         began = time.perf_counter()
+        has_updated = self.state.updates.is_made
         is_due = self.end_step(step)
         self._counting_seconds += time.perf_counter() - began
+        self.checks_in_at_next_pass = False
+        must_save = must_save or bool(self._verify and self._verify.wants_save())
         if not is_due and not must_save:
             return True
+        if not self.is_whole() or (not has_updated and self.state.updates.are_pending()):
+            place = Place.BAD
+        return self.check_in(must_save, place)
+
+    def check_in(self, must_save: bool = False, place: Place = Place.GOOD) -> bool:
+        return self._follow(self._vote(must_save, place, has_left=False))
+
+    def meet(self, place: Place, must_save: bool = False) -> bool:
+        """A check-in that waits for the ranks which have more data, and takes on their step."""
+        must_save = must_save or bool(self._verify and self._verify.wants_save())
+        while not (decision := self._vote(must_save, place, has_left=True))["all_have_left"]:
+            pass
+        self.step = decision["step"]
+        _metrics.current.step = self.step + 1
+        return self._follow(decision)
+
+    def _vote(self, must_save: bool, place: Place, has_left: bool) -> Any:
+        if must_save:
+            self.call("owe_save")
         counting, self._counting_seconds = self._counting_seconds, 0.0
-        number = self.call("check_in", counting=counting, must_save=must_save)
+        return self.call("check_in", counting=counting, place=place, has_left=has_left)
+
+    def _follow(self, decision: dict[str, Any]) -> bool:
+        number, self.checks_in_at_next_pass = decision["signal"], decision["checks_in_at_next_pass"]
+        if decision["is_saved"] and self._verify:
+            self._verify.note_save()
         if number and not self.stop_signal and self._rank == 0:
+            step = self.call("wait_for_disk") if decision["is_postponed"] else self.step
             print(f"stopping after step {step} on {signal.Signals(number).name}", flush=True)
         self.stop_signal = number
         return not number
+
+    def note_own_save(self) -> None:
+        if self._verify:
+            self._verify.note_save()
 
     def exit(self) -> None:
         self.close()

@@ -11,6 +11,7 @@
 #include "runtime/channel.h"
 #include "runtime/progress.h"
 #include "runtime/session/claim.h"
+#include "runtime/snapshot/fingerprint.h"
 #include "runtime/tree.h"
 
 namespace dtrain::python {
@@ -87,6 +88,10 @@ void dtrain_free(Object* object) { delete object; }
 
 /// This comes at every step, so it does without JSON.
 bool dtrain_end_step(Object* session, std::int64_t step) { return end_step(*session, step); }
+
+std::uint64_t dtrain_fingerprint(const char* bytes, std::size_t size) {
+  return runtime::fingerprint_of({bytes, size});
+}
 
 /// The optimizer steps that the probe has counted; 0 if there is no probe.
 std::int64_t dtrain_counted_step() { return own_slot().step; }

@@ -19,7 +19,7 @@ runtime::CheckIn::Duration duration_in(const Json& seconds) {
 }
 
 runtime::HeldTensor held_tensor(const Json& fields) {
-  enum Field { kName, kElement, kShape, kOrder, kBox, kIsAlike, kIsSpare, kMustBeFinite };
+  enum Field { kName, kElement, kShape, kOrder, kBox, kIsAlike, kIsSpare, kMustBeFinite, kWeight };
   using Holders = runtime::HeldTensor::Holders;
   const auto element = formats::safetensors_element(fields.at(kElement).get<std::string>());
   if (!element) throw std::invalid_argument("a tensor has no stored type");
@@ -29,7 +29,7 @@ runtime::HeldTensor held_tensor(const Json& fields) {
   if (fields.at(kIsAlike) == true) holders = Holders::kAllAlike;
   return {fields.at(kName), type,
           box.is_null() ? runtime::Region::all_of(type) : runtime::Region{box.at(0), box.at(1)},
-          holders, fields.at(kMustBeFinite)};
+          holders, fields.at(kMustBeFinite), fields.at(kWeight)};
 }
 
 /// Asks python/dtrain/_exchange.py for all that a session needs to know of the program's objects.
@@ -80,7 +80,7 @@ class PythonState final : public runtime::State {
   DeviceCopy await_device_copy() override {
     const Json reply = ask("await_device_copy");
     return {reply.at(0).is_null() ? std::nullopt : std::optional(reply[0].get<std::string>()),
-            reply.at(1)};
+            reply.at(1), reply.at(2)};
   }
 
   bool overlaps() const override { return true; }
@@ -120,7 +120,8 @@ runtime::Session::Options options_in(const Json& arguments, const Callback& ask)
           .job_rank = arguments.at("rank"),
           .folder = runtime::decode_path(arguments.at("folder")),
           .keep = arguments.at("keep"),
-          .pace = {arguments.at("every_steps"), arguments.at("every_seconds"), kSnapshotShare}};
+          .pace = {arguments.at("every_steps"), arguments.at("every_seconds"),
+                   arguments.at("snapshots") == true ? kSnapshotShare : 0}};
 }
 
 class Session final : public Object {
@@ -133,12 +134,15 @@ class Session final : public Object {
   Json call(const std::string& name, const Json& arguments) override {
     if (name == "check_in") return check_in(arguments);
     if (name == "restore") return restore();
+    if (name == "wait_for_disk") return session_.wait_for_disk();
+    if (name == "any") return session_.any(arguments.at("condition"));
     if (name == "save_last_snapshot") return session_.save_last_snapshot();
     if (name == "repeats_break") {
       const auto step = session_.repeats_break(arguments.at("place"));
       return step ? Json(*step) : Json();
     }
     if (name == "begin_steps") session_.begin_steps(arguments.at("step"));
+    if (name == "owe_save") session_.owe_save();
     if (name == "finish") session_.finish();
     if (name == "save") session_.save();
     if (name == "save_within") session_.save_within(arguments.at("step"));
@@ -167,12 +171,17 @@ class Session final : public Object {
             {"has_breaks", session_.has_breaks_to_repeat()}};
   }
 
-  /// Returns the signal on which the ranks stop, or 0.
-  int check_in(const Json& arguments) {
+  Json check_in(const Json& arguments) {
     session_.note_counting(duration_in(arguments.at("counting")));
-    session_.check_in();
-    session_.act(arguments.at("must_save"));
-    return session_.stop_signal();
+    const runtime::CheckIn::Decision decision =
+        session_.check_in(arguments.at("place"), arguments.at("has_left"));
+    session_.act(/*must_save=*/false);
+    return {{"signal", decision.stop_signal},
+            {"step", session_.step()},
+            {"is_saved", decision.save},
+            {"is_postponed", decision.is_postponed},
+            {"all_have_left", decision.common_step.has_value()},
+            {"checks_in_at_next_pass", decision.checks_in_at_next_pass}};
   }
 
   PythonState state_;

@@ -20,10 +20,25 @@ class CheckIn {
   struct Options {
     std::int64_t every_steps = 0;  ///< For both, 0 is never.
     double every_seconds = 0;
-    double snapshot_share = 1.0 / 150;  ///< Of the time, at most.
+    double snapshot_share = 1.0 / 150;  ///< Of the time, at most. With 0 there are only saves.
     /// The program checks its loss, which names the step at which things went wrong. So a weight
     /// that is not finite only ends the job when it is about to be saved.
     bool watches_loss = false;
+  };
+
+  /// Where a rank is in its loop. Of several, the last in this list counts.
+  enum class Place {
+    kGood,       ///< A restart could go on from here.
+    kEndOfPass,  ///< Not from here, but the rank will check in again when its next pass begins.
+    kBad,
+  };
+
+  /// The least and the most of the ranks' steps.
+  struct Steps {
+    void merge(const Steps& other);
+
+    std::int64_t least = 0;
+    std::int64_t most = 0;
   };
 
   struct Vote {
@@ -35,6 +50,12 @@ class CheckIn {
     bool can_snapshot = false;
     /// Of the last check-in. The rank that came last did not wait, so the least is the true cost.
     std::int64_t nanoseconds = 0;
+    Place place = Place::kGood;
+    bool all_end_pass = false;
+    /// A rank that has run out of data votes again and again, until all have.
+    bool any_has_left = false;
+    bool all_have_left = false;
+    Steps steps;
   };
 
   struct Decision {
@@ -44,6 +65,15 @@ class CheckIn {
     bool was_asked_to_save = false;
     std::int64_t steps_to_next = 1;
     std::int64_t nanoseconds = 0;
+    /// Nothing is taken here. A stop then has only the last snapshot to save.
+    bool is_postponed = false;
+    bool is_save_owed = false;
+    bool is_stop_pending = false;
+    bool checks_in_at_next_pass = false;
+    /// It is set once, when there has been no good place for a long time.
+    bool is_overdue = false;
+    /// The step of all ranks, once they have all left their loops.
+    std::optional<std::int64_t> common_step;
   };
 
   /// How the ranks' copies went.
@@ -59,9 +89,11 @@ class CheckIn {
     /// A checksum of what the ranks take to be on every rank. Nothing if they disagree.
     std::optional<std::uint32_t> alike;
     std::optional<NotFinite> not_finite;  ///< Of the lowest rank that has one.
+    std::uint64_t balance = 0;            ///< See `Share::balance`.
+    Steps steps;
   };
 
-  enum class Judgement { kKeep, kDrop, kDivideNothing, kRefuse };
+  enum class Judgement { kKeep, kDrop, kDivideNothing, kRefuse, kRefuseSteps };
 
   CheckIn(const Options& options, Time now)
       : options_(options), saved_at_(now), next_snapshot_(now) {}
@@ -74,6 +106,9 @@ class CheckIn {
   /// Returns whether the ranks are to check in.
   bool end_step(std::int64_t step, Duration time);
 
+  /// The next good place is to be saved.
+  void owe_save() { is_save_owed_ = true; }
+
   /// Fills in what it knows, and leaves out a request to save that has been served.
   Vote vote(Vote own, Time now);
   Decision decide(const Vote& all, Time now);
@@ -84,10 +119,11 @@ class CheckIn {
 
   /// The signal on which the ranks have agreed to stop, or 0.
   int stop_signal() const { return stop_signal_; }
-  void forget_stop() { stop_signal_ = 0; }
+  void forget_stop();
 
-  /// The ranks stood still from `began` to `ended` to copy their state.
-  void note_snapshot(Time began, Time ended, bool is_for_disk);
+  /// The ranks stood still from `began` to `ended` to copy their state. Of that, `comparing` went
+  /// into fingerprints, which may add half as much again to the snapshots' share.
+  void note_snapshot(Time began, Time ended, bool is_for_disk, Duration comparing = {});
   /// Snapshots have cost this much more, as when a copy from a GPU holds up the next update.
   void note_delay(Duration time);
   /// Where a check-in is costly, it is counted with the snapshots, and the next comes later.
@@ -97,11 +133,17 @@ class CheckIn {
 
  private:
   std::int64_t steps_until_next_check_in() const;
+  Decision postpone(Decision wanted, const Vote& all, Time now);
 
   Options options_;
   std::int64_t step_ = 0;
   bool is_save_due_ = false;
+  bool is_save_owed_ = false;
   int stop_signal_ = 0;
+  std::optional<Time> stop_pending_since_;
+  std::optional<Time> postponed_since_;
+  std::optional<Time> last_snapshot_;
+  bool was_overdue_ = false;
   std::int64_t next_check_in_ = 0;
   std::int64_t steps_since_check_in_ = 0;
   Duration time_since_check_in_{};

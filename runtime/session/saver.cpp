@@ -49,6 +49,7 @@ void Saver::take(CheckpointStorage& storage, const CheckpointInfo& info, bool is
   const Taking taking = copy(storage, info, is_for_disk);
   // The first one shows whether the ranks hold alike what they should, so it is waited for.
   if (has_agreed_ && taking.is_on_device && state_.overlaps()) {
+    is_concluding_for_disk_ = is_for_disk;
     concluding_ = std::async(std::launch::async, &Saver::conclude, this, std::ref(storage), taking);
   } else if (!conclude(storage, taking)) {
     return take(storage, info, is_for_disk);
@@ -58,7 +59,7 @@ void Saver::take(CheckpointStorage& storage, const CheckpointInfo& info, bool is
   const Clock::time_point now = Clock::now();
   detail::report_saving(now - began);
   // Mapping a slot happens once, and waiting for the disk is not the snapshot's doing.
-  check_in_.note_snapshot(began + taking.setting_up, now, is_for_disk);
+  check_in_.note_snapshot(began + taking.setting_up, now, is_for_disk, taking.comparing);
 }
 
 Saver::Taking Saver::copy(CheckpointStorage& storage, const CheckpointInfo& info,
@@ -83,6 +84,9 @@ Saver::Taking Saver::copy(CheckpointStorage& storage, const CheckpointInfo& info
             in_ticks(state_.begin_device_copy(*share_, places_, storage.slot_memory()));
       }
       if (!not_finite) not_finite = share_->copy(memory, places_);
+      const Clock::time_point copied = Clock::now();
+      taking.copies.balance = share_->balance(memory);
+      taking.comparing = Clock::now() - copied;
     }
     state_.release();
   } else {
@@ -94,7 +98,8 @@ Saver::Taking Saver::copy(CheckpointStorage& storage, const CheckpointInfo& info
 
 void Saver::await_device(Taking& taking) {
   if (!std::exchange(taking.is_on_device, false)) return;
-  const auto [not_finite, is_whole] = state_.await_device_copy();
+  const auto [not_finite, is_whole, balance] = state_.await_device_copy();
+  taking.copies.balance += balance;
   taking.copies.are_whole = is_whole;
   if (not_finite && !taking.copies.not_finite) taking.copies.not_finite = {job_rank_, *not_finite};
 }
@@ -103,12 +108,19 @@ void Saver::await_device(Taking& taking) {
 bool Saver::conclude(CheckpointStorage& storage, Taking taking) {
   using Judgement = CheckIn::Judgement;
   await_device(taking);
+  taking.copies.steps = {taking.info.step, taking.info.step};
   // A step's lines must be in the file before a restart can go on from that step.
   const CheckIn::Copies all =
       ranks_.agree("a snapshot", taking.is_for_disk ? Tree::Wait::kForDisks : Tree::Wait::kForRanks,
                    taking.copies, state_.take_lines(/*all=*/false), std::identity());
   const Judgement judgement =
-      check_in_.judge(all, taking.is_for_disk, divides_ && state_.can_keep_apart());
+      check_in_.judge(all, taking.is_for_disk, all.are_whole && divides_ && state_.can_keep_apart());
+  if (judgement == Judgement::kRefuseSteps) {
+    throw InputError(
+        strf("some ranks are after step {} and others after step {}, so their state was not "
+             "saved; let every rank take as many steps, or use DistributedDataParallel.join",
+             all.steps.least, all.steps.most));
+  }
   if (judgement == Judgement::kRefuse) {
     throw NonFiniteError(
         strf("{} is not finite after step {} on rank {}; lower the learning rate or look for a "
@@ -118,8 +130,12 @@ bool Saver::conclude(CheckpointStorage& storage, Taking taking) {
   }
   if (judgement == Judgement::kDivideNothing) {
     divides_ = false;
-    if (ranks_.tree().rank() == 0)
-      log_warning("the ranks' optimizers hold different state, so each rank saves all of its own");
+    if (ranks_.tree().rank() == 0) {
+      log_warning("the ranks' replicas differ after step ", taking.info.step,
+                  ", so each rank saves all of its own. Unless you mean that, as in local SGD, "
+                  "look for a forward pass that bypasses DDP, or a parameter that was frozen when "
+                  "DDP was made");
+    }
     return false;
   }
   has_agreed_ = true;
@@ -138,7 +154,7 @@ bool Saver::conclude(CheckpointStorage& storage, Taking taking) {
 void Saver::finish() {
   if (!concluding_.valid()) return;
   const CheckingIn checking_in;
-  concluding_.get();
+  if (!concluding_.get() && is_concluding_for_disk_) check_in_.owe_save();
   check_in_.note_delay(in_ticks(state_.end_device_copy()));
 }
 

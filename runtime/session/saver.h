@@ -58,6 +58,7 @@ class Saver {
     CheckIn::Copies copies;
     bool is_on_device = false;
     Clock::duration setting_up{};
+    Clock::duration comparing{};
   };
 
   Share::Memory list(const CheckpointStorage& storage);
@@ -79,6 +80,7 @@ class Saver {
   bool is_saved_in_places_ = false;
   std::optional<std::uint64_t> saved_fingerprint_;
   std::future<bool> concluding_;
+  bool is_concluding_for_disk_ = false;
 };
 
 }  // namespace dtrain::runtime

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "dtrain/log/logger.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/progress.h"
 
@@ -114,14 +115,24 @@ bool Session::end_step(std::int64_t step) {
   return is_check_in_due_;
 }
 
-void Session::check_in() {
+bool Session::any(bool condition) {
+  storage();
+  saver_->finish();
+  return ranks_->any(condition);
+}
+
+CheckIn::Decision Session::check_in(CheckIn::Place place, bool has_left) {
   CheckpointStorage& kept = storage();
   saver_->finish();
   is_storage_used_ = true;
   if (std::exchange(claim_.owner.is_finished, false) || !is_recorded_) record_owner();
   const Clock::time_point began = Clock::now();
   const CheckIn::Vote vote = check_in_.vote(
-      {StopSignals::pending(), signals_ && signals_->take_request_to_save(), kept.can_snapshot()},
+      {.stop_signal = StopSignals::pending(),
+       .is_asked_to_save = signals_ && signals_->take_request_to_save(),
+       .can_snapshot = kept.can_snapshot(),
+       .place = place,
+       .any_has_left = has_left},
       began);
   decision_ = ranks_->agree(
       "the check-in", Tree::Wait::kForRanks, vote, state_.take_lines(/*all=*/false),
@@ -130,6 +141,7 @@ void Session::check_in() {
   // One that the program has asked for is the program's own cost.
   check_in_.note_check_in(is_check_in_due_ ? Clock::now() - began : Clock::duration());
   detail::report_saving(std::chrono::nanoseconds(decision_->nanoseconds));
+  return *decision_;
 }
 
 bool Session::act(bool must_save, const std::optional<Score>& score) {
@@ -137,11 +149,20 @@ bool Session::act(bool must_save, const std::optional<Score>& score) {
   const bool is_for_disk = must_save || score || decision.save;
   if (is_for_disk || decision.snapshot) {
     saver_->take(storage(), info_of(step(), score), is_for_disk);
-  } else {
+  } else if (!decision.is_postponed) {
     saver_->try_out(storage());
   }
-  if (decision.stop_signal != 0) {
-    StopSignals::note_obeyed();
+  if (decision.is_overdue && options_.ranks.rank == 0) {
+    log_warning(
+        "for five minutes the loop has come to no place from which a restart could go on, so "
+        "nothing has been saved. Such a place follows an update of a tracked optimizer");
+  }
+  if (decision.stop_signal != 0) StopSignals::note_obeyed();
+  if (decision.is_postponed) {
+    // The job may be ended before it comes to a better place.
+    const bool is_first = decision.is_stop_pending && !std::exchange(has_saved_for_stop_, true);
+    if (is_first || decision.stop_signal != 0) save_last_snapshot();
+  } else if (decision.stop_signal != 0) {
     save();
   }
   timer_.begin_step();

@@ -51,10 +51,14 @@ class Session {
   /// Returns whether the ranks are to check in. This and the next are no collectives.
   bool end_step(std::int64_t step);
   void note_counting(CheckIn::Duration time) { check_in_.note_counting(time); }
+  void owe_save() { check_in_.owe_save(); }
+
+  /// Whether `condition` holds on any rank.
+  bool any(bool condition);
 
   /// The two halves of a check-in. The second takes any snapshot, and returns false, with the state
   /// saved, when the job is to stop.
-  void check_in();
+  CheckIn::Decision check_in(CheckIn::Place place = CheckIn::Place::kGood, bool has_left = false);
   bool act(bool must_save, const std::optional<Score>& score = {});
   bool has_checked_in() const { return decision_.has_value(); }
 
@@ -119,6 +123,7 @@ class Session {
   std::optional<CheckIn::Decision> decision_;
   bool is_check_in_due_ = false;
   bool is_left_by_break_ = false;
+  bool has_saved_for_stop_ = false;
 };
 
 }  // namespace dtrain::runtime

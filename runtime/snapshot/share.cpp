@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include <boost/container_hash/hash.hpp>
-
+#include "runtime/snapshot/fingerprint.h"
 #include "runtime/snapshot/finite.h"
 #include "runtime/wire.h"
 
@@ -33,7 +32,7 @@ Share::Share(std::vector<HeldTensor> tensors, const Peers& peers)
   using enum HeldTensor::Holders;
   std::string alike;
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
-    const auto& [name, type, region, holders, must_be_finite] = tensors_[index];
+    const auto& [name, type, region, holders, must_be_finite, weight] = tensors_[index];
     if (holders == kFirstCounts && peers.index != 0) continue;
     const bool is_spare = holders == kAnotherToo || (holders != kThisRank && !peers.write_to_disk);
     if (holders != kAllAlike) {
@@ -58,6 +57,17 @@ std::string_view Share::bytes_of(std::size_t piece, Memory memory) const {
   return {memory[tensor] + first_byte, count_bytes(pieces_[piece].type, pieces_[piece].region)};
 }
 
+std::uint64_t Share::balance(Memory memory) const {
+  std::uint64_t sum = 0;
+  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+    const HeldTensor& tensor = tensors_[index];
+    if (tensor.weight == 0 || memory[index] == nullptr) continue;
+    const std::string_view bytes(memory[index], count_bytes(tensor.type, tensor.region));
+    sum += tensor.weight * scramble(fingerprint_of(bytes) + crc32_of(tensor.name));
+  }
+  return sum;
+}
+
 std::optional<std::string> Share::copy(Memory memory, const Places& places) const {
   for (std::size_t piece = 0; piece < pieces_.size(); ++piece) {
     const HeldTensor& tensor = tensors_[origins_[piece].tensor];
@@ -79,19 +89,19 @@ std::optional<std::string> Share::check_the_rest(Memory memory) const {
 }
 
 std::optional<std::uint64_t> Share::fingerprint(Memory memory) const {
-  std::size_t sum = 0;
+  std::uint64_t sum = 0;
   for (std::size_t piece = 0; piece < pieces_.size(); ++piece) {
     const std::string_view bytes = bytes_of(piece, memory);
     if (bytes.size() != count_bytes(pieces_[piece].type, pieces_[piece].region)) return {};
-    boost::hash_combine(sum, std::hash<std::string_view>()(bytes));
+    sum = scramble(sum + fingerprint_of(bytes));
   }
   return sum;
 }
 
 std::uint64_t Share::fingerprint(const Places& places) {
-  std::size_t sum = 0;
+  std::uint64_t sum = 0;
   for (const std::span<char> place : places)
-    boost::hash_combine(sum, std::hash<std::string_view>()({place.data(), place.size()}));
+    sum = scramble(sum + fingerprint_of({place.data(), place.size()}));
   return sum;
 }
 

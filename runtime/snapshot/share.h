@@ -31,6 +31,8 @@ struct HeldTensor {
   Region region;
   Holders holders = Holders::kThisRank;
   bool must_be_finite = false;
+  /// What its fingerprint counts in the balance. The weights of its replicas add up to 0.
+  std::int64_t weight = 0;
 
   bool operator==(const HeldTensor&) const = default;
 };
@@ -58,6 +60,9 @@ class Share {
 
   /// A checksum of the names and types of the tensors that all ranks should hold alike.
   std::uint32_t alike() const { return alike_; }
+
+  /// The ranks' balances add up to 0 if the replicas of every tensor have the same bytes.
+  std::uint64_t balance(Memory memory) const;
 
   /// Returns the name of a tensor that is not finite, if it meets one. The copy is then incomplete.
   std::optional<std::string> copy(Memory memory, const Places& places) const;

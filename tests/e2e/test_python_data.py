@@ -165,13 +165,13 @@ def test_a_place_that_cannot_be_kept_is_said(capfd):
 
     train(lambda: DataLoader(range(40), 4), "b", 5, False)
     assert train(lambda: DataLoader(range(40), 2), "b", 6, False)[0][0] == [20, 21]
-    assert "had 10 batches in an epoch and now has 20" in capfd.readouterr().err
+    assert "goes on with the 20 samples that remain" in capfd.readouterr().err
 
     loader = DataLoader(range(40), 4)
     untracked = iter(loader)
-    for _ in dtrain.Checkpointer({"data": loader}, "c").steps(1):
-        next(untracked)
-    assert "has given no batch since the Checkpointer began" in capfd.readouterr().err
+    with pytest.raises(dtrain.CheckpointError, match="its iterator is older than the Checkpointer"):
+        for _ in dtrain.Checkpointer({"data": loader}, "c").steps(1):
+            next(untracked)
 
     sampler = dtrain.ShardedSampler(12, 4)
     dtrain.Checkpointer({"data": sampler})

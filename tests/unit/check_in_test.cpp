@@ -31,6 +31,7 @@ class CheckInStory final : public launch::scenario::Story {
            for (Rank& one : ranks_) {
              one.core.go_on_after(event.integer("step"));
              one.core.forget_stop();
+             one.vote.stop_signal = 0;
            }
          }},
         {"steps",
@@ -44,6 +45,12 @@ class CheckInStory final : public launch::scenario::Story {
         {"free_slot", [&] { rank().vote.can_snapshot = true; }},
         {"copy_fails", [&] { rank().copies.are_whole = false; }},
         {"holds_other_state", [&] { rank().copies.alike = 1; }},
+        {"holds_other_values", [&] { rank().copies.balance = 7; }},
+        {"copies_other_step", [&] { rank().copies.steps = {2, 2}; }},
+        {"accumulates", [&] { rank().vote.place = CheckIn::Place::kBad; }},
+        {"ends_pass", [&] { rank().vote.place = CheckIn::Place::kEndOfPass; }},
+        {"updates", [&] { rank().vote.place = CheckIn::Place::kGood; }},
+        {"leaves", [&] { rank().vote.any_has_left = true; }},
         {"not_finite", [&] { rank().copies.not_finite = {event.integer("rank"), "weight"}; }}};
     verbs.at(event.verb)();
   }
@@ -51,18 +58,26 @@ class CheckInStory final : public launch::scenario::Story {
   void step(int stride, CheckIn::Duration time) {
     now += time;
     const std::int64_t number = ranks_[0].core.step() + stride;
-    const auto due =
-        std::ranges::count_if(ranks_, [&](Rank& rank) { return rank.core.end_step(number, time); });
-    if (due == 0) return;
-    EXPECT_EQ(due, std::ssize(ranks_));
+    const auto runs = [](const Rank& rank) { return !rank.vote.any_has_left; };
+    const auto due = std::ranges::count_if(
+        ranks_, [&](Rank& rank) { return runs(rank) && rank.core.end_step(number, time); });
+    if (due == 0 && std::ranges::any_of(ranks_, runs)) return;
+    EXPECT_EQ(due, std::ranges::count_if(ranks_, runs));
     std::optional<CheckIn::Vote> all;
     for (Rank& rank : ranks_) {
       const CheckIn::Vote vote = rank.core.vote(rank.vote, now);
       all ? all->merge(vote) : void(all = vote);
-      rank.vote = {.can_snapshot = rank.vote.can_snapshot};
+      rank.vote.is_asked_to_save = false;
     }
     const CheckIn::Decision decision = ranks_[0].core.decide(all.value(), now);
     for (Rank& rank : ranks_) rank.core.adopt(decision, now);
+    if (decision.common_step) {
+      lines_.push_back(strf("all are after step {}", ranks_.back().core.step()));
+      if (decision.save) lines_.push_back(copy(true));
+      return;
+    }
+    if (decision.checks_in_at_next_pass) lines_.push_back(strf("step {}: at the next pass", number));
+    if (decision.is_overdue) lines_.push_back(strf("step {}: overdue", number));
     if (decision.save || decision.snapshot)
       lines_.push_back(strf("step {}: {}", number, copy(decision.save)));
     if (const int signal = ranks_.back().core.stop_signal())
@@ -70,7 +85,7 @@ class CheckInStory final : public launch::scenario::Story {
   }
 
   std::string copy(bool is_for_disk) {
-    CheckIn::Copies all = ranks_.back().copies;
+    CheckIn::Copies all{.are_whole = true, .alike = ranks_.back().copies.alike};
     for (Rank& rank : ranks_) {
       all.merge(rank.copies);
       rank.core.note_snapshot(now, now + 1ms, is_for_disk);
@@ -84,6 +99,8 @@ class CheckInStory final : public launch::scenario::Story {
         return "copy again, each rank all of its own";
       case CheckIn::Judgement::kRefuse:
         return strf("refuse the state of rank {}", all.not_finite.value().rank);
+      case CheckIn::Judgement::kRefuseSteps:
+        return "refuse ranks at different steps";
     }
     return "";
   }
@@ -167,6 +184,20 @@ TEST(CheckIn, CountingShortStepsComesOutOfTheShareButLeavesHalfOfIt) {
   };
   EXPECT_NEAR(copying_in_100_seconds(2ms), 1.5, 0.05);
   EXPECT_NEAR(copying_in_100_seconds(100us), 1.0, 0.05);
+}
+
+TEST(CheckIn, FingerprintsMayAddHalfAsMuchAgain) {
+  const auto next_snapshot_after = [](CheckIn::Duration comparing) {
+    CheckIn core({.snapshot_share = 0.02}, {});
+    CheckIn::Time now;
+    // Only the second counts in full, since one slow snapshot says little.
+    for (int round = 0; round < 2; ++round)
+      core.note_snapshot(now, now + 20ms + comparing, false, comparing);
+    while (!core.decide({.can_snapshot = true}, now).snapshot) now += 10ms;
+    return std::chrono::duration<double>(now.time_since_epoch()).count();
+  };
+  EXPECT_NEAR(next_snapshot_after(10ms), next_snapshot_after(0ms), 0.03);
+  EXPECT_NEAR(next_snapshot_after(40ms), 2 * next_snapshot_after(0ms), 0.03);
 }
 
 // A tree merges them in whichever order they arrive.

@@ -14,11 +14,12 @@ import torch
 from dtrain import _private
 
 
-def _matters(ddp: Any) -> bool:
+def _matters(ddp: Any, has_hook: bool) -> bool:
     # With either option the buckets stay, or cannot be formed without a real step.
     if ddp.find_unused_parameters or ddp.static_graph or not hasattr(ddp, "reducer"):
         return False
-    return bool(ddp.process_group.size() > 2)
+    # A hook keeps its state by bucket.
+    return has_hook or bool(ddp.process_group.size() > 2)
 
 
 def _rebuild(ddp: Any) -> None:
@@ -27,9 +28,9 @@ def _rebuild(ddp: Any) -> None:
     )
 
 
-def find_order(ddp: Any) -> list[int] | None:
+def find_order(ddp: Any, has_hook: bool) -> list[int] | None:
     """The parameters' numbers, bucket by bucket, once a step has settled them. A collective."""
-    if not _matters(ddp):
+    if not _matters(ddp, has_hook):
         return None
     _rebuild(ddp)
     if not _private.has_rebuilt_buckets(ddp):
@@ -40,16 +41,18 @@ def find_order(ddp: Any) -> list[int] | None:
     return None if -1 in order else order
 
 
-def impose_order(ddp: Any, order: list[int]) -> None:
+def impose_order(ddp: Any, order: list[int], has_hook: bool) -> None:
     """Lets DDP see a backward pass whose gradients are zero and come in `order`. A collective."""
     parameters, are_sparse = _private.reducer_parameters(ddp)()
-    # A hook with state, or an optimizer that runs within the pass, would take it for a real one.
-    is_watched = any(_private.backward_optimizers.get(one) for one in parameters) or any(
-        state is not None and not isinstance(state, torch.distributed.ProcessGroup)
-        for _, state in _private.communication_hooks.get(ddp, [])
-    )
+    # An optimizer that runs within the pass would take it for a real one.
+    is_watched = any(_private.backward_optimizers.get(one) for one in parameters)
     is_possible = sorted(order) == list(range(len(parameters))) and not any(are_sparse)
-    if not _matters(ddp) or _private.has_rebuilt_buckets(ddp) or is_watched or not is_possible:
+    if (
+        not _matters(ddp, has_hook)
+        or _private.has_rebuilt_buckets(ddp)
+        or is_watched
+        or not is_possible
+    ):
         return
 
     def announce_gradients(_: torch.Tensor) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ import torch
 
 from dtrain import _private
 from dtrain._errors import warn
+from dtrain.capture.fingerprint import fingerprint, scramble
 from dtrain.capture.pieces import Rules
 
 cuda: Any = torch.cuda
@@ -41,28 +43,43 @@ class Source(NamedTuple):
         return self.tensor.detach().as_strided([self.size // width], [1], first)
 
 
+class Replica(NamedTuple):
+    """A whole tensor that other ranks should hold alike. See `Share::balance` for its weight."""
+
+    name: str
+    tensor: torch.Tensor
+    rules: Rules
+    weight: int
+
+
 class _DeviceCopy:
-    def __init__(self, sources: list[Source], slot: torch.Tensor, side: Any) -> None:
-        self._sources = sources
-        self._device = sources[0].tensor.device
+    def __init__(self, items: list[Any], slot: torch.Tensor, side: Any) -> None:
+        """Each item is a Source or a Replica."""
+        self._items = items
+        self._device = items[0].tensor.device
+        self._fingerprints: list[tuple[list[Replica], torch.Tensor]] = []
         self._began, self._forked, self._needed = (cuda.Event(enable_timing=True) for _ in range(3))
         # Without `blocking`, the thread that waits for the copy would spin on a core.
         self._done = cuda.Event(enable_timing=True, blocking=True)
         self._versions: list[int] | None = None
         self._checks: list[tuple[list[Source], torch.Tensor]] = []
-        self._resting = [one for one in sources if one.rules.rests]
+        self._resting = [one for one in items if one.rules.rests]
         self._first_versions = self._read_versions()
 
         main = cuda.current_stream(self._device)
         self._began.record(main)
-        self._enqueue([one for one in sources if not one.rules.rests], slot)
+        self._enqueue([one for one in items if not one.rules.rests], slot)
         self._forked.record(main)
         side.wait_event(self._forked)
         with cuda.stream(side):
             self._enqueue(self._resting, slot)
         self._done.record(side)
 
-    def _enqueue(self, sources: list[Source], slot: torch.Tensor) -> None:
+    def _enqueue(self, items: list[Any], slot: torch.Tensor) -> None:
+        sources = [one for one in items if isinstance(one, Source)]
+        if replicas := [one for one in items if isinstance(one, Replica)]:
+            found = torch.stack([fingerprint(one.tensor) for one in replicas])
+            self._fingerprints.append((replicas, found.to("cpu", non_blocking=True)))
         parts = [one.values() for one in sources]
         for one, values in zip(sources, parts):
             place = slot[one.position : one.position + one.size]
@@ -101,6 +118,14 @@ class _DeviceCopy:
                     return one.name, is_torn
         return None, is_torn
 
+    def balance(self) -> int:
+        """Follows `wait`."""
+        return sum(
+            one.weight * scramble(number + zlib.crc32(ascii(one.name).encode()))
+            for replicas, found in self._fingerprints
+            for one, number in zip(replicas, found.tolist())
+        )
+
     def seconds_held_up(self) -> float:
         milliseconds = self._began.elapsed_time(self._forked)
         if self._versions is not None and self._needed.query():
@@ -132,9 +157,12 @@ class Copier:
             self._slots[address] = torch.frombuffer(memory, dtype=torch.uint8), not error
         return self._slots[address][0]
 
-    def start(self, sources: list[Source], address: int, size: int) -> None:
-        by_device: dict[torch.device, list[Source]] = {}
-        for one in sources:
+    def start(
+        self, sources: list[Source], replicas: list[Replica], address: int, size: int
+    ) -> None:
+        by_device: dict[torch.device, list[Any]] = {}
+        items: list[Any] = [*sources, *replicas]
+        for one in items:
             rules = one.rules._replace(rests=one.rules.rests and self._overlaps)
             by_device.setdefault(one.tensor.device, []).append(one._replace(rules=rules))
         for device in by_device.keys() - self._streams.keys():
@@ -144,8 +172,8 @@ class Copier:
             _DeviceCopy(own, slot, self._streams[device]) for device, own in by_device.items()
         ]
 
-    def wait(self) -> tuple[str | None, bool]:
-        """Returns a tensor that is not finite, and whether the copy is whole. For any thread."""
+    def wait(self) -> tuple[str | None, bool, int]:
+        """For any thread. Returns the fields of a `State::DeviceCopy`."""
         results = [copy.wait() for copy in self._copies]
         if is_torn := any(torn for _, torn in results):
             self._overlaps = False
@@ -153,7 +181,8 @@ class Copier:
                 "a parameter changed outside its optimizer's step, so one snapshot is dropped, and "
                 "later ones do not overlap the training"
             )
-        return next((name for name, _ in results if name), None), not is_torn
+        balance = sum(copy.balance() for copy in self._copies) % 2**64
+        return next((name for name, _ in results if name), None), not is_torn, balance
 
     def finish(self) -> float:
         """Follows `wait`. Returns the seconds for which the copy held up a GPU."""

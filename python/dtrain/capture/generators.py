@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import array
-import contextlib
 import random
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -36,24 +34,6 @@ def set_state(state: dict[str, Any]) -> None:
         import numpy
 
         numpy.random.set_state(state["numpy"])
-
-
-def seed(number: int) -> None:
-    random.seed(number)
-    torch.default_generator.manual_seed(number)
-    if "numpy" in sys.modules:
-        # PyTorch seeds the same algorithm with the low half, and the two must not draw alike.
-        sys.modules["numpy"].random.seed(number >> 32)
-
-
-@contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """Puts the generators back as they were."""
-    state = get_state()
-    try:
-        yield
-    finally:
-        set_state(state)
 
 
 class _Generators:

@@ -10,10 +10,12 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from dtrain import _private
 from dtrain._errors import CheckpointError
-from dtrain.capture import buckets, tensors, tree
-from dtrain.capture.part import Part, is_of_class
-from dtrain.capture.pieces import Capture, Holders, Rules
+from dtrain.capture import tensors, tree
+from dtrain.capture.part import Part, copy_small, is_of_class
+from dtrain.capture.pieces import OWN, Capture, Rules
 from dtrain.capture.saved import Saved
+from dtrain.capture.unlisted import Unlisted
+from dtrain.capture.wrappers import Wrapper
 
 
 def _plain_name(module: Any, key: str) -> str:
@@ -30,15 +32,27 @@ def _plain_name(module: Any, key: str) -> str:
     return ".".join(kept)
 
 
-def _has_infinity(tensor: Any) -> bool:
+def _is_finite(tensor: Any) -> bool:
     if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
-        return False
+        return True
     values = tensors.local_part(tensor).detach()
     if values.dtype not in tensors.ELEMENTS or values.is_meta or not values.is_floating_point():
-        return False
+        return True
     if values.is_xla:
         values = values.cpu()  # Or XLA would compile a sum for every shape.
-    return not values.sum().isfinite() and bool(values.isinf().any())
+    return bool(values.sum().isfinite() or values.isfinite().all())
+
+
+def _is_checked(key: str, value: Any) -> bool:
+    """Any other buffer may use NaN or infinity for "not yet"."""
+    return isinstance(value, torch.nn.Parameter) or key.endswith(("running_mean", "running_var"))
+
+
+def _form_of(value: Any) -> Any:
+    is_buffer = isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+    return (
+        (value.shape, value.dtype) if is_buffer and not torch.nn.parameter.is_lazy(value) else None
+    )
 
 
 def list_some(names: Iterable[str]) -> str:
@@ -58,18 +72,36 @@ class ModulePart(Part):
                 "torch.distributed.fsdp.fully_shard, or set fsdp_version to 2"
             )
         super().__init__(name, module)
-        self._ddps = [one for one in module.modules() if isinstance(one, DistributedDataParallel)]
-        self._orders: list[list[int] | None] = [None] * len(self._ddps)
-        self._restored_ddps: list[dict[str, Any]] = []
+        self._wrappers = [
+            Wrapper(one) for one in module.modules() if isinstance(one, DistributedDataParallel)
+        ]
         self._plain_names: dict[str, str] = {}
-        self._masks: set[str] = set()
+        self._checked: set[str] = set()
+        self._first_forms: dict[str, Any] = {}
+        self._unlisted = Unlisted(module)
         # The Checkpointer sets these: the rules for each parameter, by its id.
         self.rules: dict[int, Rules] = {}
+
+    def find_wrappers(self, candidates: list[Any]) -> None:
+        """The program may have tracked the module inside, and not its DistributedDataParallel."""
+        if not self._wrappers:
+            inside = [self.owner, _private.submodules(self.owner).get(_private.COMPILED_MODULE)]
+            ours = [one for one in candidates if getattr(one, "module", self) in inside]
+            self._wrappers = [Wrapper(one) for one in ours[-1:]]
+
+    def note_first(self) -> None:
+        state = self.state()
+        # What is not finite from the start is meant to be so, as an attention mask is.
+        self._checked = {k for k, one in state.items() if _is_checked(k, one) and _is_finite(one)}
+        self._first_forms = {key: _form_of(value) for key, value in state.items()}
+        self._unlisted = Unlisted(self.owner)
+        for wrapper in self._wrappers:
+            wrapper.hook_states()
 
     def replicated_parameters(self) -> list[torch.Tensor]:
         return [
             parameter
-            for ddp in self._ddps
+            for ddp in (one.ddp for one in self._wrappers)
             if ddp.process_group.size() == torch.distributed.get_world_size()
             for name, parameter in ddp.module.named_parameters()
             if name not in ddp.parameters_to_ignore
@@ -85,41 +117,52 @@ class ModulePart(Part):
         return self._named(self.owner.state_dict(keep_vars=True))
 
     def capture(self, capture: Capture) -> dict[str, Any]:
-        state = {}
-        own = Rules(Holders.EACH_ITS_OWN, must_be_finite=True)
+        state, grown = {}, []
         for key, value in self.state().items():
             path = f"{self.name}/{key}"
             if not isinstance(value, torch.Tensor) or value.is_sparse:
                 state[key] = capture.encode(path, value)
                 continue
             if id(value) not in capture.known:
-                rules = self.rules.get(id(value), own)
-                if key in self._masks:
-                    rules = rules._replace(must_be_finite=False)
+                rules = self.rules.get(id(value), OWN)
+                if rules.must_be_finite != (key in self._checked):
+                    rules = rules._replace(must_be_finite=key in self._checked)
                 # The tensor is kept, so that no other can get its id.
                 capture.known[id(value)] = capture.add(path, value, rules), value
             state[key] = capture.known[id(value)][0]
-        self._orders = [
-            order or buckets.find_order(ddp) for order, ddp in zip(self._orders, self._ddps)
-        ]
-        ddps = [
-            {"bucket_order": order, "syncs_buffers": ddp.require_forward_param_sync}
-            for order, ddp in zip(self._orders, self._ddps)
-        ]
-        return {"state": state, "ddp": ddps}
+            if type(value) is not torch.nn.Parameter:
+                grown += [key] * (_form_of(value) != self._first_forms.get(key))
+        others = {
+            "ddp": [one.state_dict() for one in self._wrappers],
+            "unlisted": self._unlisted.state_dict(),
+        }
+        return {"state": state, "grown": grown, **capture.encode(f"dtrain/{self.name}", others)}
 
     def check(self, entry: dict[str, Any], saved: Saved) -> None:
-        stored, wanted = entry["state"], self.state()
+        stored, wanted, grown = entry["state"], self.state(), entry.get("grown", [])
         if missing := [f"{self.name}/{key}" for key in wanted if key not in stored]:
             raise saved.refusal(f"it lacks {list_some(missing)}")
-        if extra := [f"{self.name}/{key}" for key in stored if key not in wanted]:
+        extra = [key for key in stored if key not in wanted]
+        if extra := [f"{self.name}/{k}" for k in extra if k not in grown or not self._holder(k)]:
             raise saved.refusal(f"it has {list_some(extra)}, which the module here lacks")
         for key, value in wanted.items():
-            if self._is_filled(stored[key], value, saved):
+            if key not in grown and self._is_filled(stored[key], value, saved):
                 saved.check(stored[key], value, f"{self.name}/{key}")
 
+    def _holder(self, key: str) -> list[torch.nn.Module]:
+        """The module of which that is a buffer, if there is one."""
+        modules = self.owner.named_modules(remove_duplicate=False)
+        parent = key.rpartition(".")[0]
+        return [one for name, one in modules if _plain_name(self.owner, name) == parent][-1:]
+
     def read(self, entry: dict[str, Any], saved: Saved) -> None:
-        stored, live = entry["state"], self.owner.state_dict(keep_vars=True)
+        stored, now = entry["state"], self.state()
+        for key in entry.get("grown", []):
+            form = saved.stored(stored[key])
+            if _form_of(now.get(key)) != (form.shape, form.dtype):
+                self._grow(key, saved.fetch(stored[key]))
+        live = self.owner.state_dict(keep_vars=True)
+        self._named(live)
         for raw_key, value in live.items():
             key = self._plain_names[raw_key]
             if self._is_filled(stored[key], value, saved):
@@ -131,7 +174,17 @@ class ModulePart(Part):
             self.owner.load_state_dict(live)
         except RuntimeError as error:
             raise saved.refusal(" ".join(str(error).split())) from None
-        self._restored_ddps = entry["ddp"]
+        for wrapper, state in zip(self._wrappers, entry["ddp"]):
+            wrapper.load_state_dict(tree.decode(state, saved.fetch))
+        if "unlisted" in entry:
+            self._unlisted.load_state_dict(tree.decode(entry["unlisted"], saved.fetch))
+
+    def _grow(self, key: str, tensor: torch.Tensor) -> None:
+        name = key.rpartition(".")[2]
+        for module in self._holder(key):
+            is_free = name in _private.own_buffers(module) or not hasattr(module, name)
+            if is_free and not torch.nn.parameter.is_lazy(getattr(module, name, None)):
+                module.register_buffer(name, tensor)
 
     @staticmethod
     def _is_filled(node: Any, value: Any, saved: Saved) -> bool:
@@ -152,19 +205,18 @@ class ModulePart(Part):
                 )
 
     def begin(self) -> None:
-        # What is infinite from the start is meant to be, as an attention mask is.
-        self._masks = {key for key, value in self.state().items() if _has_infinity(value)}
-        for ddp, restored in zip(self._ddps, self._restored_ddps):
-            if restored["bucket_order"]:
-                buckets.impose_order(ddp, restored["bucket_order"])
-            ddp.require_forward_param_sync = restored["syncs_buffers"]
-        self._restored_ddps = []
+        for wrapper in self._wrappers:
+            wrapper.begin()
 
     def bookmark(self) -> Callable[[], object]:
-        flags = [(ddp, ddp.require_forward_param_sync) for ddp in self._ddps]
+        unlisted = copy_small(self._unlisted.state_dict())
 
         def put_back() -> None:
-            for ddp, flag in flags:
-                ddp.require_forward_param_sync = flag
+            self._unlisted.load_state_dict(unlisted())
+            self.begin()
 
         return put_back
+
+    def let_go(self) -> None:
+        for wrapper in self._wrappers:
+            wrapper.let_go()

@@ -43,6 +43,39 @@ class OptimizerPart(Part):
         # The Checkpointer sets these, by the parameters' ids.
         self.names: dict[int, str] = {}
         self.rules: dict[int, Rules] = {}
+        self._known: dict[str, torch.Tensor] = {}  # All that could join, by the name it would get.
+        self.loose: list[torch.Tensor] = []  # Those that only an optimizer has.
+        self._first_count = 0
+        self._first: set[int] = set()
+        self._has_gained = False
+
+    def note_first(self) -> None:
+        self._first_count = len(self.parameters())
+        self._first = {*map(id, self.parameters())}
+
+    def survey(self, rules: dict[int, Rules], places: dict[int, tuple[str, str, Any]]) -> None:
+        """`places` has the module and the key of each tensor of a module, by its id.
+
+        A name begins with its module's only if the parameters come from several modules.
+        """
+        parameters = self.parameters()
+        modules = {places[id(one)][0] for one in parameters if id(one) in places}
+        self.rules, self.loose = rules, [one for one in parameters if id(one) not in places]
+        self.names = {
+            id(one): ".".join(places[id(one)][len(modules) < 2 : 2])
+            if id(one) in places
+            else f"{at}"
+            for at, one in enumerate(parameters)
+        }
+        self._known = {f"{module}.{key}": one for module, key, one in places.values()}
+        self._known.update(
+            (key, one) for module, key, one in places.values() if {module} == modules
+        )
+        self._known.update((self.names[id(one)], one) for one in parameters)
+
+    def tensors(self) -> list[torch.Tensor]:
+        states = (one for one in self._local.state.values() if isinstance(one, dict))
+        return [one for state in states for one in state.values() if isinstance(one, torch.Tensor)]
 
     def parameters(self) -> list[torch.Tensor]:
         return [one for group in self.owner.param_groups for one in group["params"]]
@@ -80,9 +113,59 @@ class OptimizerPart(Part):
             key: value for key, value in local.items() if key not in ("state", "param_groups")
         }
         whole = {"state": state, "param_groups": groups, **capture.encode(self.name, others)}
-        return {"state": whole, "class": self._class, "is_shared_out": is_shared_out}
+        if any(id(one) not in self._first for one in self.loose):
+            raise CheckpointError(
+                f"a parameter of no tracked module has joined '{self.name}', and a restart could "
+                "not find it; make its module before the Checkpointer, and track that"
+            )
+        loose = {
+            (name := self.names[id(one)]): capture.add_shared(
+                f"{self.name}/parameters/{name}", one, self.rules[id(one)]
+            )
+            for one in self.loose
+        }
+        return {
+            "state": whole,
+            "class": self._class,
+            "is_shared_out": is_shared_out,
+            "parameters": loose,
+            "first_count": self._first_count,
+        }
+
+    def _joined(self, entry: dict[str, Any]) -> list[list[torch.Tensor]] | None:
+        """The saved groups, if they are the program's with parameters that joined in mid-run."""
+        own = self.parameters()
+        names = [group["params"] for group in entry["state"]["param_groups"]]
+        if not entry.get("first_count", -1) <= len(own) < sum(map(len, names)):
+            return None
+        if len(own) != entry["first_count"] and self._first_count != entry["first_count"]:
+            return None
+        known = self._known
+        if not all(name in known for group in names for name in group):
+            return None
+        groups = [[known[name] for name in group] for group in names]
+        for ours, theirs in zip(self.owner.param_groups, groups):
+            if not {*map(id, ours["params"])} <= {*map(id, theirs)}:
+                return None
+        return groups if len(groups) >= len(self.owner.param_groups) else None
+
+    def join_parameters(self, entry: dict[str, Any], saved: Saved) -> None:
+        for at, parameters in enumerate(self._joined(entry) or ()):
+            self._has_gained = True
+            self.owner.add_param_group = self._add_new_group
+            if at < len(self.owner.param_groups):
+                self.owner.param_groups[at]["params"][:] = parameters
+            else:
+                stored = _settings_of(entry["state"]["param_groups"][at])
+                self.owner.add_param_group(
+                    {**tree.decode(stored, saved.fetch), "params": parameters}
+                )
 
     def check(self, entry: dict[str, Any], saved: Saved) -> None:
+        if entry["class"] != self._class:
+            raise saved.refusal(f"'{self.name}' is {entry['class']} there and {self._class} here")
+        if self._joined(entry) is not None:
+            return
         groups = entry["state"]["param_groups"]
         if len(groups) != len(self.owner.param_groups):
             raise saved.refusal(
@@ -96,8 +179,9 @@ class OptimizerPart(Part):
                     f"group {number} of '{self.name}' has {list_some(odd)} only "
                     f"{'there' if there - here else 'here'}"
                 )
-        if entry["class"] != self._class:
-            raise saved.refusal(f"'{self.name}' is {entry['class']} there and {self._class} here")
+        for parameter in self.loose:
+            if node := entry.get("parameters", {}).get(name := self.names[id(parameter)]):
+                saved.check(node, parameter, f"{self.name}/parameters/{name}")
 
     def read(self, entry: dict[str, Any], saved: Saved) -> None:
         stored = dict(entry["state"])
@@ -108,8 +192,11 @@ class OptimizerPart(Part):
         if entry["is_shared_out"] and not wanted <= nodes.keys():
             nodes = state_of_all_ranks(self.name, saved)
 
+        for parameter in self.loose:
+            if node := entry.get("parameters", {}).get(name := self.names[id(parameter)]):
+                saved.fill(node, parameter, f"{self.name}/parameters/{name}")
         state = {
-            key: tree.decode(nodes[name], _fetcher(saved, parameter))
+            key: tree.decode(nodes[name], _fetcher(saved, parameter), local["state"].get(key))
             for key, parameter in parameters.items()
             if (name := self.names[id(parameter)]) in nodes
         }
@@ -119,7 +206,13 @@ class OptimizerPart(Part):
         settings = [tree.decode(_settings_of(one), saved.fetch) for one in stored_groups]
         groups = [{**ours, **theirs} for ours, theirs in zip(local["param_groups"], settings)]
         others = tree.decode(stored, saved.fetch, local)
+        inner = [
+            one for one in vars(self._local).values() if isinstance(one, torch.optim.Optimizer)
+        ]
+        live = [(one, one.state, one.param_groups) for one in (self._local, *inner)]
         self._local.load_state_dict({"state": state, "param_groups": groups, **others})
+        for each in live:
+            _keep_objects(*each)
         if self._is_zero:
             self._put_settings(settings)
         self._undo_conversions({parameters[key]: state[key] for key in state.keys() & parameters})
@@ -135,7 +228,7 @@ class OptimizerPart(Part):
 
     def _put_settings(self, settings: list[dict[str, Any]]) -> None:
         for group, values in zip(self.owner.param_groups, settings):
-            group.update(values)
+            _update(group, {**group, **values})
 
     def compare(self, entry: dict[str, Any], first: dict[str, Any], saved: Saved) -> None:
         if (
@@ -151,12 +244,67 @@ class OptimizerPart(Part):
         settings = copy.deepcopy([_settings_of(one) for one in self.owner.param_groups])
         return lambda: self._put_settings(settings)
 
+    def _add_new_group(self, group: dict[str, Any]) -> None:
+        """The code that added a group may run again on the way to the restored step."""
+        given = group["params"]
+        parameters = [given] if isinstance(given, torch.Tensor) else list(given)
+        if not {*map(id, parameters)} <= {*map(id, self.parameters())}:
+            type(self.owner).add_param_group(self.owner, {**group, "params": parameters})
+
+    def let_go(self) -> None:
+        if self._has_gained:
+            self._has_gained = False
+            vars(self.owner).pop("add_param_group", None)
+
+
+def has_usual_state(optimizer: Any) -> bool:
+    """One that holds others may lay out its state in its own way."""
+    optimizer = unwrapped(optimizer)
+    is_own = type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+    if not is_own or is_of_class(optimizer, "ZeroRedundancyOptimizer"):
+        return True
+    return {"state", "param_groups"} <= set(optimizer.state_dict())
+
+
+def _keep_objects(local: Any, state: Any, groups: list[dict[str, Any]]) -> None:
+    """PyTorch makes these anew, while a wrapper or a CUDA graph may hold the old ones."""
+    if local.param_groups is not groups:
+        for group, loaded in zip(groups, local.param_groups):
+            _update(group, loaded)
+        local.param_groups = groups
+    if local.state is not state:
+        for key in state.keys() - local.state.keys():
+            del state[key]
+        for key, loaded in local.state.items():
+            is_pair = isinstance(state.get(key), dict) and isinstance(loaded, dict)
+            state[key] = _update(state[key], loaded) if is_pair else loaded
+        local.state = state
+
+
+def _update(live: dict[Any, Any], loaded: dict[Any, Any]) -> dict[Any, Any]:
+    """Gives `live` the values of `loaded`, in the tensors that it has where those fit."""
+    values = dict(loaded)
+    for key, value in loaded.items():
+        old: Any = live.get(key)
+        is_pair = isinstance(old, torch.Tensor) and isinstance(value, torch.Tensor)
+        if is_pair and not old.is_sparse and (old.shape, old.dtype) == (value.shape, value.dtype):
+            values[key] = old
+            if old is not value:
+                old.detach().copy_(value)
+    live.clear()
+    live.update(values)
+    return live
+
 
 def _fetcher(saved: Saved, parameter: torch.Tensor) -> tree.Fetch:
     """A fresh optimizer has no state to load into, so its tensors are modelled on the parameter."""
 
-    def fetch(node: Any, _live: Any) -> torch.Tensor:
+    def fetch(node: Any, live: Any) -> torch.Tensor:
         stored = saved.stored(node)
+        is_there = isinstance(live, torch.Tensor) and not live.is_sparse and not live.is_xla
+        if is_there and (live.shape, live.dtype) == (stored.shape, stored.dtype):
+            saved.fill(node, live, stored.name)
+            return live
         if stored.shape == parameter.shape and stored.shape:
             return saved.fetch(node, parameter.detach())
         cuts = node.get("cuts") if type(node) is dict else None

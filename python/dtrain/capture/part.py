@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from dtrain._errors import CheckpointError, warn
 from dtrain.capture import tree
@@ -21,23 +22,34 @@ class Part:
     """Anything with `state_dict`, which each rank keeps for itself. Subclasses know more."""
 
     kind = "object"
+    is_optional = False  # The program has not named it, and an earlier checkpoint may lack it.
+    may_be_large = True  # Its bookmark may not have all of its tensors.
 
     def __init__(self, name: str, owner: Any) -> None:
         self.name = name
         self.owner = owner
 
+    def note_first(self) -> None:
+        """It is as the program has built it, and the first restore comes next."""
+
+    def state(self) -> Any:
+        return self.owner.state_dict()
+
+    def put(self, state: Any) -> None:
+        self.owner.load_state_dict(state)
+
     def capture(self, capture: Capture) -> dict[str, Any]:
         """Returns its entry in the tree. `dtrain.load` gives what that has under "state"."""
-        return {"state": capture.encode(self.name, self.owner.state_dict())}
+        return {"state": capture.encode_shared(self.name, self.state())}
 
     def check(self, entry: dict[str, Any], saved: Saved) -> None:
         """Refuses an entry that does not fit, as far as that shows without changing anything."""
 
     def read(self, entry: dict[str, Any], saved: Saved) -> None:
         """It must make no collective, since other ranks may have met an error by now."""
-        state = tree.decode(entry["state"], saved.fetch, self.owner.state_dict())
+        state = tree.decode(entry["state"], saved.fetch, self.state())
         try:
-            self.owner.load_state_dict(state)
+            self.put(state)
         except (KeyError, ValueError, RuntimeError) as error:
             if isinstance(error, CheckpointError):
                 raise
@@ -57,9 +69,42 @@ class Part:
         """Every rank has read its state, or has found that there is none."""
 
     def bookmark(self) -> Callable[[], object]:
-        """Returns what undoes the small changes that a framework makes on its way to a step."""
-        state = copy.deepcopy(self.owner.state_dict())
-        return lambda: self.owner.load_state_dict(state)
+        """Returns what undoes the small changes that a program makes on its way to a step."""
+        state = copy_small(self.state())
+        return lambda: self.put(state())
+
+    def let_go(self) -> None:
+        """The program has come back to where the restored snapshot was taken."""
+
+
+def copy_small(value: Any) -> Callable[[], Any]:
+    """Returns what gives the value as it is now. Large tensors are not copied."""
+    kept: list[torch.Tensor] = []
+
+    def keep(_path: str, tensor: torch.Tensor) -> str:
+        kept.append(tensor.detach().clone() if is_small(tensor) else tensor)
+        return f"{tree.TAG}{len(kept) - 1}"
+
+    node = tree.encode(value, "", keep)
+    return lambda: tree.decode(node, lambda name, _: kept[int(name[1:])])
+
+
+def is_small(tensor: torch.Tensor) -> bool:
+    return bool(tensor.numel() <= 1 << 16)
+
+
+class FrameworkPart(Part):
+    """A framework's own counters. An `is_optional` one is stored apart from the program's names."""
+
+    may_be_large = False
+
+    def __init__(self, name: str, owner: Any, is_optional: bool = False) -> None:
+        super().__init__(f"dtrain/{name}" if is_optional else name, owner)
+        self.is_optional = is_optional
+
+    def compare(self, entry: dict[str, Any], first: dict[str, Any], saved: Saved) -> None:
+        if not self.is_optional:
+            super().compare(entry, first, saved)
 
 
 class Accessors:

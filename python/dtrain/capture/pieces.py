@@ -12,8 +12,9 @@ from dtrain import _private
 from dtrain._errors import CheckpointError
 from dtrain.capture import tensors, tree
 
+_FEWEST_SHARED = 1024
 TREE_NAME = "dtrain/tree"
-TREE_VERSION = 1
+TREE_VERSION = 2
 
 
 def prefix_of(rank: int) -> str:
@@ -38,8 +39,9 @@ OWN = Rules()
 
 
 class Capture:
-    def __init__(self, rank: int, divides: bool) -> None:
+    def __init__(self, rank: int, size: int, divides: bool) -> None:
         """Without `divides`, nothing is taken to be alike on all ranks."""
+        self._rank, self._size = rank, size
         self._prefix = prefix_of(rank)
         self._divides = divides
         self._names: set[str] = set()
@@ -49,21 +51,30 @@ class Capture:
         self.rules: list[Rules] = []
         # What stands for each tensor of a module, by its id, so that tied weights are stored once.
         self.known: dict[int, tuple[Any, torch.Tensor]] = {}
+        self._added: list[tuple[Any, torch.Tensor]] = []
+        self._kept: list[tuple[Any, torch.Tensor]] = []  # No other tensor may get their memory.
+        self._by_memory: dict[tuple[Any, ...], Any] = {}
 
     def add(self, path: str, tensor: torch.Tensor, rules: Rules = OWN) -> Any:
         """Returns what stands for the tensor in the tree."""
         is_alike = rules.holders is Holders.ALL_ALIKE and self._divides
         prefix = "" if is_alike or rules.holders is Holders.ONE_RANK else self._prefix
         details: dict[str, Any] = {}
-        shape, shard = tensor.shape, None
+        given, shape, shard = tensor, tensor.shape, None
+        # The first replica's fingerprint is to cancel those of the others.
+        weight = (1 if self._rank else 1 - self._size) if is_alike else 0
         if type(tensor) is not torch.Tensor and tensors.is_distributed(tensor):
             shard = tensors.shard_of(path, tensor)
             tensor, details["cuts"] = _private.local_tensor(tensor), shard.cuts
-            is_alike, prefix = shard.is_everywhere, prefix_of(shard.first_rank)
+            is_alike = shard.is_everywhere and self._divides
+            prefix = prefix_of(shard.first_rank if self._divides else shard.first_of_replica)
+            weight = (1 if shard.is_spare else 1 - shard.replicas) * self._divides
         if not (tensor.is_cpu and tensor.dtype in tensors.ELEMENTS and _is_plain(tensor)):
             tensor = _storable(path, tensor, details)
             shape = (*shape, *tensor.shape[len(shape) :])
 
+        if tensor.is_neg():
+            tensor = tensor.resolve_neg()
         name = prefix + path
         while name in self._names:
             name += "'"
@@ -78,14 +89,29 @@ class Capture:
             box = (*shard.offset, 0)[: len(shape)], tensor.shape
         # With more ranks than rows, some ranks hold nothing of a DTensor.
         if box is None or tensor.numel():
-            is_spare = shard is not None and shard.is_spare
+            is_spare = shard is not None and shard.is_spare and self._divides
             element = tensors.ELEMENTS[tensor.dtype]
             self.pieces.append(
-                (name, element, shape, order, box, is_alike, is_spare, rules.must_be_finite)
+                (name, element, shape, order, box, is_alike, is_spare, rules.must_be_finite, weight)
             )
             self.tensors.append(tensor)
             self.rules.append(rules)
-        return {tree.TAG: "tensor", "name": name, **details} if details else tree.TAG + name
+        node = {tree.TAG: "tensor", "name": name, **details} if details else tree.TAG + name
+        self._added.append((node, given))
+        return node
+
+    def add_shared(self, path: str, tensor: torch.Tensor, rules: Rules = OWN) -> Any:
+        """For a tensor that may be one which has been added, as those of a state_dict are."""
+        if tensor.numel() < _FEWEST_SHARED and rules is OWN:
+            return self.add(path, tensor)
+        self._by_memory.update((_memory_of(one), node) for node, one in self._added)
+        self._kept += self._added
+        self._added = []
+        memory = _memory_of(tensor)
+        return (memory and self._by_memory.get(memory)) or self.add(path, tensor, rules)
+
+    def encode_shared(self, path: str, value: Any) -> Any:
+        return tree.encode(value, path, self.add_shared)
 
     def encode(self, path: str, value: Any, rules: Rules = OWN) -> Any:
         return tree.encode(value, path, lambda at, tensor: self.add(at, tensor, rules))
@@ -95,6 +121,13 @@ class Capture:
         text = json.dumps(stored, separators=(",", ":"), check_circular=False).encode()
         # Its size seldom changes this way, and so neither does the layout of a snapshot.
         self.add(TREE_NAME, tree.tensor_of(text.ljust((len(text) // 2048 + 1) * 2048)))
+
+
+def _memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    part = tensors.local_part(tensor)
+    if not _is_plain(part) or part.is_xla or part.is_neg() or part.is_conj() or not part.numel():
+        return ()
+    return part.data_ptr(), part.device, part.dtype, tensor.shape, part.stride()
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -142,6 +142,9 @@ class Saved:
             is_there = device != "cpu" and getattr(torch, device, torch.cuda).is_available()
         return self.whole(node).to(device) if is_there else self.whole(node)
 
+    def decode(self, node: Any) -> Any:
+        return tree.decode(node, self.fetch)
+
     def are_equal(self, first: Any, second: Any) -> bool:
         """Whether two parts of trees hold the same."""
         if tree.is_tensor(first) and tree.is_tensor(second):

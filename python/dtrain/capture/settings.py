@@ -125,6 +125,9 @@ class Settings:
     def _key(self, group: int, key: str) -> str:
         return f"{self._name}{f'[{group}]' if group else ''}.{key}"
 
+    def progress(self) -> list[Any]:
+        return [getattr(one, "last_epoch", None) for one in self._schedulers.values()]
+
     def record(self) -> dict[str, Any]:
         return {"values": self.values, "loaded": self._loaded, "are_in_use": self._are_in_use}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +50,8 @@ class Shard(NamedTuple):
     first_rank: int  # Of its mesh. Another mesh may have other values under the same name.
     is_everywhere: bool  # Every rank of the job holds all of the tensor.
     is_spare: bool  # An earlier rank of the mesh holds the same part.
+    replicas: int  # The ranks that hold this part.
+    first_of_replica: int  # Of the ranks with which this one holds a whole.
     cuts: list[int | None]  # The dimension that each one of the mesh cuts.
 
 
@@ -75,5 +78,11 @@ def _shard_for(spec: Any) -> Shard | None:
         int(mesh.mesh.min()),
         mesh.size() == torch.distributed.get_world_size() and set(cuts) == {None},
         any(cut is None and index > 0 for cut, index in zip(cuts, coordinate)),
+        math.prod(mesh.size(at) for at, cut in enumerate(cuts) if cut is None),
+        int(
+            mesh.mesh[
+                tuple(own if cut is None else slice(None) for cut, own in zip(cuts, coordinate))
+            ].min()
+        ),
         cuts,
     )

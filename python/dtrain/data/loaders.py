@@ -1,143 +1,165 @@
-"""Data loaders: PyTorch's, torchdata's, and either of them inside Accelerate's."""
+"""A tracked loader: PyTorch's, torchdata's, or either of them inside a wrapper."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch.utils.data import DataLoader
-
-from dtrain import _private
-from dtrain._errors import CheckpointError, warn
+from dtrain._errors import CheckpointError
 from dtrain._ranks import place_in_job
 from dtrain.capture import tree
 from dtrain.capture.part import Part, is_of_class
 from dtrain.capture.pieces import Capture
 from dtrain.capture.saved import Saved
-from dtrain.data.plain_loader import PlainLoader, length_of
+from dtrain.data import places, samplers
+from dtrain.data.follower import Batches, Follower, Place, inner_loader
 
-if TYPE_CHECKING:
-    from dtrain.data.stateful_loader import StatefulLoader
+__all__ = ["LoaderPart", "can_follow", "inner_loader"]
 
 
 def can_follow(loader: Any) -> bool:
-    if is_of_class(loader, "DataLoaderShard"):
-        loader = loader.base_dataloader
-    # Accelerate's loaders pass for a DataLoader with `isinstance`.
-    kind: Any = type(loader)
-    if not issubclass(kind, DataLoader):
-        return False
-    maker = _private.make_iterator(kind).__qualname__.partition(".")[0]
-    return maker in ("DataLoader", "StatefulDataLoader")
+    """A wrapper of the program's own that has a state knows better."""
+    inner = inner_loader(loader)
+    is_accelerates = is_of_class(loader, "DataLoaderAdapter")
+    has_state = loader is not inner and not is_accelerates and hasattr(loader, "state_dict")
+    return inner is not None and not has_state
 
 
 class LoaderPart(Part):
+    """A framework knows which batches are unused, and may `follow` only after the restore."""
+
     kind = "loader"
 
     def __init__(
         self,
         name: str,
         loader: Any = None,
-        reads_ahead: int = 0,
         count_unused: Callable[[], int] = lambda: 0,
-        ends_passes: bool = True,
     ) -> None:
-        """A framework may `follow` the loader later, even after the restore.
-
-        It may hold up to `reads_ahead` batches that it has not trained on, and `count_unused` says
-        how many those are now.
-        """
         super().__init__(name, None)
-        self._reads_ahead, self._count_unused = reads_ahead, count_unused
-        self._ends_passes = ends_passes
-        self.follower: PlainLoader | StatefulLoader | None = None
-        self._shard: Any = None
-        self._waiting: dict[str, Any] | None = None
-        self.resumes_exactly = False
-        self._warns_if_idle = loader is not None and not reads_ahead
+        self._count_unused = count_unused
+        # Whether the next iterator is that of the restored pass. Otherwise any open one goes on.
+        self.goes_on: bool | None = None
+        self.follower: Follower | None = None
+        self.notes: list[str] = []
+        self._encoder = places.Encoder()
+        self._saved: tuple[dict[str, Any], bool] | None = None
+        # It is kept until a step has ended, in case the program only looks at a batch first.
+        self._loaded: Place | None = None
+        self._was_iterated = False
+        self._epochs_left: dict[str, int] = {}
         if loader is not None:
             self.follow(loader)
 
     def follow(self, loader: Any) -> None:
-        self._shard = loader if is_of_class(loader, "DataLoaderShard") else None
-        self.owner = loader if self._shard is None else loader.base_dataloader
-        # Accelerate's loader stays one batch ahead of what it gives.
-        reads_ahead = self._reads_ahead + (self._shard is not None)
-        if is_of_class(self.owner, "StatefulDataLoader"):
-            from dtrain.data.stateful_loader import StatefulLoader
+        chain = samplers.chain_of(inner_loader(loader))
+        if any(type(one).__name__ == "_RepeatSampler" for one in chain):
+            raise CheckpointError(
+                f"cannot track '{self.name}', whose sampler never ends, so that its workers read "
+                "into the next epoch; use a DataLoader with persistent_workers=True"
+            )
+        earlier, self.owner = self.follower, loader
+        self.follower = Follower.of(loader) or Follower(self.name, loader)
+        self.follower.name = self.name
+        self.follower.listen(self)
+        if self._saved is not None:
+            self._load(*self._saved)
+        elif earlier is not self.follower:
+            self._loaded = None
 
-            self.follower = StatefulLoader(self.owner, reads_ahead)
-        else:
-            self.follower = PlainLoader(self.name, self.owner, reads_ahead, self._ends_passes)
-        if self._waiting is not None:
-            self._load(self._waiting)
-            self.begin()
+    def unused(self) -> int:
+        return self._count_unused()
 
-    def forget_place(self) -> None:
-        """The framework finds its own way through this pass, with another loader."""
-        self.follow(self.owner if self._shard is None else self._shard)
+    def position(self) -> tuple[int, int | None] | None:
+        """The batches of the open pass that have been trained on, and its length."""
+        follower = self.follower
+        if follower is None or (record := follower.record) is None:
+            return None
+        unused = self.unused() + follower.count_ready()
+        unused = follower.waiting.unused if follower.waiting else unused
+        if record.is_closed and not unused:
+            return None
+        return record.handed - unused, record.length
 
-    def _settings(self) -> dict[str, Any]:
-        is_stateful = not isinstance(self.follower, PlainLoader)
-        return {"stateful_workers": self.owner.num_workers if is_stateful else None}
+    def on_iter(self) -> bool:
+        """Returns whether the pass that was restored goes on."""
+        assert self.follower is not None
+        follower = self.follower
+        if self._loaded is not None and self._was_iterated and not follower.has_run_out:
+            named = self.epochs().items() - self._epochs_left.items()
+            follower.load(self._loaded)
+            follower.offer_again()
+            follower.inventory.set_epochs(dict(named))
+        self._was_iterated = True
+        if follower.waiting is None:
+            return False
+        self._epochs_left = self.epochs()
+        return self.position() is not None if self.goes_on is None else self.goes_on
+
+    def epochs(self) -> dict[str, int]:
+        assert self.follower is not None
+        return self.follower.inventory.epochs_in(self.follower.inventory.read_own())
+
+    def on_take(self, _batches: Batches, take: Callable[[], Any]) -> Any:
+        batch = take()
+        if self._loaded is not None:
+            self._epochs_left = self.epochs()
+        return batch
+
+    def end_step(self) -> None:
+        follower, self._loaded = self.follower, None
+        if follower is not None and follower.current is not None:
+            if (batches := follower.batches) is None:
+                follower.current.record.is_closed = True
+            else:
+                batches.taken_in_steps = batches.taken
+
+    def check_habits(self, is_fresh: bool) -> None:
+        """Follows the first step, and refuses a use of the batches that a restart would spoil."""
+
+    def close_pass(self) -> None:
+        if self.follower is not None and self.follower.record is not None:
+            self.follower.record.is_closed = True
+
+    def arrive(self) -> None:
+        """A pass that came on the way to the restored place leaves no trace."""
+        follower = self.follower
+        if follower and self._loaded and self._was_iterated and follower.batches is None:
+            follower.load(self._loaded)
+            self._was_iterated = False
+
+    @property
+    def is_whole(self) -> bool:
+        return self.follower is None or self.follower.is_whole
 
     def capture(self, capture: Capture) -> dict[str, Any]:
-        if self.follower is None:
-            return {"state": None}
-        if self._warns_if_idle and not self.follower.has_begun:
-            warn(
-                f"'{self.name}' has given no batch since the Checkpointer began to track it, so "
-                "its place is not saved; make the Checkpointer before you iterate over the loader"
-            )
-        self._warns_if_idle = False
-        unused, shard = self._count_unused(), self._shard
-        state: dict[str, Any] = {"length": length_of(self.owner), **self._settings()}
-        if shard is not None:
-            is_open = shard in shard.gradient_state.dataloader_references
-            unused += is_open and not shard.end_of_dataloader
-            state["next_epoch"] = shard.iteration + (is_open and not unused)
-        state["place"] = self.follower.state(unused)
+        place = self.follower.place(self.unused()) if self.follower else None
+        if self.follower is None or place is None:
+            return {"state": self._saved and capture.encode(self.name, self._saved[0])}
+        state = self._encoder.encode(self.follower, place)
         return {"state": capture.encode(self.name, state)}
 
     def read(self, entry: dict[str, Any], saved: Saved) -> None:
-        self._waiting = tree.decode(entry["state"], saved.fetch)
-        if self._waiting is not None and saved.world_size != place_in_job()[1]:
-            # Each rank now has other samples of a batch, which is no sign of another order.
-            self._waiting["place"].pop("first_indices", None)
-        if self._waiting is not None and self.follower is not None:
-            self._load(self._waiting)
+        state = tree.decode(entry["state"], saved.fetch)
+        self._saved = state and (state, saved.world_size != place_in_job()[1])
+        if self._saved is not None and self.follower is not None:
+            self._load(*self._saved)
 
-    def _load(self, state: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any], has_other_ranks: bool) -> None:
         assert self.follower is not None
-        self._waiting = None
-        workers = state["stateful_workers"], self._settings()["stateful_workers"]
-        if workers[0] != workers[1]:
-            was, now = (
-                "a plain DataLoader"
-                if count is None
-                else f"a StatefulDataLoader of {count} workers"
-                for count in workers
+        self._saved, self._was_iterated = None, False
+        if (place := places.decode(state, self.follower)) is None:
+            return
+        if place.start.own_state and not self.follower.is_stateful:
+            raise CheckpointError(
+                f"'{self.name}' was saved as a StatefulDataLoader, and cannot resume as a plain one"
             )
-            raise CheckpointError(f"'{self.name}' was saved as {was}, and cannot resume as {now}")
-        if state["length"] != length_of(self.owner):
-            warn(
-                f"'{self.name}' had {state['length']} batches in an epoch and now has "
-                f"{length_of(self.owner)}, so it does not go on with the same ones. With a "
-                "dtrain.ShardedSampler they would be the same on any number of ranks"
-            )
-        self.follower.load(state["place"], state["length"])
-        self.resumes_exactly = self.follower.is_resuming and state["length"] == length_of(
-            self.owner
-        )
-        if self._shard is not None and "next_epoch" in state:
-            self._shard.iteration = state["next_epoch"]
+        self._loaded, note = places.refit(place, state, self.follower, has_other_ranks)
+        self.notes = [f"'{self.name}' {note}"] if note else []
+        self.follower.load(self._loaded)
 
     def compare(self, entry: dict[str, Any], first: dict[str, Any], saved: Saved) -> None:
         """The ranks' seeds may differ, and `read` has compared what matters."""
 
-    def begin(self) -> None:
-        if self.follower is not None:
-            self.follower.begin()
-
     def bookmark(self) -> Callable[[], object]:
-        return lambda: None
+        return self.arrive

@@ -1,21 +1,22 @@
 """A training within a framework's loop.
 
 A snapshot is taken just before the next step, when the framework has done all its logging,
-evaluating and scheduling for the last one. On its way back to that point after a restart, the
-framework draws random numbers and may step a scheduler, so there the small state is put back.
+evaluating and scheduling for the last one. What it does on its way back to that point after a
+restart, such as drawing random numbers or beginning the epoch again, is undone there.
 """
 
 from __future__ import annotations
 
 import numbers
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
 import torch
 
 from dtrain import _metrics, _training
-from dtrain._errors import warn
+from dtrain._errors import CheckpointError, warn
 from dtrain._identity import Site
 from dtrain._ranks import place_in_job
 from dtrain._state import TrackedState
@@ -41,14 +42,15 @@ def log(values: Mapping[str, Any], split: str, step: int) -> None:
     _metrics.log(figures, step=step, split=split)
 
 
-def steady(loader: Any) -> Any:
-    """For an evaluation's loader. With persistent workers it draws their seed once in each process,
-    and so once more after a restart. From a generator of its own that does no harm.
-    """
-    inner = getattr(loader, "base_dataloader", loader)
-    if getattr(inner, "persistent_workers", False) and inner.generator is None:
-        inner.generator = torch.Generator().manual_seed(torch.initial_seed())
-    return loader
+def require(framework: str, version: str, oldest: str) -> None:
+    def numbers(text: str) -> list[int]:
+        return [int(one) for one in re.findall(r"\d+", text)[:2]]
+
+    if numbers(version) < numbers(oldest):
+        raise CheckpointError(
+            f"dtrain cannot resume {framework} {version} exactly; upgrade to {framework} {oldest} "
+            "or newer"
+        )
 
 
 class Attachment:
@@ -84,19 +86,30 @@ class Attachment:
 
 class Loop:
     def __init__(self, training: _training.Training) -> None:
-        self._training = training
+        self._training, self.state = training, training.state
         self.restored_step = training.restore()
         self._has_begun = False
-        self._put_back = training.state.bookmark() if self.restored_step else None
+        if self.restored_step:
+            training.set_bookmark()
+
+    @property
+    def has_begun(self) -> bool:
+        return self._has_begun
+
+    def say(self, message: str) -> None:
+        self._training.say(message)
+
+    def arrive(self) -> None:
+        """A collective. The framework is back where the snapshot was taken."""
+        self._training.arrive()
+        self._training.tell_of_loaders()
 
     def before_step(self, steps_done: int) -> None:
         """On a stop it saves, and raises SystemExit."""
         training = self._training
         if not self._has_begun:
             self._has_begun = True
-            if self._put_back:
-                self._put_back()
-            self._put_back = None
+            self.arrive()
             # The framework may have resumed from a checkpoint of its own.
             training.begin_steps(steps_done)
         elif steps_done > training.step and not training.after_step(steps_done):
@@ -108,6 +121,11 @@ class Loop:
             self._training.finish()
         else:
             self.close()
+
+    def save_result(self) -> None:
+        """A collective. The framework may have put averaged or best weights into the model."""
+        if self._has_begun and not self._training.stop_signal:
+            self._training.call("save_what_is_there")
 
     def close(self) -> None:
         training = self._training

@@ -5,15 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
+import ignite
 from ignite.engine import Events
+from ignite.handlers import EarlyStopping
+from ignite.metrics import Metric
 
-from dtrain._errors import warn
+from dtrain import _private
+from dtrain._errors import CheckpointError
+from dtrain.capture.part import FrameworkPart
+from dtrain.capture.values import Fields
 from dtrain.data import loaders
 from dtrain.integrations import _loop
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+OLDEST = "0.5"
 
 
 def attach(
@@ -29,17 +36,13 @@ def attach(
     The engine and its data loader are tracked without being named. The metrics of `evaluator` are
     logged too. The options are as for `dtrain.Checkpointer`.
     """
-    handlers = _Handlers(
-        trainer, {k: v for k, v in state.items() if v is not trainer}, _loop.Attachment(options)
-    )
+    _loop.require("ignite", ignite.__version__, OLDEST)
+    named = {name: value for name, value in state.items() if value is not trainer}
+    handlers = _Handlers(trainer, evaluator, named, _loop.Attachment(options))
     trainer.add_event_handler(Events.STARTED, handlers.restore)
     trainer.add_event_handler(Events.GET_BATCH_STARTED, handlers.before_batch)
     trainer.add_event_handler(Events.ITERATION_COMPLETED, handlers.log_output)
     trainer.add_event_handler(Events.TERMINATE | Events.COMPLETED, handlers.finish)
-    if evaluator is not None:
-        evaluator.add_event_handler(
-            Events.STARTED, lambda: _loop.steady(evaluator.state.dataloader)
-        )
     for engine, split in [(trainer, "train"), (evaluator, "test")]:
         if engine is not None:
             engine.add_event_handler(Events.EPOCH_COMPLETED, handlers.log_metrics, split)
@@ -65,41 +68,62 @@ class _Progress:
             engine.state.epoch = epoch
 
 
-class _Handlers:
-    def __init__(self, trainer: Any, state: dict[str, Any], attachment: _loop.Attachment) -> None:
-        self._trainer, self._state, self._attachment = trainer, state, attachment
-        self._loop: _loop.Loop | None = None
-        # Gradients are not saved, so there is no snapshot while they are being accumulated.
-        self._optimizers = [one for one in state.values() if isinstance(one, torch.optim.Optimizer)]
-        self._has_updated = True
-        self._hooks: list[Any] = []
+def _helpers_of(engine: Any, kinds: Any) -> list[Any]:
+    """The objects of those classes that handle its events."""
+    each = (one for handlers in _private.event_handlers(engine).values() for one, *_ in handlers)
+    unwrapped = (getattr(one, "__wrapped__", one) for one in each)
+    owners = (getattr(one, "__self__", one) for one in unwrapped)
+    return list({id(one): one for one in owners if isinstance(one, kinds)}.values())
 
-    def _note_update(self, *_: object) -> None:
-        self._has_updated = True
+
+class _Handlers:
+    def __init__(
+        self, trainer: Any, evaluator: Any, state: dict[str, Any], attachment: _loop.Attachment
+    ) -> None:
+        self._trainer, self._evaluator = trainer, evaluator
+        self._state, self._attachment = state, attachment
+        self._loop: _loop.Loop | None = None
+
+    def _helpers(self) -> dict[str, FrameworkPart]:
+        """A metric's own state_dict is a collective, though only one rank may have the metric."""
+        found = _helpers_of(self._trainer, (Metric, EarlyStopping))
+        found += _helpers_of(self._evaluator, EarlyStopping) if self._evaluator else []
+        names = (f"{type(one).__name__}_{at}" for at, one in enumerate(found))
+        return {
+            f"dtrain/{name}": FrameworkPart(name, Fields(one), is_optional=True)
+            for name, one in zip(names, found)
+        }
 
     def restore(self, engine: Any) -> None:
-        loader, data = engine.state.dataloader, None
+        loader = data = engine.state.dataloader
         state = {name: value for name, value in self._state.items() if value is not loader}
         if loaders.can_follow(loader):
-            data = loaders.LoaderPart("data", loader, ends_passes=False)
-        elif hasattr(loader, "state_dict"):
-            data = loader
-        else:
-            warn(f"dtrain cannot know the place in a {type(loader).__name__}; use a DataLoader")
+            data = loaders.LoaderPart("data", loader)
+            assert data.follower is not None
+            data.follower.set_reads_ahead(0)
+        elif isinstance(loader, (list, tuple, range)):
+            data = None
+        elif loader is not None and not hasattr(loader, "state_dict"):
+            raise CheckpointError(
+                f"dtrain cannot keep the place in a {type(loader).__name__}; give run() a "
+                "DataLoader, which may be one with batch_size=None around it"
+            )
         self._progress, own_step = _Progress(engine), engine.state.iteration
-        tracked = {**state, "data": data, "trainer": self._progress}
+        progress = FrameworkPart("trainer", self._progress)
+        tracked = {**state, **self._helpers(), "data": data, "trainer": progress}
         self._loop = self._attachment.restore(tracked, own_step, "the engine's own state")
-        self._has_updated = True
-        self._hooks = [one.register_step_post_hook(self._note_update) for one in self._optimizers]
+        if self._loop.restored_step and isinstance(loader, (list, tuple, range)):
+            # ignite would begin it again, and its place follows from the iteration.
+            rest = loader[engine.state.iteration % len(loader) :]
+            _private.engine_iterator.set(engine, iter(rest))
         if self._progress.stopped_with == engine.state.max_epochs:
             engine.terminate()
 
     def before_batch(self, engine: Any) -> None:
         assert self._loop is not None
-        if self._has_updated or not self._optimizers:
-            self._has_updated, self._progress.is_in_epoch = False, True
-            self._loop.before_step(engine.state.iteration)
-            self._progress.stopped_with = None
+        self._progress.is_in_epoch = True
+        self._loop.before_step(engine.state.iteration)
+        self._progress.stopped_with = None
 
     def log_output(self, engine: Any) -> None:
         output = engine.state.output
@@ -113,7 +137,5 @@ class _Handlers:
         loop, self._loop = self._loop, None
         if loop is None:
             return
-        for hook in self._hooks:
-            hook.remove()
         self._progress.stopped_with = engine.state.max_epochs
         loop.finish(engine.state.iteration)

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import importlib
-import os
-import signal
-import subprocess
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dtrain import _private
-from dtrain._errors import CheckpointError, warn
-from dtrain.capture.part import is_of_class
+from dtrain._errors import CheckpointError
+from dtrain.capture.part import FrameworkPart, Part, is_of_class
 from dtrain.capture.settings import note_settings
 from dtrain.data import loaders
+from dtrain.data.follower import length_of
+from dtrain.integrations import _lightning_state as kept
 from dtrain.integrations import _loop
+from dtrain.integrations._requeue import Requeuer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+OLDEST = "2.5"
 
 
 def attach(
@@ -28,118 +30,16 @@ def attach(
     `state` is more to track. It and the options are as for `dtrain.Checkpointer`.
     """
     attachment = _loop.Attachment(options)
+    package = importlib.import_module(kept.package_of(trainer))
+    _loop.require("Lightning", package.__version__, OLDEST)
     if any(is_of_class(trainer.strategy, name) for name in ("DeepSpeedStrategy", "FSDPStrategy")):
         raise CheckpointError(
             f"dtrain cannot save the state of {type(trainer.strategy).__name__}; use DDP, or FSDP2 "
             "through ModelParallelStrategy"
         )
-    package = importlib.import_module(type(trainer.fit_loop).__module__.partition(".loops")[0])
     callback = type("DtrainCallback", (_Hooks, package.Callback), {})
-    # A snapshot must come before any other callback has acted on the next batch.
+    # The other callbacks are to find the restored state when the fit starts.
     trainer.callbacks.insert(0, callback(trainer, dict(state or {}), attachment))
-
-
-class _Progress:
-    """The counters of Lightning's loops, and the metrics that schedulers and callbacks watch."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self.has_begun_batch = False
-        self.stopped_with: list[int] | None = None  # The limits of a training that has ended.
-
-    def limits(self) -> list[int]:
-        return [self._trainer.max_epochs, self._trainer.max_steps]
-
-    def state_dict(self) -> dict[str, Any]:
-        loops = self._trainer.fit_loop.state_dict()
-        # The place in the data is tracked apart, from before the batch that has been fetched.
-        loops["state_dict"].pop("combined_loader", None)
-        if self.has_begun_batch:
-            batches = loops["epoch_loop.batch_progress"]
-            batches["is_last_batch"] = False
-            for counters in (batches["total"], batches["current"]):
-                counters["ready"] -= 1
-        metrics = dict(_private.callback_metrics(self._trainer))
-        return {"loops": loops, "metrics": metrics, "stopped_with": self.stopped_with}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        trainer, loop = self._trainer, self._trainer.fit_loop
-        _private.callback_metrics(trainer).update(state["metrics"])
-        self.stopped_with = state["stopped_with"]
-        if self.has_begun_batch:
-            # Lightning has found its way to the batch, but may have counted a step on the way.
-            loop.epoch_loop.on_load_checkpoint(state["loops"]["epoch_loop.state_dict"])
-            # While it counts as restarting, it would skip this epoch's plateau schedulers.
-            loop.on_iteration_done()
-        else:
-            loop.load_state_dict(state["loops"])
-
-
-class _Callbacks:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-
-    def state_dict(self) -> dict[str, Any]:
-        states = ((one.state_key, one.state_dict()) for one in self._trainer.callbacks)
-        return {key: state for key, state in states if state}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for callback in self._trainer.callbacks:
-            if callback.state_key in state:
-                callback.load_state_dict(state[callback.state_key])
-
-
-class _Requeuer:
-    """Saves and requeues on SLURM's signal, where Lightning would have.
-
-    Lightning's own handler saves wherever the signal finds each rank, which can hang them. Here the
-    signal asks for a stop, so the ranks agree on a step first.
-    """
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._environment = _private.cluster_environment(trainer)
-        self._is_wanted = getattr(self._environment, "auto_requeue", False)
-        self._is_warned = False
-        self._lightnings_handler: Any = None
-
-    def take_signal(self) -> None:
-        """The Checkpointer sets its handlers at the first step, so this must follow that."""
-        if self._is_wanted and self._lightnings_handler is None:
-            number = self._environment.requeue_signal
-            if is_of_class(signal.getsignal(number), _private.SIGNAL_HANDLERS):
-                self._lightnings_handler = signal.signal(number, self._ask_to_stop)
-
-    def give_signal_back(self) -> None:
-        if self._lightnings_handler is not None:
-            signal.signal(self._environment.requeue_signal, self._lightnings_handler)
-
-    def _ask_to_stop(self, *_: object) -> None:
-        if self._trainer.is_global_zero:
-            self._is_warned = True
-            signal.raise_signal(signal.SIGTERM)
-
-    def after_stop(self) -> None:
-        """All ranks call this, once they have saved."""
-        if not self._is_wanted:
-            return
-        # The requeue brings a SIGTERM, on which Lightning's handler would wait for the other ranks.
-        if self._lightnings_handler is not None:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        if self._is_warned:
-            _requeue()
-        # A rank that left before the requeue would count as failed, and rank 0 be stopped.
-        self._trainer.strategy.barrier()
-
-
-def _requeue() -> None:
-    job = os.environ.get("SLURM_JOB_ID", "")
-    if "SLURM_ARRAY_TASK_ID" in os.environ:
-        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    try:
-        subprocess.run(["scontrol", "requeue", job], check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        warn(f"the state is saved, but SLURM's job {job} could not be requeued: {error}")
 
 
 def _numbered(name: str, values: list[Any]) -> dict[str, Any]:
@@ -150,14 +50,19 @@ class _Hooks:
     def __init__(self, trainer: Any, state: dict[str, Any], attachment: _loop.Attachment) -> None:
         self._trainer, self._state, self._attachment = trainer, state, attachment
         self._loop: _loop.Loop | None = None
+        self._callbacks = kept.Callbacks(trainer)
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
-        self._progress = _Progress(trainer)
-        self._data = loaders.LoaderPart("data", None, 2, self._count_unused)
-        self._process_dataloader = trainer.strategy.process_dataloader
-        trainer.strategy.process_dataloader = self._follow
-        if type(module).on_save_checkpoint.__qualname__ != "CheckpointHooks.on_save_checkpoint":
-            self._warn("does not call the module's on_save_checkpoint; pass such state to attach")
+    def setup(self, trainer: Any, _module: Any, stage: str) -> None:
+        self._callbacks.savers_without_folder += [
+            one for one in kept.savers_of(trainer) if one.dirpath is None
+        ]
+
+    def on_fit_start(self, trainer: Any, _module: Any) -> None:
+        self._progress = kept.Progress(trainer)
+        self._data = loaders.LoaderPart("data", None, self._count_unused)
+        self._further = kept.FurtherLoaders(self._count_unused)
+        self._followed: list[loaders.LoaderPart] = []
+        self._is_setting_up = self._is_within_epoch = False
         optimizing = {
             **_numbered("optimizer", trainer.optimizers),
             **_numbered("scheduler", [one.scheduler for one in trainer.lr_scheduler_configs]),
@@ -167,60 +72,151 @@ class _Hooks:
         connector = _private.checkpoint_connector(trainer)
         connector.restore_training_state()
         connector.resume_end()
-        own_step = trainer.global_step
+        own_step = self._step()
+        parts: list[Part] = [
+            FrameworkPart("callbacks", self._callbacks),
+            self._data,
+            FrameworkPart("trainer", self._progress),
+            self._further,
+            kept.Hooks(trainer),
+            FrameworkPart("savers", kept.Savers(trainer), is_optional=True),
+            FrameworkPart("sums", kept.Sums(trainer), is_optional=True),
+        ]
         tracked = {
             "model": trainer.strategy.model,
             **optimizing,
             "precision": trainer.precision_plugin,
             "datamodule": trainer.datamodule,
-            "callbacks": _Callbacks(trainer),
-            "data": self._data,
-            "trainer": self._progress,
+            **{part.name: part for part in parts},
         }
         self._loop = self._attachment.restore(
             {**tracked, **self._state}, own_step, "ckpt_path", settings
         )
-        self._requeuer = _Requeuer(trainer)
-        trainer.should_stop |= self._progress.stopped_with == self._progress.limits()
+        self._progress.is_under_way = True
+        self._requeuer = Requeuer(trainer)
+        self._has_ended = self._progress.stopped_with == self._progress.limits()
+        if self._loop.restored_step and not self._has_ended:
+            self._find_place()
+        self._wrap()
 
-    def _warn(self, problem: str) -> None:
-        if self._trainer.is_global_zero:
-            warn(f"dtrain {problem}")
+    def _wrap(self) -> None:
+        """No callback comes before a batch is fetched, or knows the loaders before they begin."""
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        self._wrapped = [
+            (trainer.strategy, "process_dataloader", self._follow),
+            (loop, "run", self._run),
+            (loop, "setup_data", self._setup_data),
+            (loop.epoch_loop, "advance", self._advance),
+        ]
+        self._own = {name: getattr(owner, name) for owner, name, _ in self._wrapped}
+        for owner, name, method in self._wrapped:
+            setattr(owner, name, method)
+
+    def _step(self) -> int:
+        """Lightning does not count the updates of an optimizer that the module steps directly."""
+        trainer = self._trainer
+        if trainer.lightning_module.automatic_optimization:
+            return int(trainer.global_step)
+        return int(
+            max(trainer.global_step, trainer.fit_loop.epoch_loop.batch_progress.total.completed)
+        )
+
+    def _find_place(self) -> None:
+        loop = self._trainer.fit_loop
+        epochs = loop.epoch_progress
+        if epochs.total.started == epochs.total.processed:
+            if loop.epoch_loop.batch_progress.is_last_batch:
+                return
+            # Its limit has cut the epoch short, and has since been raised.
+            for counters in (epochs.total, epochs.current):
+                counters.processed = counters.completed = counters.started - 1
+        self._is_within_epoch = True
+
+    def _run(self) -> None:
+        """A training that had ended must end again, as by putting averaged weights in place."""
+        loop = self._trainer.fit_loop
+        assert self._loop is not None
+        loop.setup_data()
+        if self._has_ended or (self._loop.restored_step and loop.done):
+            loop.on_run_start()
+            loop.on_run_end()
+        else:
+            self._own["run"]()
+            self._loop.save_result()
+
+    def _setup_data(self) -> None:
+        followed, self._followed, self._is_setting_up = self._followed, [], True
+        try:
+            self._own["setup_data"]()
+        finally:
+            self._followed, self._is_setting_up = self._followed or followed, False
 
     def _follow(self, loader: Any) -> Any:
-        loader = self._process_dataloader(loader)
-        if not self._trainer.training:
-            return _loop.steady(loader)
-        if loaders.can_follow(loader):
-            if hasattr(loader, "state_dict") and is_of_class(
-                loader.sampler, "DistributedSamplerWrapper"
-            ):
-                self._warn(
-                    "cannot resume a StatefulDataLoader whose sampler Lightning has wrapped; give "
-                    "it a DistributedSampler, or use a plain DataLoader"
-                )
-            self._data.follow(loader)
+        loader = self._own["process_dataloader"](loader)
+        assert self._loop is not None
+        if not self._is_setting_up:
+            if loaders.can_follow(loader):
+                self._loop.state.untracked.meet(loader, is_lasting=True)
+            return loader
+        if not loaders.can_follow(loader):
+            raise CheckpointError(
+                f"dtrain cannot keep the place in a {type(loader).__name__}; train on a "
+                "DataLoader, which may be one with batch_size=None around it"
+            )
+        part = self._further.part(len(self._followed) - 1) if self._followed else self._data
+        self._followed.append(part)
+        if part not in self._loop.state.loaders:
+            self._loop.state.loaders.append(part)
+        part.follow(loader)
+        part.goes_on = self._is_within_epoch
+        assert part.follower is not None
+        part.follower.set_reads_ahead(1)  # Lightning fetches ahead from a stream.
         return loader
 
     def _count_unused(self) -> int:
-        if not self._progress.has_begun_batch:
-            return 0
-        return 1 + len(getattr(_private.data_fetcher(self._trainer), "batches", ()))
+        return len(getattr(_private.data_fetcher(self._trainer), "batches", ()))
 
     def on_train_start(self, trainer: Any, _module: Any) -> None:
-        if len(_private.training_loaders(trainer)) > 1 or self._data.follower is None:
-            self._warn("knows the place in the data only of a single DataLoader")
-
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         assert self._loop is not None
-        self._progress.has_begun_batch = True
+        if not self._loop.restored_step or self._has_ended:
+            return
+        if not self._is_within_epoch:
+            self._end_restart()
+            return
+        # On another number of ranks, another number of batches may remain.
+        used, length = self._data.position() or (0, None)
+        if len(self._followed) == 1 and length is not None:
+            done = (length_of(self._data.owner) or 0) - (length - used)
+            current = trainer.fit_loop.epoch_loop.batch_progress.current
+            current.ready = current.started = current.processed = current.completed = done
+
+    def _end_restart(self) -> None:
+        """While it counts as restarting, Lightning skips validations and plateau schedulers."""
+        loop = self._trainer.fit_loop
+        for each in (loop, loop.epoch_loop, loop.epoch_loop.val_loop):
+            each.on_iteration_done()
+
+    def on_train_epoch_start(self, *_: Any) -> None:
+        assert self._loop is not None
+        if not self._is_within_epoch:
+            self._loop.arrive()
+
+    def _advance(self, fetcher: Any) -> None:
+        trainer, loop = self._trainer, self._loop
+        assert loop is not None
+        if self._is_within_epoch:
+            self._end_restart()
+            # They may set what nothing tracks. What they do to the rest is undone next.
+            _private.call_lightning_hooks(kept.package_of(trainer), trainer, "on_train_epoch_start")
+            self._is_within_epoch = False
+        self._progress.stopped_with = None
         try:
-            self._loop.before_step(trainer.global_step)
+            loop.before_step(self._step())
         except SystemExit:
             self._requeuer.after_stop()
             raise
         self._requeuer.take_signal()
-        self._progress.has_begun_batch, self._progress.stopped_with = False, None
+        self._own["advance"](fetcher)
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         is_accumulating = _private.should_accumulate(trainer)()
@@ -240,20 +236,23 @@ class _Hooks:
     def _log(self, split: str, on_step: bool) -> None:
         results = _private.logged_results(self._trainer)
         if results is not None:
-            _loop.log(results.metrics(on_step)["log"], split, self._trainer.global_step)
+            step = self._trainer.global_step or self._step() + on_step
+            _loop.log(results.metrics(on_step)["log"], split, step)
 
-    def on_train_end(self, trainer: Any, _module: Any) -> None:
+    def on_train_end(self, *_: Any) -> None:
         assert self._loop is not None
         self._progress.stopped_with = self._progress.limits()
-        self._loop.finish(trainer.global_step)
+        self._loop.finish(self._step())
         self._requeuer.give_signal_back()
 
-    def on_fit_end(self, trainer: Any, _module: Any) -> None:
-        trainer.strategy.process_dataloader = self._process_dataloader
-        if self._loop is not None:
-            self._loop.close()
+    def on_fit_end(self, *_: Any) -> None:
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            for owner, name, _method in self._wrapped:
+                setattr(owner, name, self._own[name])
+            loop.close()
 
-    def on_exception(self, trainer: Any, module: Any, _error: BaseException) -> None:
+    def on_exception(self, *_: Any) -> None:
         if self._loop is not None:
             self._loop.abandon()
-            self.on_fit_end(trainer, module)
+            self.on_fit_end()

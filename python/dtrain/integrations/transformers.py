@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import json
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import transformers
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from dtrain import _private
 from dtrain._errors import CheckpointError
-from dtrain.capture.settings import Settings, note_settings
+from dtrain.capture.modules import ModulePart
+from dtrain.capture.part import FrameworkPart
+from dtrain.capture.settings import Settings, note_settings, unwrapped
 from dtrain.data import loaders
+from dtrain.data.follower import length_of
 from dtrain.integrations import _loop
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+OLDEST = "5.27"
 # The other fields of a TrainerState follow from the arguments, which may have changed.
 _PROGRESS = (
     "epoch",
@@ -38,8 +46,7 @@ def attach(
     `state` is more to track. It and the options are as for `dtrain.Checkpointer`.
     """
     attachment = _loop.Attachment(options)
-    if _private.run_epoch.get(trainer) is None:
-        raise CheckpointError("dtrain needs a later Trainer; upgrade to Transformers 5.27 or newer")
+    _loop.require("Transformers", transformers.__version__, OLDEST)
     if trainer.is_deepspeed_enabled:
         raise CheckpointError("dtrain cannot save the state of DeepSpeed; use DDP or FSDP2")
     # The other callbacks are to find the restored step when the training begins.
@@ -53,7 +60,12 @@ class _Progress:
         self._trainer = trainer
         self.stopped_with: int | None = None  # The `max_steps` of a training that has ended.
         self._first_step = trainer.state.global_step
+        self.is_under_way = False
         self._history: tuple[int, bytes] = (0, b"")
+        # The epoch under way or next, and the step at which it began. Format 1 has neither.
+        self.epoch: int | None = None
+        self.epoch_began = 0
+        self.skipped = 0  # The batches that the Trainer's own resume has left out of this epoch.
 
     def _callbacks(self) -> list[Any]:
         callbacks = self._trainer.callback_handler.callbacks
@@ -78,6 +90,7 @@ class _Progress:
             "last_logged_step": _private.last_logged_step(trainer),
             "flos_since_log": trainer.current_flos,
             "stopped_with": self.stopped_with,
+            "epoch": [self.epoch, self.epoch_began, self.skipped],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -94,7 +107,9 @@ class _Progress:
         trainer.current_flos = state["flos_since_log"]
         _private.initial_step.set(trainer, trainer.state.global_step)
         _private.initial_tokens.set(trainer, trainer.state.num_input_tokens_seen)
-        self.stopped_with = state["stopped_with"]
+        if not self.is_under_way:
+            self.stopped_with = state["stopped_with"]
+            self.epoch, self.epoch_began, self.skipped = state.get("epoch", [None, 0, 0])
 
     def rescale_loss(self) -> None:
         """The Trainer divides the sum by this attempt's steps, but ours is of all attempts."""
@@ -106,14 +121,40 @@ class _Progress:
             _private.loss_until_log.set(trainer, mean * divisor - unlogged)
 
 
+class _Subclass:
+    """What a trainer of TRL keeps beside the model."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        is_trl = any(one.__module__.startswith("trl.") for one in type(trainer).__mro__)
+        self._names = _private.TRL_STATE if is_trl else ()
+
+    def state_dict(self) -> dict[str, Any]:
+        fields = vars(self._trainer)
+        return {name: _as_plain(fields[name]) for name in self._names if name in fields}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self._trainer).update(state)
+
+
+def _as_plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_plain(one) for one in value]
+    return dict(value) if isinstance(value, collections.UserDict) else value
+
+
+def _changing_reference(trainer: Any) -> Any:
+    is_synced = getattr(trainer.args, "sync_ref_model", False)
+    return getattr(trainer, "ref_model", None) if is_synced else None
+
+
 class _Callback(TrainerCallback):
     def __init__(self, trainer: Any, state: dict[str, Any], attachment: _loop.Attachment) -> None:
         self._trainer, self._state, self._attachment = trainer, state, attachment
         self._settings: list[Settings] | None = None
         self._loop: _loop.Loop | None = None
-        self._data: loaders.LoaderPart | None = None
-        self._batches_in_hand = 0
-        self._first_epoch: tuple[int, int] | None = None
+        self._is_in_epoch = False
+        self._is_as_planned = True  # Every epoch so far has had as many steps as the next will.
         # No callback can say at which epoch and batch the loop is to begin, so these do.
         self._own_run_epoch = _private.run_epoch(trainer)
         self._own_resumed_dataloader = trainer.get_resumed_dataloader
@@ -123,20 +164,22 @@ class _Callback(TrainerCallback):
         _private.load_rng_state.set(trainer, self._load_rng_state)
         self._own_load_optimizer = _private.load_optimizer(trainer)
         _private.load_optimizer.set(trainer, self._load_optimizer)
-        make_loader = trainer.get_eval_dataloader
-        trainer.get_eval_dataloader = lambda *given, **more: _loop.steady(
-            make_loader(*given, **more)
-        )
+        self._own_batch_samples = trainer.get_batch_samples
+        trainer.get_batch_samples = self._get_batch_samples
+        self._own_eval_dataloader = trainer.get_eval_dataloader
+        trainer.get_eval_dataloader = self._get_eval_dataloader
 
     def on_train_begin(self, args: Any, state: Any, _control: Any, **parts: Any) -> None:
         trainer, loader = self._trainer, parts["train_dataloader"]
         if state.is_hyper_param_search:
             raise CheckpointError("each trial of a search would resume the last; leave dtrain out")
-        self._progress, self._data, self._first_epoch = _Progress(trainer), None, None
-        if loaders.can_follow(loader):
-            self._data = loaders.LoaderPart(
-                "data", loader, args.gradient_accumulation_steps, lambda: self._batches_in_hand
+        if not loaders.can_follow(loader):
+            raise CheckpointError(
+                f"dtrain cannot keep the place in a {type(loader).__name__}; let "
+                "get_train_dataloader give a DataLoader"
             )
+        self._progress, self._data = _Progress(trainer), loaders.LoaderPart("data")
+        self._data.owner, self._limit = loader, state.max_steps
         own_step = state.global_step
         tracked = {
             "model": trainer.model_wrapped,
@@ -144,12 +187,25 @@ class _Callback(TrainerCallback):
             "scheduler": trainer.lr_scheduler,
             "scaler": trainer.accelerator.scaler,
             "data": self._data,
-            "trainer": self._progress,
+            "trainer": FrameworkPart("trainer", self._progress),
+            "dtrain/subclass": FrameworkPart("subclass", _Subclass(trainer), is_optional=True),
         }
+        if (reference := _changing_reference(trainer)) is not None:
+            tracked["reference"] = part = ModulePart("reference", reference)
+            part.is_optional = True
         settings, self._settings = self._settings, None
         self._loop = self._attachment.restore(
             {**tracked, **self._state}, own_step, "resume_from_checkpoint", settings
         )
+        self._progress.is_under_way = True
+        self._evaluates_on_start = args.eval_on_start
+        args.eval_on_start = args.eval_on_start and not self._loop.restored_step
+
+    def _get_eval_dataloader(self, *given: Any, **more: Any) -> Any:
+        loader = self._own_eval_dataloader(*given, **more)
+        if self._loop is not None and self._trainer.args.dataloader_persistent_workers:
+            self._loop.state.untracked.meet(loader, is_lasting=True)
+        return loader
 
     def _load_optimizer(self, checkpoint: str | None) -> None:
         """The settings are to be those that the arguments gave, and not the checkpoint's."""
@@ -159,57 +215,141 @@ class _Callback(TrainerCallback):
         self._own_load_optimizer(checkpoint)
 
     def _run_epoch(self, **arguments: Any) -> None:
-        trainer, loop = self._trainer, self._loop
-        state = trainer.state
+        trainer, loop, progress = self._trainer, self._loop, self._progress
         assert loop is not None
-        if self._progress.stopped_with == state.max_steps or state.global_step >= state.max_steps:
-            trainer.control.should_training_stop = True
-        else:
-            self._progress.stopped_with = None
-            if loop.restored_step:
-                arguments.update(self._place(arguments))
-            try:
-                self._own_run_epoch(**arguments)
-            except BaseException:
-                loop.abandon()
-                raise
-        if trainer.control.should_training_stop or arguments["epoch"] + 1 >= state.num_train_epochs:
+        trainer.args.eval_on_start = self._evaluates_on_start
+        try:
+            self._run_next_epoch(arguments)
+            # On another number of ranks there may be more epochs than the Trainer has counted.
+            while arguments["epoch"] + 1 >= trainer.state.num_train_epochs and not self._is_over():
+                handler, given = trainer.callback_handler, (trainer.args, trainer.state)
+                trainer.control = handler.on_epoch_begin(*given, trainer.control)
+                self._run_next_epoch(arguments)
+        except BaseException:
+            loop.abandon()
+            raise
+        if self._is_over():
             # This is before the best model may be loaded over the last.
             trainer.control.should_training_stop = True
-            self._progress.stopped_with = state.max_steps
-            loop.finish(state.global_step)
-            self._progress.rescale_loss()
+            progress.stopped_with = self._limit
+            loop.finish(trainer.state.global_step)
+            progress.rescale_loss()
 
-    def _place(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The Trainer counts its epochs from where it thinks that it began."""
-        if self._first_epoch is None:
-            steps = arguments["num_update_steps_per_epoch"]
-            self._first_epoch = divmod(self._trainer.state.global_step, steps)
-        epoch, steps_done = self._first_epoch
+    def _is_over(self) -> bool:
+        trainer, state = self._trainer, self._trainer.state
+        has_all_epochs = (self._progress.epoch or 0) >= state.num_train_epochs
+        is_counted_out = has_all_epochs and (trainer.args.max_steps <= 0 or self._is_as_planned)
+        return bool(trainer.control.should_training_stop or is_counted_out)
+
+    def _run_next_epoch(self, arguments: dict[str, Any]) -> None:
+        trainer, progress, state = self._trainer, self._progress, self._trainer.state
+        assert self._loop is not None
+        if self._loop.restored_step and not self._loop.has_begun:
+            arguments = {**arguments, **self._find_place(arguments)}
+        else:
+            if progress.epoch is None:
+                self._is_as_planned = True
+                done = arguments["steps_trained_in_current_epoch"]
+                progress.epoch, progress.skipped = arguments["epoch"], done
+            else:
+                arguments = {**arguments, "epoch": progress.epoch, "resume_from_checkpoint": None}
+            done = progress.skipped // trainer.args.gradient_accumulation_steps
+            progress.epoch_began = state.global_step - done
+            self._follow(arguments["train_dataloader"])
+        if progress.stopped_with == self._limit or state.global_step >= state.max_steps:
+            trainer.control.should_training_stop = True
+            return
+        progress.stopped_with, self._is_in_epoch = None, True
+        try:
+            self._own_run_epoch(**arguments)
+        finally:
+            self._is_in_epoch = False
+        is_whole = (
+            state.global_step - progress.epoch_began >= arguments["num_update_steps_per_epoch"]
+        )
+        is_sized = self._data.follower and length_of(self._data.owner) is not None
+        if (is_whole and is_sized) or not trainer.control.should_training_stop:
+            progress.epoch, progress.epoch_began = arguments["epoch"] + 1, state.global_step
+            progress.skipped = 0
+            self._data.close_pass()
+
+    def _follow(self, loader: Any) -> None:
+        if self._progress.skipped:
+            loader = self._own_resumed_dataloader(loader, self._progress.skipped)
+        self._data.follow(loader)
+        assert self._data.follower is not None
+        self._data.follower.set_reads_ahead(0)
+
+    def _find_place(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The Trainer would work it out from the step, as if every epoch had been like this one."""
+        trainer, progress, state = self._trainer, self._progress, self._trainer.state
+        each, accumulated = (
+            arguments["num_update_steps_per_epoch"],
+            trainer.args.gradient_accumulation_steps,
+        )
+        if progress.epoch is None:
+            progress.epoch, done = divmod(state.global_step, each)
+            progress.epoch_began = state.global_step - done
+        self._follow(arguments["train_dataloader"])
+        done, batches = state.global_step - progress.epoch_began, arguments["steps_in_epoch"]
+        self._data.goes_on = done > 0 or bool(progress.skipped)
+        position, steps = self._data.position(), each
+        is_sized = length_of(arguments["train_dataloader"]) == batches
+        if is_sized and position and position[1] is not None and (done or position[0] == 0):
+            self._data.goes_on, left = True, position[1] - position[0]
+            done = max(each - math.ceil(left / accumulated), 0)
+            steps, batches = done + math.ceil(left / accumulated), done * accumulated + left
+            progress.epoch_began = state.global_step - done
+        elif position is not None and position[0] == 0:
+            done, progress.epoch_began = 0, state.global_step
+        lead = progress.epoch_began + steps - (progress.epoch + 1) * each if is_sized else 0
+        self._is_as_planned = lead == 0
+        if trainer.args.max_steps <= 0:
+            state.max_steps += lead
         return {
-            "epoch": epoch + arguments["epoch"] - arguments["epochs_trained"],
-            "epochs_trained": epoch,
-            "steps_trained_in_current_epoch": steps_done
-            * self._trainer.args.gradient_accumulation_steps,
+            "epoch": progress.epoch,
+            "epochs_trained": progress.epoch,
+            "steps_in_epoch": batches,
+            "num_update_steps_per_epoch": steps,
+            "steps_trained_in_current_epoch": done * accumulated,
             "resume_from_checkpoint": "",
         }
 
     def _get_resumed_dataloader(self, loader: Any, batches: int) -> Any:
-        if self._data is not None and self._data.resumes_exactly:
-            return loader
-        if self._data is not None:
-            self._data.forget_place()
+        if self._is_in_epoch:
+            return self._data.owner
         return self._own_resumed_dataloader(loader, batches)
+
+    def _get_batch_samples(self, *given: Any, **more: Any) -> Any:
+        if self._is_in_epoch and self._loop is not None:
+            is_first = not self._loop.has_begun
+            self._loop.before_step(self._trainer.state.global_step)
+            if is_first and self._trainer.state.max_steps != self._limit:
+                self._stretch_schedule()
+        return self._own_batch_samples(*given, **more)
+
+    def _stretch_schedule(self) -> None:
+        """The Trainer has built it for epochs that all have this one's number of steps."""
+        assert self._loop is not None
+        scheduler, steps = unwrapped(self._trainer.lr_scheduler), self._trainer.state.max_steps
+        functions = getattr(scheduler, "lr_lambdas", [])
+        for function in functions:
+            if (
+                isinstance(function, functools.partial)
+                and "num_training_steps" in function.keywords
+            ):
+                function.keywords["num_training_steps"] = steps
+        for group, function in zip(scheduler.optimizer.param_groups, functions):
+            group["lr"] = group["initial_lr"] * function(scheduler.last_epoch)
+        self._loop.say(f"the epochs end after step {steps}, and so does the Trainer's schedule")
 
     def _load_rng_state(self, checkpoint: str) -> None:
         if checkpoint:
             self._own_load_rng_state(checkpoint)
 
-    def on_step_begin(self, _args: Any, state: Any, _control: Any, **_: Any) -> None:
-        assert self._loop is not None
-        self._batches_in_hand = self._trainer.current_gradient_accumulation_steps
-        self._loop.before_step(state.global_step)
-        self._batches_in_hand = 0
+    def on_train_end(self, args: Any, state: Any, _control: Any, **_: Any) -> None:
+        if self._loop is not None and args.load_best_model_at_end and state.best_model_checkpoint:
+            self._loop.save_result()
 
     def on_log(self, _args: Any, state: Any, _control: Any, logs: dict[str, Any], **_: Any) -> None:
         splits: dict[str, dict[str, Any]] = {}
