@@ -138,6 +138,7 @@ dtrain_executable(dtrain
   cli/run_commands.cpp
   cli/store_command.cpp
   cli/track_command.cpp
+  cli/verify_command.cpp
   doctor/checks.cpp
   job/detach.cpp
   observe/find_runs.cpp

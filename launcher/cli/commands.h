@@ -21,6 +21,7 @@ struct Subcommand {
 std::vector<Subcommand> subcommands();
 
 Subcommand launch_command();
+Subcommand verify_command();
 Subcommand evaluate_command();
 Subcommand predict_command();
 Subcommand status_command();

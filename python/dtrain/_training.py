@@ -53,7 +53,7 @@ class Options:
 
 def _verification() -> Any:
     """Under `dtrain verify` the probe chooses the one save, and the folders are its own."""
-    return sys.modules.get("_dtrain.probe.verify")
+    return sys.modules.get("_dtrain.verify.course")
 
 
 def _identify(state: TrackedState, site: _identity.Site, size: int) -> dict[str, Any]:

@@ -247,7 +247,6 @@ LOOPS = [
     *(f"steps: {name}" for name in STEP_SOURCES),
     *("steps: batch by batch", "after_step: recipe", "after_step: recipe", "after_step: endless"),
 ]
-EPOCHS, STEPS = 3, 13
 
 
 def _indented(text, levels=1):
@@ -255,7 +254,8 @@ def _indented(text, levels=1):
 
 
 class Program:
-    def __init__(self, seed, has_torchdata=False):
+    def __init__(self, seed, has_torchdata=False, length=1):
+        self._epochs, self._steps = 3 * length, 13 * length
         self._dice = random.Random(seed)
         self.choices = {}
         pick = self._pick
@@ -356,11 +356,11 @@ class Program:
         if self._shape == "epochs":
             through = self._pick("through", ["", "logged"])
             body = EPOCH_BODIES[self._detail].format(a=accumulated, clear=self._clear, through=through)
-            head = f"for epoch in checkpoints.epochs({EPOCHS}) if TRACKED else range({EPOCHS}):\n"
+            head = f"for epoch in checkpoints.epochs({self._epochs}) if TRACKED else range({self._epochs}):\n"
             return head + self._epoch(body)
         if self._shape == "after_step":
             return self._own_loop()
-        counted = f"steps = checkpoints.steps({STEPS}) if TRACKED else range(1, {STEPS} + 1)\n"
+        counted = f"steps = checkpoints.steps({self._steps}) if TRACKED else range(1, {self._steps} + 1)\n"
         source = "generator" if self._detail == "batch by batch" else self._detail
         before, batch = STEP_SOURCES[source]
         body = f"{self._clear}\nfor part in range({accumulated}):\n"
@@ -378,9 +378,9 @@ class Program:
             "if TRACKED and not checkpoints.after_step(step):\n"
             "    raise SystemExit(checkpoints.exit_status)"
         )
-        loop = f"while step < {STEPS}:\n    x = next(batches)\n{_indented(step)}"
+        loop = f"while step < {self._steps}:\n    x = next(batches)\n{_indented(step)}"
         if self._detail == "recipe":
-            loop = f"for epoch in range(step // length, {EPOCHS}):\n"
+            loop = f"for epoch in range(step // length, {self._epochs}):\n"
             loop += self._epoch(f"for x in loader:\n{_indented(step)}")
         return (
             f"step = checkpoints.restore() if TRACKED else 0\nbatches = endless()\n{loop}\n"

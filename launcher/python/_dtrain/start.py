@@ -82,6 +82,10 @@ def _watch_torch(torch: ModuleType) -> None:
     for part in (steps, groups, loader):
         with harmless:
             part.install(torch)
+    if "DTRAIN_VERIFY" in rank.launch_variables:
+        from _dtrain.verify import course
+
+        course.install(torch)
 
 
 def _start_part(module: ModuleType) -> None:

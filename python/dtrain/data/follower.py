@@ -53,7 +53,7 @@ def inner_loader(outer: Any) -> Any:
     return found if maker in ("DataLoader", "StatefulDataLoader") else None
 
 
-def inventory_of(loader: Any, wrapper: dict[str, Any] | None = None) -> Inventory:
+def inventory_of(loader: Any, wrapper: Any = None) -> Inventory:
     roots = {f"sampler{at}": one for at, one in enumerate(samplers.chain_of(loader))}
     roots.update(dataset=loader.dataset, collate=loader.collate_fn, generator=loader.generator)
     return Inventory({**roots, "wrapper": wrapper})
@@ -126,7 +126,7 @@ class Follower:
         is_known = outer is inner or type(outer).__name__ in ("DataLoaderShard", "PrefetchLoader")
         self.hands_on_each_batch = is_known and length_of(outer) == length_of(inner)
         chain = samplers.chain_of(inner)
-        self.inventory = inventory_of(inner, vars(outer) if self.is_wrapped else None)
+        self.inventory = inventory_of(inner, self.outer if self.is_wrapped else None)
         self._keeps_own_state = self.is_stateful and _has_state_of_its_own(inner.dataset, chain)
         # Batches that come out of order have no place. This is one of the orders that may come.
         inner.in_order = True
@@ -189,8 +189,8 @@ class Follower:
             self._is_offered = True
         elif inspect.isgeneratorfunction(own):
             batches.is_put_off = True
-            if self.record is not None:
-                self.record.is_closed = True
+            if self.current is not None:
+                self.current.record.is_closed = True
         else:
             self._begin_pass(batches)
         return batches
@@ -227,7 +227,12 @@ class Follower:
 
     def _begin_pass(self, batches: Batches) -> None:
         place = self.waiting
-        if place is not None and (self._has_lasting_workers() or place.start.own_state):
+        if place is not None and not place.record.is_closed:
+            # The sampler's last draws come only when it is asked for one batch more.
+            self._catch_up(earlier := Batches(self))
+            if place.record.handed == place.record.length:
+                next(earlier.source, None)
+        elif place is not None and (self._has_lasting_workers() or place.start.own_state):
             # The workers or the dataset carry something from that pass into this one.
             self._catch_up(Batches(self))
             self.inventory.write_orders(place.orders)

@@ -14,6 +14,7 @@ import random
 import re
 import struct
 import sys
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -159,8 +160,10 @@ def _mark_of(value: Any) -> tuple[int, int]:
 class _Holder:
     """An object whose attributes are watched."""
 
-    def __init__(self, owner: Any, fields: dict[str, Any]) -> None:
-        self.fields = fields
+    def __init__(self, owner: Any) -> None:
+        """A wrapper comes as a weak reference, since a cycle would keep its workers alive."""
+        self._owner, self._is_weak = owner, isinstance(owner, weakref.ref)
+        fields = self.fields
         self.epoch_owner = owner if self._has_epoch(owner) else None
         numbers = {k: v for k, v in fields.items() if type(v) in (int, float)}
         self.first = {k: v for k, v in numbers.items() if _COUNTER.search(str(k))}
@@ -169,6 +172,10 @@ class _Holder:
         self._marks = self._read_marks()
         self.generators: list[str] = []
         self.survey()
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return getattr(self._owner() if self._is_weak else self._owner, "__dict__", {})
 
     @staticmethod
     def _has_epoch(owner: Any) -> bool:
@@ -207,7 +214,7 @@ class _Holder:
 
 class Inventory:
     def __init__(self, roots: dict[str, Any]) -> None:
-        """A root that is a dict stands for an object with those attributes."""
+        """Of a root that is a weak reference, only the attributes count."""
         self._holders: dict[str, _Holder] = {}
         self._generators: dict[str, Any] = {}  # Those that are no object's attribute.
         self._orders: dict[str, tuple[Any, list[Any]]] = {}
@@ -221,12 +228,12 @@ class Inventory:
                 self._generators[f"{path}."] = value
                 continue
             children = _children_of(value)
-            is_fields = path in roots and type(value) is dict
-            fields = value if is_fields else getattr(value, "__dict__", None)
+            is_wrapper = path in roots and isinstance(value, weakref.ref)
+            fields = getattr(value() if is_wrapper else value, "__dict__", None)
             if isinstance(fields, dict) and not inspect.isroutine(value):
-                self._holders[path] = _Holder(value, fields)
+                self._holders[path] = _Holder(value)
                 own = {k: v for k, v in fields.items() if not _is_generator(v)}
-                children = own if is_fields else {**children, **own}
+                children = {**children, **own}
                 if isinstance(value, IterableDataset) or re.fullmatch(r"sampler\d+", path):
                     self._note_orders(path, fields)
             waiting += ((f"{path}.{key}", one) for key, one in children.items())
@@ -250,8 +257,9 @@ class Inventory:
     def read_own(self, with_seeds: bool = False) -> States:
         states = {path: _dump(one) for path, one in self._generators.items()}
         for path, holder in self._watched:
+            fields = holder.fields
             for key in holder.generators:
-                if (value := holder.fields.get(key)) is not None and _is_generator(value):
+                if (value := fields.get(key)) is not None and _is_generator(value):
                     states[f"{path}.{key}"] = _dump(value)
             for key, number in holder.counters(with_seeds):
                 states[f"{path}.{key}"] = b"#" + json.dumps(number).encode()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from dtrain import _native, _private
-from dtrain.data.inventory import Inventory, States
+from dtrain.data.inventory import Inventory, States, read_globals
 
 
 class Made(NamedTuple):
@@ -58,16 +58,26 @@ class _Worker:
         self.reports = False
         self.waiting: States = {}
         self.reported: States = {}
-        self._inventory: Inventory | None = None
-        self._collate: Any = None
+        self._inventories = [Inventory({"dataset": self.info.dataset})]
         for kind in _private.fetchers():
             kind.fetch = functools.partialmethod(_fetch, kind.fetch)
 
-    def inventory(self, collate: Any = None) -> Inventory:
-        if self._inventory is None or (collate is not None and self._collate is None):
-            self._collate = collate
-            self._inventory = Inventory({"dataset": self.info.dataset, "collate": collate})
-        return self._inventory
+    def meet(self, collate: Any) -> None:
+        """Only a fetcher has the function that collates."""
+        if len(self._inventories) == 1:
+            self._inventories.append(Inventory({"collate": collate}))
+
+    def survey(self) -> None:
+        for inventory in self._inventories:
+            inventory.survey()
+
+    def read(self) -> States:
+        own = (pair for one in self._inventories for pair in one.read_own().items())
+        return {**dict(own), **read_globals()}
+
+    def write(self, states: States) -> None:
+        for inventory in self._inventories:
+            inventory.write(states)
 
 
 _worker = functools.cache(_Worker)
@@ -82,12 +92,11 @@ def _arrive(indices: Any, token: int, states: dict[int, States], reports: bool) 
 
 
 def _begin_pass(token: int, states: dict[int, States]) -> Started:
-    worker, inventory = _worker(), _worker().inventory()
+    worker = _worker()
     given = {**worker.waiting, **(states.get(worker.info.id, {}) if worker.token != token else {})}
-    inventory.write(given)
-    # Only a fetcher has the function that collates, so its part waits for the first batch.
+    worker.write(given)
     worker.waiting = {path: one for path, one in given.items() if path.startswith("collate")}
-    return Started(worker.info.id, {**inventory.read(), **worker.waiting})
+    return Started(worker.info.id, {**worker.read(), **worker.waiting})
 
 
 def _fetch(fetcher: Any, fetch: Any, indices: Any) -> Any:
@@ -95,9 +104,9 @@ def _fetch(fetcher: Any, fetch: Any, indices: Any) -> Any:
     # A dataset may have a loader of its own inside.
     if fetcher.dataset is not worker.info.dataset:
         return fetch(fetcher, indices)
-    inventory = worker.inventory(fetcher.collate_fn)
+    worker.meet(fetcher.collate_fn)
     if worker.waiting:
-        inventory.write(worker.waiting)
+        worker.write(worker.waiting)
         worker.waiting = {}
     try:
         batch = fetch(fetcher, indices)
@@ -108,10 +117,10 @@ def _fetch(fetcher: Any, fetch: Any, indices: Any) -> Any:
             raise
         batch = _private.exception_wrapper()(where=f"in DataLoader worker process {worker.info.id}")
     if not worker.reported:
-        inventory.survey()
+        worker.survey()
     if not worker.reports:
         worker.reported = {"": b""}
         return batch
-    before, worker.reported = worker.reported, inventory.read()
+    before, worker.reported = worker.reported, worker.read()
     changes = {path: one for path, one in worker.reported.items() if before.get(path) != one}
     return Made(batch, worker.info.id, changes)

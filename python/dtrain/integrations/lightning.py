@@ -239,8 +239,10 @@ class _Hooks:
             step = self._trainer.global_step or self._step() + on_step
             _loop.log(results.metrics(on_step)["log"], split, step)
 
-    def on_train_end(self, *_: Any) -> None:
+    def on_train_end(self, trainer: Any, _module: Any) -> None:
         assert self._loop is not None
+        for part in self._followed if trainer.fit_loop.epoch_loop.batch_progress.is_last_batch else ():
+            part.close_pass()
         self._progress.stopped_with = self._progress.limits()
         self._loop.finish(self._step())
         self._requeuer.give_signal_back()

@@ -1,0 +1,1 @@
+"""`dtrain verify`: records each update, kills a rank, and compares the updates that come again."""
