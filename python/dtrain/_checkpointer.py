@@ -243,7 +243,7 @@ class Checkpointer:
         put_back, self._put_back = self._put_back, None
         if put_back is not None:
             put_back()
-        training.arrive_at_once()
+        training.settle()
         for loader in self._loaders:
             loader.measure_ahead()
             loader.is_in_step = True
@@ -267,9 +267,10 @@ class Checkpointer:
             raise RuntimeError("the Checkpointer was closed within its loop")
 
     def _finish(self) -> None:
-        self._training.arrive_at_once()
+        self._training.settle()
         if self._joins and self._joins.is_open:
             self._after_join = "end", ""
+            self._joins.keep(self)
         else:
             self._training.finish()
 
@@ -289,6 +290,7 @@ class Checkpointer:
                 training.end_step(self._step_under_way)
         if self._joins and self._joins.is_open:
             self._after_join = how, place
+            self._joins.keep(self)
         else:
             self._note_break(how, place)
 

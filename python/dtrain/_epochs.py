@@ -72,7 +72,7 @@ class Epochs:
         training, position = self._training, self._position
         self._passes = 0
         if position.loader is None:
-            training.arrive_at_once()
+            training.settle()
             position.random = training.state.random.state()
             return
         training.set_bookmark()
@@ -89,6 +89,7 @@ class Epochs:
             return
         self._passes += 1
         if self._training.arrive():
+            self._training.settle()
             self._batches = 0
             self._training.state.updates.end_step()
         for loader in self._loaders[1:]:

@@ -111,10 +111,17 @@ class Site(NamedTuple):
         return self._replace(round=digest([self.round, count])) if count else self
 
 
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError):
+        return None
+
+
 def _describe_data(loader: Any) -> list[Any]:
     """It asks the data set for no sample, which could open files or draw random numbers."""
     data = loader.dataset
-    found = [len(data) if hasattr(data, "__len__") else None, sample(data)]
+    found = [length_of(data), sample(data)]
     for holder, name in [(data, "indices"), (data, "tensors"), (loader.sampler, "indices")]:
         found.append(sample(getattr(holder, "__dict__", {}).get(name)))
     return found

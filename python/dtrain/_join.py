@@ -23,6 +23,7 @@ _members: weakref.WeakSet[Joins] = weakref.WeakSet()
 _answering: list[tuple[Joins, concurrent.futures.Future[Any]]] = []
 _ended: list[Any] = []  # The settings that the last context left in its modules.
 _under_way: list[Any] = []
+_kept: list[object] = []
 
 
 def _leave() -> None:
@@ -41,6 +42,7 @@ def _end() -> None:
         member, future = _answering.pop()
         future.result()
         member.on_end()
+    _kept.clear()
 
 
 class _LastHook(JoinHook):
@@ -97,6 +99,11 @@ class Joins:
         if found.wrappers:
             _install()
             _members.add(self)
+
+    @staticmethod
+    def keep(owner: object) -> None:
+        """The program may drop it as it leaves its loop, but it has yet to answer the others."""
+        _kept.append(owner)
 
     @property
     def is_open(self) -> bool:

@@ -81,6 +81,7 @@ class Object:
 
     def __init__(self, handle: int) -> None:
         self.handle = handle
+        self._free = library.dtrain_free  # At Python's exit this module may go first.
         self._callbacks: Callbacks | None = None
         self._callback: Any = None
 
@@ -104,4 +105,4 @@ class Object:
 
     def close(self) -> None:
         handle, self.handle = self.handle, 0
-        library.dtrain_free(handle)
+        self._free(handle)

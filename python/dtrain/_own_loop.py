@@ -43,9 +43,11 @@ class OwnLoop:
     def _before_batch(self, name: str, batches: Batches, is_loop: bool) -> None:
         if batches.taken or not is_loop:
             return
-        if name != self._position.loader or self._training.arrive():
+        if name != self._position.loader:
             return
-        if self._rates is not None:
+        if self._training.arrive():
+            self._training.settle()
+        elif self._rates is not None:
             self._position.sets_rates = self._rates != self._read_rates()
 
     def _after_batch(self, name: str, batches: Batches) -> None:
@@ -76,7 +78,7 @@ class OwnLoop:
 
     def after_step(self, step: int, must_save: bool) -> bool:
         training, ending = self._training, self.ending()
-        training.arrive_at_once()
+        training.settle()
         around = next((one for one in self._loaders if one.habits.encloses_caller()), None)
         self._position.loader = around.name if around else None
         place = Place.GOOD

@@ -192,6 +192,12 @@ def progress_in(state: dict[str, Any]) -> tuple[int, bool]:
     return given, state["_iterator_finished"]
 
 
+def ended_workers(state: dict[str, Any]) -> list[int]:
+    """torchdata would have these begin their part of a stream again."""
+    workers = state["_snapshot"]["_worker_snapshots"].values() if "_snapshot" in state else ()
+    return [one["worker_id"] for one in workers if (one["fetcher_state"] or {}).get("fetcher_ended")]
+
+
 def count_batch(state: dict[str, Any], workers: int) -> dict[str, Any]:
     """torchdata counts a batch only after the place at which we take its state."""
     state["_steps_since_snapshot" if workers else "_num_yielded"] += 1

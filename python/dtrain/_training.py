@@ -168,7 +168,6 @@ class Training:
         if self.call("any", condition=self.state.fingerprints() != self._fingerprints):
             self._restore_tensors()
         put_back()
-        self.state.let_go()
         _metrics.current.drop_held()
         return True
 
@@ -182,11 +181,13 @@ class Training:
             raise CheckpointError(f"step {self._restored_step} has gone since it was restored")
         self.call("begin_steps", step=self.step)
 
-    def arrive_at_once(self) -> None:
-        """There is nothing to undo."""
+    def settle(self) -> None:
+        """The steps begin, and there is nothing more to undo."""
         self._put_back = None
         if self._needs_letting_go:
             self._needs_letting_go = False
+            for loader in self.state.loaders:
+                loader.has_arrived = True
             self.state.let_go()
 
     def repeats_break(self, place: str) -> int | None:

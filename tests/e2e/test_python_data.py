@@ -1,5 +1,6 @@
-"""ShardedSampler, and data loaders that go on where they were."""
+"""ShardedSampler, and data loaders that go on as they would have without the package."""
 
+import concurrent.futures
 import itertools
 import random
 
@@ -7,6 +8,7 @@ import dtrain
 import numpy as np
 import pytest
 import torch
+from dtrain.data import samplers
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 from tracked import needing
 
@@ -68,6 +70,25 @@ class Stream(IterableDataset):
         return (random.random() for _ in range(7))
 
 
+class Resumable(IterableDataset):
+    """It keeps its place in a way that only its own state shows."""
+
+    def __init__(self):
+        self.kept = {"at": 0, "round": 0}
+
+    def __iter__(self):
+        while self.kept["at"] < 5:
+            self.kept["at"] += 1
+            yield self.kept["at"] + 10 * self.kept["round"] + random.random()
+        self.kept.update(at=0, round=self.kept["round"] + 1)
+
+    def state_dict(self):
+        return dict(self.kept)
+
+    def load_state_dict(self, state):
+        self.kept.update(state)
+
+
 def stateful(*arguments, **options):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -89,6 +110,9 @@ LOADERS = {
     "stream": lambda: DataLoader(Stream(), 3),
     "streams": lambda: DataLoader(Stream(), 4, **WORKERS),
     "sampler-alone": lambda: dtrain.ShardedSampler(12, 4),
+    "stateful-stream": lambda: stateful(Resumable(), 2),
+    "stateful-streams": lambda: stateful(Resumable(), 2, **WORKERS),
+    "stateful-kept-streams": lambda: stateful(Resumable(), 3, **KEPT),
     "stateful": lambda: stateful(Noisy(), 4, shuffle=True),
     "stateful-workers": lambda: stateful(Noisy(), 4, shuffle=True, **WORKERS),
     "stateful-sharded": lambda: stateful(
@@ -104,10 +128,10 @@ def train(make_loader, folder, steps, is_early):
     np.random.seed(1)
     loader = make_loader()
     sampler = getattr(loader, "batch_sampler", None)
-    checkpoints = dtrain.Checkpointer({"data": loader, "sampler": sampler}, folder)
+    checkpoints = folder and dtrain.Checkpointer({"data": loader, "sampler": sampler}, folder)
     batches = iter(loader if is_early else [])
     seen = []
-    for _ in checkpoints.steps(steps):
+    for _ in checkpoints.steps(steps) if folder else range(steps):
         while (batch := next(batches, None)) is None:
             batches = iter(loader)
         seen.append((torch.as_tensor(batch).tolist(), torch.rand(()).item(), random.random()))
@@ -123,7 +147,7 @@ def train(make_loader, folder, steps, is_early):
     ],
 )
 def test_a_loader_that_is_restarted_after_any_step_gives_the_same(kind, is_early, capfd):
-    unbroken = train(LOADERS[kind], "unbroken", 9, is_early)
+    unbroken = train(LOADERS[kind], None, 9, is_early)
     pieces = [train(LOADERS[kind], "broken", steps, is_early) for steps in (1, 3, 4, 6, 9)]
     assert list(itertools.chain(*pieces)) == unbroken
     assert len({str(batch) for batch, *_ in unbroken}) > 6
@@ -177,3 +201,58 @@ def test_a_place_that_cannot_be_kept_is_said(capfd):
     dtrain.Checkpointer({"data": sampler})
     with pytest.raises(dtrain.CheckpointError, match="the DataLoader in place of its"):
         next(iter(DataLoader(range(12), batch_sampler=sampler)))
+
+
+def test_batches_that_a_restart_would_lose_are_refused_at_the_first_step():
+    def threaded(loader):
+        pool = concurrent.futures.ThreadPoolExecutor(1)
+        batches = iter(loader)
+        return iter(lambda: pool.submit(next, batches).result(), None)
+
+    def held(loader):
+        return itertools.chain([next(batches := iter(loader)), next(batches)][1:], batches)
+
+    for make, remedy in [
+        (itertools.cycle, "use itertools.chain.from_iterable"),
+        (threaded, "leave that to its num_workers"),
+        (held, "before you take the first batch"),
+    ]:
+        loader = DataLoader(range(40))
+        checkpoints = dtrain.Checkpointer({"data": loader}, make.__name__)
+        batches = make(loader)
+        with pytest.raises(dtrain.CheckpointError, match=remedy):
+            for _ in checkpoints.steps(9):
+                next(batches)
+        assert checkpoints.step < 2
+        checkpoints.close()
+
+
+def test_a_look_at_a_batch_after_the_restore_costs_no_batch():
+    def run(folder, count):
+        torch.manual_seed(0)
+        loader = DataLoader(Noisy(), 2, shuffle=True, generator=seeded(), **KEPT)
+        steps = dtrain.Checkpointer({"data": loader}, folder).steps(count)
+        next(iter(loader))
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        return [next(batches).tolist() for _ in steps]
+
+    assert run("a", 3) + run("a", 6) + run("a", 9) == run("b", 9)
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_on_any_number_of_ranks_each_remaining_sample_comes_once(drop_last):
+    dice = random.Random(2)
+    for _ in range(200):
+        samples, ranks, batch = dice.randint(20, 60), dice.randint(1, 5), dice.randint(1, 4)
+        used = dice.randint(1, samples - ranks)
+        order = list(DistributedSampler(range(samples), 1, 0))
+        dealt = []
+        for rank in range(ranks):
+            sampler = DistributedSampler(range(samples), ranks, rank)
+            loader = DataLoader(range(samples), batch, sampler=sampler, drop_last=drop_last)
+            dealt.append(samplers.remaining_batches(samplers.chain_of(loader), used))
+        assert len({len(one) for one in dealt}) == 1
+        assert all(one for each in dealt for one in each)
+        left = samples - used
+        end = used + (left - left % (ranks * batch) if drop_last else left)
+        assert sorted(one for each in dealt for part in each for one in part) == sorted(order[used:end])

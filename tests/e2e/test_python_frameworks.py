@@ -1,6 +1,8 @@
 """The package beside what the frameworks do themselves: their checkpoints and their sharding."""
 
+import importlib
 import json
+import sys
 import textwrap
 
 import dtrain
@@ -8,7 +10,8 @@ import pytest
 import torch
 from checkpoints import saved_steps
 from safetensors.torch import load_file
-from tracked import assert_same_run, case, forked
+from harness import PROGRAMS
+from tracked import assert_same_run, case, forked, needing
 
 
 @pytest.mark.parametrize(
@@ -152,3 +155,90 @@ def test_a_frameworks_new_rate_decay_and_length_take_effect(python, ranks, words
     assert resumed == [plain[0][6:], 0.01]
     assert "lr was 0.1 and is now 0.01" in job.stderr
     assert len(first_fold[0]) == len(second_fold[0]) == 3
+
+
+@pytest.mark.parametrize(
+    ("framework", "count"),
+    [
+        pytest.param("lightning", 5, marks=needing("lightning")),
+        pytest.param("transformers", 4, marks=needing("transformers")),
+        pytest.param("trl", 2, marks=needing("trl")),
+        ("ignite", 2),
+    ],
+)
+def test_what_a_framework_keeps_beside_its_model_comes_back(start, framework, count):
+    job = start(sys.executable, PROGRAMS / "framework_habits.py", framework).finish()
+    results = [line for line in job.stdout.splitlines() if line.startswith("RESULT")]
+    assert len(results) == count
+    assert [line for line in results if not line.endswith(": True, True, 0, True")] == []
+
+
+OTHER_RANKS = {
+    "transformers": """
+        import transformers
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                note(trainer.state.global_step, x, trainer.optimizer)
+                return {"loss": super().forward(x).sum()}
+        arguments = transformers.TrainingArguments(
+            "unused", use_cpu=True, ddp_backend="gloo", num_train_epochs=2, save_strategy="no",
+            per_device_train_batch_size=2, disable_tqdm=True,
+        )
+        trainer = transformers.Trainer(Model(1, 1), arguments, train_dataset=[{"x": x} for x in rows])
+        dtrain.integrations.transformers.attach(trainer, every_steps=1)
+        trainer.train()
+    """,
+    "lightning": """
+        import lightning
+        class Model(lightning.LightningModule):
+            def training_step(self, x, _):
+                note(self.global_step, x, trainer.optimizers[0])
+                return self.layer(x).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+        model = Model()
+        model.layer = torch.nn.Linear(1, 1)
+        trainer = lightning.Trainer(
+            accelerator="cpu", devices=int(os.environ["WORLD_SIZE"]), strategy="ddp", max_epochs=2,
+            logger=False, enable_checkpointing=False, enable_progress_bar=False,
+        )
+        dtrain.integrations.lightning.attach(trainer, every_steps=1)
+        trainer.fit(model, torch.utils.data.DataLoader(rows, 2, shuffle=True))
+    """,
+}
+
+
+@pytest.mark.parametrize(("ranks", "words"), [case(3, kind) for kind in OTHER_RANKS])
+def test_on_more_ranks_a_framework_trains_on_each_remaining_sample_once(python, ranks, words):
+    source = f"""
+        import os, torch, dtrain
+        rows = torch.arange(48.0)[:, None]
+        def note(step, x, optimizer):
+            if str(step) == os.environ.get("LAST"):
+                raise SystemExit(1)
+            assert optimizer.param_groups[0]["lr"] > 0
+            print("trained", *x.int().flatten().tolist(), flush=True)
+        exec({textwrap.dedent(OTHER_RANKS[words])!r})
+    """
+    flags = forked(words)[:2]
+    first = python(2, source, *flags, env={"LAST": "8"}).finish(1)
+    second = python(ranks, source, *flags, "--resume", run_dir=first.run_dir).finish()
+    lines = [one for one in (first.stdout + second.stdout).splitlines() if "trained " in one]
+    seen = [int(row) for line in lines for row in line.split("trained ")[1].split()]
+    assert sorted(seen) == sorted([*range(48)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [
+        pytest.param("transformers", "transformers", marks=needing("transformers")),
+        pytest.param("lightning", "lightning.pytorch", marks=needing("lightning")),
+        ("ignite", "ignite"),
+    ],
+)
+def test_an_older_release_is_refused_in_attach(monkeypatch, name, package):
+    integration, module = getattr(dtrain.integrations, name), importlib.import_module(package)
+    trainer = module.Trainer(logger=False) if name == "lightning" else None
+    monkeypatch.setattr(module, "__version__", "0.4.13")
+    with pytest.raises(dtrain.CheckpointError, match=f"0.4.13 exactly; .* {integration.OLDEST} or"):
+        integration.attach(trainer, {})

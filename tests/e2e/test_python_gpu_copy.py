@@ -1,12 +1,15 @@
 """The order in which a snapshot leaves a GPU, with tensors on the CPU and a stand-in for CUDA."""
 
 import contextlib
+import os
 import threading
 
 import dtrain
 import pytest
 import torch
+from dtrain import _native
 from dtrain.capture import cuda as _cuda
+from dtrain.capture.fingerprint import fingerprint
 
 pytestmark = pytest.mark.usefixtures("in_own_folder")
 
@@ -138,3 +141,44 @@ def test_a_weight_that_is_not_finite_is_found_on_the_device(cuda, state):
             state["optimizer"].step()
             state["model"][0].bias.data[1] += float("nan") if step == 3 else 0
     assert dtrain.load(".")["optimizer"]["state"]["0.bias"]["step"] == 2
+
+
+def test_a_fingerprint_is_the_librarys_and_sees_swaps_signs_and_changes_that_cancel():
+    def of(tensor):
+        found = _native.library.dtrain_fingerprint(tensor.data_ptr(), tensor.nbytes)
+        assert int(fingerprint(tensor)) == found
+        return found
+
+    torch.manual_seed(0)
+    for size in (0, 1, 3, 4096, 4099, 9 << 20):
+        of(torch.randint(256, (size + 1,), dtype=torch.uint8)[1:])
+    for dtype in (torch.float64, torch.float32, torch.bfloat16):
+        values = torch.arange(1.0, 129).repeat(24).to(dtype)
+        bits = torch.int16 if dtype is torch.bfloat16 else torch.int32
+        changed = [values, -values, values.flip(0), torch.ones(384), torch.full((384,), 2.0)]
+        for at in range(0, 2000, 97):
+            swapped, negated, cancelling = (values.clone() for _ in range(3))
+            swapped[[at, at + 1025]] = values[[at + 1025, at]]
+            negated[[at, at + 1024]] *= -1
+            cancelling.view(bits)[at : at + 6 : 2] += torch.tensor([1, -2, 1], dtype=bits)
+            changed += [swapped, negated, cancelling]
+        assert len({of(one) for one in changed}) == len(changed)
+
+
+def test_replicas_that_differ_on_a_device_are_not_spliced(python, tmp_path):
+    source = f"""
+        import sys, pytest, torch, dtrain
+        sys.path.append({os.path.dirname(__file__)!r})
+        from test_python_gpu_copy import FakeCuda
+        FakeCuda(pytest.MonkeyPatch())
+        torch.distributed.init_process_group("gloo")
+        rank = torch.distributed.get_rank()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+        for step in dtrain.Checkpointer({{"model": model}}, every_steps=1, keep=9).steps(4):
+            model.module.weight.data.fill_(step + rank * (step > 2))
+    """
+    job = python(2, source).finish()
+    assert job.stderr.count("the ranks' replicas differ after step 3") == 1
+    for step, rank, value in [(2, 1, 2), (4, 0, 4), (4, 1, 5)]:
+        saved = dtrain.load(job.run_dir / "checkpoints" / f"step-{step:08}", rank=rank)
+        assert saved["model"]["weight"].unique().tolist() == [value]

@@ -48,7 +48,8 @@ class _Watched:
         self.is_updating = False
         self._seen: dict[int, tuple[Any, int]] = {}
         self._was_cleared = self._has_updated = False
-        self._carries = self._clears = False
+        self._clears = False
+        self._carried: set[int] = set()  # The parameters whose gradients outlast an update.
         self._own_zero_grad: list[Any] = []
         self.remember()
         self._watch_clearing()
@@ -83,11 +84,12 @@ class _Watched:
     def note_update(self) -> None:
         before = self._seen
         self.remember()
-        first = next(iter(self._seen), None)
-        is_same = first in before and before[first][0]() is self._seen[first][0]()
-        self._carries |= self._has_updated and is_same and not self._was_cleared
-        self._clears = self._was_cleared or (self._has_updated and not is_same)
-        if is_same or not self._has_updated:
+        # Python has one weak reference for each object, as long as that reference is held.
+        same = [k for k, (one, _) in self._seen.items() if k in before and before[k][0] is one]
+        if self._has_updated and not self._was_cleared:
+            self._carried.update(same)
+        self._clears = self._was_cleared or self._has_updated
+        if same or not self._has_updated:
             self._watch_clearing()
         self._was_cleared, self._has_updated = False, True
         self.updates += 1
@@ -107,9 +109,9 @@ class _Watched:
 
     def spent(self) -> set[int]:
         """The parameters whose gradients an update has used, and which the program will clear."""
-        if self._carries or not self._clears:
+        if not self._clears:
             return set()
-        return self._seen.keys() - map(id, self.changed())
+        return self._seen.keys() - self._carried - {*map(id, self.changed())}
 
 
 class Updates:

@@ -103,8 +103,7 @@ class FrameworkPart(Part):
         self.is_optional = is_optional
 
     def compare(self, entry: dict[str, Any], first: dict[str, Any], saved: Saved) -> None:
-        if not self.is_optional:
-            super().compare(entry, first, saved)
+        """Each rank has its own sums of the loss."""
 
 
 class Accessors:

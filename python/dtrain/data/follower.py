@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, IterDataPipe
 
 from dtrain import _private
 from dtrain._errors import warn
+from dtrain._identity import length_of
 from dtrain.capture.part import is_of_class
 from dtrain.data import passes, samplers, workers
 from dtrain.data.inventory import Inventory, States
@@ -28,13 +29,6 @@ from dtrain.data.passes import Pass, Record, Start
 # A wrapper may hold so many batches that it has not handed on.
 _MOST_IN_WRAPPER = 4
 _HOLDER = "_dtrain_place"
-
-
-def length_of(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None
 
 
 def inner_loader(outer: Any) -> Any:
@@ -170,6 +164,11 @@ class Follower:
         """Whether a restart could go on from here."""
         return self.waiting is not None or self.current is None or not self.current.unreported
 
+    @property
+    def is_unclaimed(self) -> bool:
+        """Whether a pass was restored for which the program has no iterator yet."""
+        return self.waiting is not None and not self._is_offered
+
     def count_ready(self) -> int:
         """The batches that were made again after a restore, and are still to be taken."""
         batches = self.batches
@@ -185,14 +184,14 @@ class Follower:
         goes_on = listener.on_iter() if listener else not (self.record and self.record.is_closed)
         batches = Batches(self)
         self._batches = weakref.ref(batches)
-        if self.waiting is not None and goes_on and not self._is_offered:
+        if goes_on and self.is_unclaimed:
             self._is_offered = True
         elif inspect.isgeneratorfunction(own):
             batches.is_put_off = True
             if self.current is not None:
                 self.current.record.is_closed = True
         else:
-            self._begin_pass(batches)
+            self.begin_pass(batches)
         return batches
 
     @contextlib.contextmanager
@@ -225,7 +224,7 @@ class Follower:
         with self._driving():
             return own(self.outer()) if self.is_wrapped else self._make_iterator(own)
 
-    def _begin_pass(self, batches: Batches) -> None:
+    def begin_pass(self, batches: Batches) -> None:
         place = self.waiting
         if place is not None and not place.record.is_closed:
             # The sampler's last draws come only when it is asked for one batch more.
@@ -275,7 +274,7 @@ class Follower:
         listener = self._listener()
         if batches.is_put_off:
             batches.is_put_off = False
-            self._begin_pass(batches)
+            self.begin_pass(batches)
         try:
             if listener is None:
                 return self._take(batches)

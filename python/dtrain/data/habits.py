@@ -63,6 +63,9 @@ class Habits:
         if place is not None and len(place.record.counts) == len(counters):
             for counter, start in zip(counters, place.record.counts):
                 consumer.set_count(counter, start + self._first_count(place))
+        elif place is not None:
+            first = self._first_count(place)
+            place.record.counts = [consumer.count_of(one) - first for one in counters]
         elif batches.this is not None:
             batches.this.record.counts = [consumer.count_of(one) for one in counters]
 

@@ -47,6 +47,7 @@ class LoaderPart(Part):
         # It is kept until a step has ended, in case the program only looks at a batch first.
         self._loaded: Place | None = None
         self._was_iterated = False
+        self.has_arrived = False  # The steps have begun, so a pass is no mere look at a batch.
         self._epochs_left: dict[str, int] = {}
         if loader is not None:
             self.follow(loader)
@@ -85,7 +86,8 @@ class LoaderPart(Part):
         """Returns whether the pass that was restored goes on."""
         assert self.follower is not None
         follower = self.follower
-        if self._loaded is not None and self._was_iterated and not follower.has_run_out:
+        was_peek = self._was_iterated and not follower.has_run_out and not self.has_arrived
+        if self._loaded is not None and was_peek:
             named = self.epochs().items() - self._epochs_left.items()
             follower.load(self._loaded)
             follower.offer_again()
@@ -147,7 +149,7 @@ class LoaderPart(Part):
 
     def _load(self, state: dict[str, Any], has_other_ranks: bool) -> None:
         assert self.follower is not None
-        self._saved, self._was_iterated = None, False
+        self._saved, self._was_iterated, self.has_arrived = None, False, False
         if (place := places.decode(state, self.follower)) is None:
             return
         if place.start.own_state and not self.follower.is_stateful:

@@ -22,6 +22,7 @@ class OwnLoader(LoaderPart):
         # The first also learns whether a `for` takes the pass.
         self.before_batch: Callable[[Batches, bool], object] | None = None
         self.after_batch: Callable[[Batches], object] | None = None
+        self._is_for_generator = False
         self._early: Batches | None = None
         self._foreign: list[tuple[Any, int]] = []
         # What the program calls the pass that was restored, what that was, and the passes since.
@@ -51,12 +52,11 @@ class OwnLoader(LoaderPart):
 
     def on_iter(self) -> bool:
         assert self.follower is not None
-        is_generator = self.habits.note_iter()
+        is_generator = self._is_for_generator = self.habits.note_iter()
         inventory = self.follower.inventory
-        is_first = self._loaded is not None and not self.follower.has_run_out
-        named = self.epochs() if is_first or self._shift else {}
         goes_on = super().on_iter()
-        if is_first and self._loaded is not None and self.shifts_epochs:
+        named = self.epochs() if self.follower.waiting or self._shift else {}
+        if self.follower.is_unclaimed and self._loaded and self.shifts_epochs:
             goes_on = self._choose_pass(named, goes_on, is_generator)
         elif self._shift is not None:
             first, true, passes = self._shift
@@ -95,7 +95,12 @@ class OwnLoader(LoaderPart):
         return goes_on
 
     def on_take(self, batches: Batches, take: Callable[[], Any]) -> Any:
+        assert self.follower is not None
         self.habits.look(batches)
+        is_look = not self.has_arrived and self.habits.loop is None and not self._is_for_generator
+        # A look at a batch before the steps must get one, though the restored pass has none left.
+        if is_look and batches.source is None and self.follower.waiting and self.is_at_end():
+            self.follower.begin_pass(batches)
         if self.before_batch is not None:
             self.before_batch(batches, self.habits.loop is not None)
         batch = super().on_take(batches, take)

@@ -11,9 +11,10 @@ import torch
 
 from dtrain import _private
 from dtrain._errors import CheckpointError
+from dtrain._identity import length_of
 from dtrain.capture import generators, tree
 from dtrain.data import inventory, samplers
-from dtrain.data.follower import Follower, Place, length_of
+from dtrain.data.follower import Follower, Place
 from dtrain.data.passes import Record, Start
 
 _SIZE = struct.Struct("<Q")
@@ -198,7 +199,7 @@ def refit(
             f"cannot tell which samples remain now that its ranks, workers or batches differ, so "
             f"its epoch begins again, and {used} batches are trained on once more"
         )
-        used, record.skipped_samples, record.length = 0, 0, now["length"]
+        used, record.skipped_samples, record.length, record.counts = 0, 0, now["length"], []
     record.given = record.handed = used or 0
     start = Start(max(record.handed - follower.is_wrapped, 0), {}, [], None)
     journal = place.journal if record.handed else (first, int(first is not None), content, 0)

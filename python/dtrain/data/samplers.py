@@ -13,7 +13,10 @@ _QUIET = {
     *("WeightedRandomSampler", "DistributedSampler", "ShardedSampler", "BatchSamplerShard"),
 }
 _STRIDED = {"DistributedSampler", "DistributedSamplerWrapper", "StatefulDistributedSampler"}
-_LIBRARIES = {"torch", "torchdata", "accelerate", "lightning", "pytorch_lightning", "dtrain"}
+_LIBRARIES = {
+    *("torch", "torchdata", "accelerate", "transformers"),
+    *("lightning", "pytorch_lightning", "dtrain"),
+}
 
 
 def chain_of(loader: Any) -> list[Any]:
@@ -45,15 +48,15 @@ def may_draw_later(chain: list[Any]) -> bool:
 
 def _parts(chain: list[Any]) -> tuple[Any, int, int] | None:
     """The batch sampler, the rank and the rank count, if the ranks divide one order."""
-    names = [known_name(one) for one in chain[:2]]
-    if names == ["BatchSamplerShard", "BatchSampler"] and not chain[0].split_batches:
-        return chain[1], chain[0].process_index, chain[0].num_processes
-    if names[0] != "BatchSampler" or len(names) < 2:
+    batches, rank, ranks = chain[0], 0, 1
+    if known_name(batches) == "BatchSamplerShard" and not batches.split_batches:
+        batches, rank, ranks = batches.batch_sampler, batches.process_index, batches.num_processes
+    if known_name(batches) != "BatchSampler":
         return None
-    if names[1] in _STRIDED:
-        return chain[0], chain[1].rank, chain[1].num_replicas
+    if known_name(batches.sampler) in _STRIDED:
+        return (batches, batches.sampler.rank, batches.sampler.num_replicas) if ranks == 1 else None
     # Nothing says which part of the samples a sampler of the program's own gives to a rank.
-    return (chain[0], 0, 1) if names[1] or type(chain[1]) is range else None
+    return (batches, rank, ranks) if known_name(batches.sampler) else None
 
 
 def sizes_of(chain: list[Any]) -> list[int] | None:

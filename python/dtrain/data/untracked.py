@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from dtrain._identity import length_of
 from dtrain._ranks import place_in_job
 from dtrain.capture import tree
 from dtrain.capture.part import Part
@@ -73,7 +74,7 @@ class UntrackedLoaders(Part):
             k: one for k, one in self._loaders.items() if one.follower.outer() is not None
         }
         kinds = (type(one).__name__ for one in (inner.dataset, inner.sampler))
-        key = f"{'.'.join(kinds)}.{follower.length_of(inner.dataset)}.{inner.batch_size}"
+        key = f"{'.'.join(kinds)}.{length_of(inner.dataset)}.{inner.batch_size}"
         while key in self._loaders:
             key += "'"
         adopted = self._loaders[key] = _Loader(key, loader, is_lasting)

@@ -40,9 +40,11 @@ class Message:
         return self._call
 
 
-def first_task(indices: Any, token: int, states: dict[int, States], reports: bool) -> Message:
+def first_task(
+    indices: Any, token: int, states: dict[int, States], ended: list[int], reports: bool
+) -> Message:
     """Any worker may get it. Each takes its `states` once for each `token`."""
-    return Message(_arrive, indices, token, states, reports)
+    return Message(_arrive, indices, token, states, ended, reports)
 
 
 def new_pass(token: int, states: dict[int, States]) -> Message:
@@ -55,7 +57,7 @@ class _Worker:
         _native.library.dtrain_outlive_stop_signals()
         self.info: Any = get_worker_info()
         self.token = 0
-        self.reports = False
+        self.reports = self.has_ended = False
         self.waiting: States = {}
         self.reported: States = {}
         self._inventories = [Inventory({"dataset": self.info.dataset})]
@@ -83,11 +85,14 @@ class _Worker:
 _worker = functools.cache(_Worker)
 
 
-def _arrive(indices: Any, token: int, states: dict[int, States], reports: bool) -> Any:
+def _arrive(
+    indices: Any, token: int, states: dict[int, States], ended: list[int], reports: bool
+) -> Any:
     worker = _worker()
     if worker.token != token:
         worker.token, worker.reports, worker.reported = token, reports, {}
         worker.waiting = {**worker.waiting, **states.get(worker.info.id, {})}
+        worker.has_ended = worker.info.id in ended
     return indices
 
 
@@ -108,6 +113,8 @@ def _fetch(fetcher: Any, fetch: Any, indices: Any) -> Any:
     if worker.waiting:
         worker.write(worker.waiting)
         worker.waiting = {}
+    if worker.has_ended:
+        fetcher.ended = True
     try:
         batch = fetch(fetcher, indices)
     except StopIteration:

@@ -29,6 +29,7 @@ class Progress:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.is_under_way = False
+        self.follows_loaders = True  # Otherwise they have a state, which Lightning's loop keeps.
         self.stopped_with: list[int] | None = None  # The limits of a training that has ended.
 
     def limits(self) -> list[int]:
@@ -36,8 +37,8 @@ class Progress:
 
     def state_dict(self) -> dict[str, Any]:
         loops = self._trainer.fit_loop.state_dict()
-        # The place in the data is tracked apart.
-        loops["state_dict"].pop("combined_loader", None)
+        if self.follows_loaders:
+            loops["state_dict"].pop("combined_loader", None)
         metrics = dict(_private.callback_metrics(self._trainer))
         return {"loops": loops, "metrics": metrics, "stopped_with": self.stopped_with}
 

@@ -110,6 +110,7 @@ class Loop:
         if not self._has_begun:
             self._has_begun = True
             self.arrive()
+            training.settle()
             # The framework may have resumed from a checkpoint of its own.
             training.begin_steps(steps_done)
         elif steps_done > training.step and not training.after_step(steps_done):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 OLDEST = "0.5"
+_LISTS = (list, tuple, range)
 
 
 def attach(
@@ -101,7 +102,7 @@ class _Handlers:
             data = loaders.LoaderPart("data", loader)
             assert data.follower is not None
             data.follower.set_reads_ahead(0)
-        elif isinstance(loader, (list, tuple, range)):
+        elif isinstance(loader, _LISTS):
             data = None
         elif loader is not None and not hasattr(loader, "state_dict"):
             raise CheckpointError(
@@ -112,15 +113,15 @@ class _Handlers:
         progress = FrameworkPart("trainer", self._progress)
         tracked = {**state, **self._helpers(), "data": data, "trainer": progress}
         self._loop = self._attachment.restore(tracked, own_step, "the engine's own state")
-        if self._loop.restored_step and isinstance(loader, (list, tuple, range)):
-            # ignite would begin it again, and its place follows from the iteration.
-            rest = loader[engine.state.iteration % len(loader) :]
-            _private.engine_iterator.set(engine, iter(rest))
         if self._progress.stopped_with == engine.state.max_epochs:
             engine.terminate()
 
     def before_batch(self, engine: Any) -> None:
         assert self._loop is not None
+        batches = engine.state.dataloader
+        if self._loop.restored_step and not self._loop.has_begun and isinstance(batches, _LISTS):
+            # ignite would begin it again, though its place follows from the iteration.
+            _private.engine_iterator.set(engine, iter(batches[engine.state.iteration % len(batches) :]))
         self._progress.is_in_epoch = True
         self._loop.before_step(engine.state.iteration)
         self._progress.stopped_with = None

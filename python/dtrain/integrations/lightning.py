@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import importlib
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dtrain import _private
 from dtrain._errors import CheckpointError
+from dtrain._identity import length_of
 from dtrain.capture.part import FrameworkPart, Part, is_of_class
 from dtrain.capture.settings import note_settings
 from dtrain.data import loaders
-from dtrain.data.follower import length_of
 from dtrain.integrations import _lightning_state as kept
 from dtrain.integrations import _loop
 from dtrain.integrations._requeue import Requeuer
@@ -131,6 +132,7 @@ class _Hooks:
             for counters in (epochs.total, epochs.current):
                 counters.processed = counters.completed = counters.started - 1
         self._is_within_epoch = True
+        warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
 
     def _run(self) -> None:
         """A training that had ended must end again, as by putting averaged weights in place."""
@@ -159,9 +161,12 @@ class _Hooks:
                 self._loop.state.untracked.meet(loader, is_lasting=True)
             return loader
         if not loaders.can_follow(loader):
+            if hasattr(loader, "state_dict"):
+                self._progress.follows_loaders = False
+                return loader
             raise CheckpointError(
                 f"dtrain cannot keep the place in a {type(loader).__name__}; train on a "
-                "DataLoader, which may be one with batch_size=None around it"
+                "DataLoader, or give it state_dict and load_state_dict"
             )
         part = self._further.part(len(self._followed) - 1) if self._followed else self._data
         self._followed.append(part)

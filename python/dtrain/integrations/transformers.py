@@ -16,10 +16,10 @@ from transformers.trainer_callback import ExportableState
 from dtrain import _private
 from dtrain._errors import CheckpointError
 from dtrain.capture.modules import ModulePart
+from dtrain._identity import length_of
 from dtrain.capture.part import FrameworkPart
 from dtrain.capture.settings import Settings, note_settings, unwrapped
 from dtrain.data import loaders
-from dtrain.data.follower import length_of
 from dtrain.integrations import _loop
 
 if TYPE_CHECKING:
@@ -341,7 +341,10 @@ class _Callback(TrainerCallback):
                 function.keywords["num_training_steps"] = steps
         for group, function in zip(scheduler.optimizer.param_groups, functions):
             group["lr"] = group["initial_lr"] * function(scheduler.last_epoch)
-        self._loop.say(f"the epochs end after step {steps}, and so does the Trainer's schedule")
+        self._loop.say(
+            f"the epochs end after step {steps}, and so does the Trainer's schedule; its rate goes "
+            f"on at {float(scheduler.optimizer.param_groups[0]['lr']):.6g}"
+        )
 
     def _load_rng_state(self, checkpoint: str) -> None:
         if checkpoint:
