@@ -72,7 +72,8 @@ fs::path make_folder() {
 int conclude(const fs::path& folder, int job_status) {
   const Json verdict = Json::parse(
       try_read_file(folder / "verdict.json", 1 << 20)
-          .value_or(R"({"status": 2, "message": "cannot tell: no PyTorch optimizer took a step"})"));
+          .value_or(
+              R"({"status": 2, "message": "cannot tell: no PyTorch optimizer took a step"})"));
   const int status = verdict.at("status");
   std::string text;
   for (const std::string& line : split(verdict.at("message").get<std::string>(), '\n'))

@@ -18,7 +18,6 @@ from dtrain import _private
 from dtrain._frames import weakly
 from dtrain.capture.reach import Found
 
-
 _members: weakref.WeakSet[Joins] = weakref.WeakSet()
 _answering: list[tuple[Joins, concurrent.futures.Future[Any]]] = []
 _ended: list[Any] = []  # The settings that the last context left in its modules.

@@ -121,6 +121,7 @@ training_loaders = _Name("Lightning", "fit_loop._combined_loader.flattened")
 should_accumulate = _Name("Lightning", "fit_loop._should_accumulate")
 logged_results = _Name("Lightning", "_results")
 training_results = _Name("Lightning", "fit_loop.epoch_loop._results")
+first_loop_iteration = _Name("Lightning", "_logger_connector._first_loop_iter")
 metric_updates = _Name("torchmetrics", "_update_count")
 last_saved_step = _Name("Lightning", "_last_global_step_saved")
 wrapped_sampler = _Name("Lightning", "_sampler")
@@ -195,7 +196,9 @@ def progress_in(state: dict[str, Any]) -> tuple[int, bool]:
 def ended_workers(state: dict[str, Any]) -> list[int]:
     """torchdata would have these begin their part of a stream again."""
     workers = state["_snapshot"]["_worker_snapshots"].values() if "_snapshot" in state else ()
-    return [one["worker_id"] for one in workers if (one["fetcher_state"] or {}).get("fetcher_ended")]
+    return [
+        one["worker_id"] for one in workers if (one["fetcher_state"] or {}).get("fetcher_ended")
+    ]
 
 
 def count_batch(state: dict[str, Any], workers: int) -> dict[str, Any]:

@@ -116,8 +116,8 @@ class Training:
 
     def restore(self) -> int:
         for other in [*_trainings] if self._options.folder else ():
-            # A notebook may still hold the last call's.
-            if other is not self and other.folder == self.folder and not other.is_stepping:
+            # A notebook may still hold the last call's, even one that an exception has ended.
+            if other is not self and other.folder == self.folder:
                 other.close(is_finished=False)
         self.state.prepare()
         self._session = self._session or self._connect()

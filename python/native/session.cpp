@@ -27,9 +27,12 @@ runtime::HeldTensor held_tensor(const Json& fields) {
   const Json& box = fields.at(kBox);
   Holders holders = fields.at(kIsSpare) == true ? Holders::kAnotherToo : Holders::kThisRank;
   if (fields.at(kIsAlike) == true) holders = Holders::kAllAlike;
-  return {fields.at(kName), type,
+  return {fields.at(kName),
+          type,
           box.is_null() ? runtime::Region::all_of(type) : runtime::Region{box.at(0), box.at(1)},
-          holders, fields.at(kMustBeFinite), fields.at(kWeight)};
+          holders,
+          fields.at(kMustBeFinite),
+          fields.at(kWeight)};
 }
 
 /// Asks python/dtrain/_exchange.py for all that a session needs to know of the program's objects.
@@ -135,6 +138,7 @@ class Session final : public Object {
     if (name == "check_in") return check_in(arguments);
     if (name == "restore") return restore();
     if (name == "wait_for_disk") return session_.wait_for_disk();
+    if (name == "comparing_seconds") return session_.comparing_seconds();
     if (name == "any") return session_.any(arguments.at("condition"));
     if (name == "save_last_snapshot") return session_.save_last_snapshot();
     if (name == "repeats_break") {

@@ -89,7 +89,7 @@ class CheckIn {
     /// A checksum of what the ranks take to be on every rank. Nothing if they disagree.
     std::optional<std::uint32_t> alike;
     std::optional<NotFinite> not_finite;  ///< Of the lowest rank that has one.
-    std::uint64_t balance = 0;            ///< See `Share::balance`.
+    std::uint64_t balance = 0;            ///< See `Share::Copied`.
     Steps steps;
   };
 

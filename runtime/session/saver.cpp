@@ -83,10 +83,10 @@ Saver::Taking Saver::copy(CheckpointStorage& storage, const CheckpointInfo& info
         taking.setting_up +=
             in_ticks(state_.begin_device_copy(*share_, places_, storage.slot_memory()));
       }
-      if (!not_finite) not_finite = share_->copy(memory, places_);
-      const Clock::time_point copied = Clock::now();
-      taking.copies.balance = share_->balance(memory);
-      taking.comparing = Clock::now() - copied;
+      const Share::Copied copied = share_->copy(memory, places_);
+      if (!not_finite) not_finite = copied.not_finite;
+      taking.copies.balance = copied.balance;
+      comparing_ += taking.comparing = copied.comparing;
     }
     state_.release();
   } else {
@@ -113,8 +113,8 @@ bool Saver::conclude(CheckpointStorage& storage, Taking taking) {
   const CheckIn::Copies all =
       ranks_.agree("a snapshot", taking.is_for_disk ? Tree::Wait::kForDisks : Tree::Wait::kForRanks,
                    taking.copies, state_.take_lines(/*all=*/false), std::identity());
-  const Judgement judgement =
-      check_in_.judge(all, taking.is_for_disk, all.are_whole && divides_ && state_.can_keep_apart());
+  const Judgement judgement = check_in_.judge(all, taking.is_for_disk,
+                                              all.are_whole && divides_ && state_.can_keep_apart());
   if (judgement == Judgement::kRefuseSteps) {
     throw InputError(
         strf("some ranks are after step {} and others after step {}, so their state was not "

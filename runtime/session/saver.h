@@ -45,6 +45,8 @@ class Saver {
   /// These are no collectives either. The step is the last that is on the disk, or on its way.
   std::int64_t saved_step() const { return saved_step_; }
   void reset(std::int64_t saved_step);
+  /// All the time that has gone into comparing replicas.
+  std::chrono::duration<double> comparing() const { return comparing_; }
   /// The storage is about to go, and its slots with it.
   void let_go();
 
@@ -81,6 +83,7 @@ class Saver {
   std::optional<std::uint64_t> saved_fingerprint_;
   std::future<bool> concluding_;
   bool is_concluding_for_disk_ = false;
+  Clock::duration comparing_{};
 };
 
 }  // namespace dtrain::runtime

@@ -127,13 +127,13 @@ CheckIn::Decision Session::check_in(CheckIn::Place place, bool has_left) {
   is_storage_used_ = true;
   if (std::exchange(claim_.owner.is_finished, false) || !is_recorded_) record_owner();
   const Clock::time_point began = Clock::now();
-  const CheckIn::Vote vote = check_in_.vote(
-      {.stop_signal = StopSignals::pending(),
-       .is_asked_to_save = signals_ && signals_->take_request_to_save(),
-       .can_snapshot = kept.can_snapshot(),
-       .place = place,
-       .any_has_left = has_left},
-      began);
+  const CheckIn::Vote vote =
+      check_in_.vote({.stop_signal = StopSignals::pending(),
+                      .is_asked_to_save = signals_ && signals_->take_request_to_save(),
+                      .can_snapshot = kept.can_snapshot(),
+                      .place = place,
+                      .any_has_left = has_left},
+                     began);
   decision_ = ranks_->agree(
       "the check-in", Tree::Wait::kForRanks, vote, state_.take_lines(/*all=*/false),
       [this](const CheckIn::Vote& all) { return check_in_.decide(all, Clock::now()); });

@@ -40,6 +40,7 @@ class Session {
   /// These are no collectives. The claim is there once one of the two calls above has returned.
   const Claim& claim() const { return claim_; }
   std::int64_t step() const { return check_in_.step(); }
+  double comparing_seconds() const { return saver_ ? saver_->comparing().count() : 0; }
   int stop_signal() const { return check_in_.stop_signal(); }
 
   /// Nor are these. Between the two, the signals that ask for a stop or a save are only noted.

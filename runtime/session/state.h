@@ -40,7 +40,7 @@ class State {
   struct DeviceCopy {
     std::optional<std::string> not_finite;
     bool is_whole = true;
-    std::uint64_t balance = 0;  ///< As `Share::balance`, for the tensors on the device.
+    std::uint64_t balance = 0;  ///< As `Share::Copied`, for the tensors on the device.
   };
   /// If `overlaps`, this comes from another thread while the program goes on.
   virtual DeviceCopy await_device_copy() = 0;

@@ -7,7 +7,9 @@ namespace dtrain::runtime {
 
 /// Tells bytes apart at the speed of memory: each word of 32 bits times an odd constant of its
 /// position, summed in 64 bits. python/dtrain/capture/fingerprint.py gives the same on any device.
-std::uint64_t fingerprint_of(std::string_view bytes);
+///
+/// Those of the parts add up to that of the whole, if each `offset` is a multiple of 4,096.
+std::uint64_t fingerprint_of(std::string_view bytes, std::size_t offset = 0);
 
 /// Spreads each bit over the whole number, so that differences do not cancel in a sum.
 constexpr std::uint64_t scramble(std::uint64_t number) {

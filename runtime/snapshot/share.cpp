@@ -57,25 +57,34 @@ std::string_view Share::bytes_of(std::size_t piece, Memory memory) const {
   return {memory[tensor] + first_byte, count_bytes(pieces_[piece].type, pieces_[piece].region)};
 }
 
-std::uint64_t Share::balance(Memory memory) const {
-  std::uint64_t sum = 0;
+Share::Copied Share::copy(Memory memory, const Places& places) const {
+  // What has just been copied is still in the cache for its fingerprint.
+  constexpr std::size_t kPart = 256 << 10;
+  Copied copied;
+  std::size_t next_piece = 0;
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
     const HeldTensor& tensor = tensors_[index];
-    if (tensor.weight == 0 || memory[index] == nullptr) continue;
-    const std::string_view bytes(memory[index], count_bytes(tensor.type, tensor.region));
-    sum += tensor.weight * scramble(fingerprint_of(bytes) + crc32_of(tensor.name));
-  }
-  return sum;
-}
-
-std::optional<std::string> Share::copy(Memory memory, const Places& places) const {
-  for (std::size_t piece = 0; piece < pieces_.size(); ++piece) {
-    const HeldTensor& tensor = tensors_[origins_[piece].tensor];
-    const std::string_view bytes = bytes_of(piece, memory);
+    const bool has_piece = next_piece < pieces_.size() && origins_[next_piece].tensor == index;
+    const std::size_t first = has_piece ? origins_[next_piece].first_byte : 0;
+    const std::span<char> place = has_piece ? places[next_piece++] : std::span<char>();
+    if (memory[index] == nullptr) continue;
+    const std::string_view all(memory[index], count_bytes(tensor.type, tensor.region));
     const auto checked = tensor.must_be_finite ? std::optional(tensor.type.element) : std::nullopt;
-    if (!bytes.empty() && !copy_if_finite(bytes, places[piece], checked)) return tensor.name;
+    std::uint64_t sum = crc32_of(tensor.name);
+    for (std::size_t at = 0; at < all.size(); at += kPart) {
+      const std::size_t begin = std::max(at, first);
+      const std::size_t end = std::min(at + kPart, first + place.size());
+      if (begin < end && !copy_if_finite(all.substr(begin, end - begin),
+                                         place.subspan(begin - first, end - begin), checked))
+        return {.not_finite = tensor.name};
+      if (tensor.weight == 0) continue;
+      const auto began = std::chrono::steady_clock::now();
+      sum += fingerprint_of(all.substr(at, kPart), at);
+      copied.comparing += std::chrono::steady_clock::now() - began;
+    }
+    copied.balance += tensor.weight * scramble(sum);
   }
-  return std::nullopt;
+  return copied;
 }
 
 std::optional<std::string> Share::check_the_rest(Memory memory) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <span>
 
@@ -61,14 +62,16 @@ class Share {
   /// A checksum of the names and types of the tensors that all ranks should hold alike.
   std::uint32_t alike() const { return alike_; }
 
-  /// The ranks' balances add up to 0 if the replicas of every tensor have the same bytes.
-  std::uint64_t balance(Memory memory) const;
+  struct Copied {
+    std::optional<std::string> not_finite;  ///< A tensor at which the copy has ended early.
+    /// The ranks' balances add up to 0 if the replicas of every tensor have the same bytes.
+    std::uint64_t balance = 0;
+    std::chrono::steady_clock::duration comparing{};  ///< The time that went into that.
+  };
+  Copied copy(Memory memory, const Places& places) const;
 
-  /// Returns the name of a tensor that is not finite, if it meets one. The copy is then incomplete.
-  std::optional<std::string> copy(Memory memory, const Places& places) const;
-
-  /// The same check for the small tensors that a peer copies, so that the rank on which one of them
-  /// went wrong is named.
+  /// Checks the small tensors that a peer copies, so that the rank on which one of them has stopped
+  /// being finite is named.
   std::optional<std::string> check_the_rest(Memory memory) const;
 
   /// The two are equal if `places` has a copy of what is in `memory`. Nothing if some is on a GPU.

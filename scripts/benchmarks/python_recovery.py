@@ -128,11 +128,12 @@ def lose_with_torchft(timeout_ms: int) -> Loss:
     raise TimeoutError("torchft does not recover")
 
 
-def share_row(work: str, runs: list[Report]) -> Row:
-    saving, whole = ([1000 * run[field] for run in runs] for field in ("saving", "seconds"))
-    return Row(
-        f"Time in snapshots, beside all the time, {work}", "ms", 0.02, saving, whole, kind=Kind.COST
-    )
+def share_rows(work: str, runs: list[Report]) -> Iterator[Row]:
+    whole, comparing = ([1000 * run[field] for run in runs] for field in ("seconds", "comparing"))
+    saving = [1000 * (run["saving"] - run["comparing"]) for run in runs]
+    for part, target, times in [("snapshots", 0.02, saving), ("fingerprints", 0.01, comparing)]:
+        row = f"Time in {part}, beside all the time, {work}"
+        yield Row(row, "ms", target, times, whole, kind=Kind.COST)
 
 
 def run(rounds: int) -> Iterator[Row]:
@@ -142,7 +143,7 @@ def run(rounds: int) -> Iterator[Row]:
     yield Row(f"{work} `dcp.async_save`", "ms", 3, ours, theirs)
     yield Row(f"{work} `torch.save`", "ms", 12, ours, [one["torch_save"] for one in stalls])
     shares = [measure("share", "transformer", "saving", "--steps=42") for _ in range(rounds)]
-    yield share_row("Python transformer", shares)
+    yield from share_rows("Python transformer", shares)
 
     # The peer is charged only for its stall, and not for the writing that slows its next steps.
     each = statistics.median(one["saving"] / one["steps"] for one in shares)
@@ -170,7 +171,7 @@ def run(rounds: int) -> Iterator[Row]:
 
 def run_torchft(rounds: int) -> Iterator[Row]:
     shares = [measure("share", "tiny", "saving", "--steps=10000") for _ in range(rounds)]
-    yield share_row("tiny Python model", shares)
+    yield from share_rows("tiny Python model", shares)
     ours, tuned, hasty = interleave(
         2 * rounds,
         lambda: lose_with_dtrain("tiny").milliseconds,

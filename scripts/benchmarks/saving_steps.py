@@ -149,17 +149,23 @@ def measure_share(training: Training, steps: int) -> None:
     checkpoints = training.checkpointer()
     checkpoints.restore()
     times: list[float] = []
-    began = 0.0
+
+    def comparing_seconds() -> float:
+        return float(checkpoints._training.call("comparing_seconds"))
+
+    began = before = 0.0
     for step in range(1, steps + 1):
         # The first two snapshots allocate the memory.
         if step == 3:
-            times, began = [], time.perf_counter()
+            times, began, before = [], time.perf_counter(), comparing_seconds()
         training.step(step)
         ended = time.perf_counter()
         checkpoints.after_step(step)
         times.append(time.perf_counter() - ended)
     seconds = time.perf_counter() - began
-    report(saving=sum(over_ranks(times, dist.ReduceOp.MIN)), seconds=seconds, steps=len(times))
+    saving = sum(over_ranks(times, dist.ReduceOp.MIN))
+    (comparing,) = over_ranks([comparing_seconds() - before], dist.ReduceOp.MIN)
+    report(saving=saving, comparing=comparing, seconds=seconds, steps=len(times))
 
 
 def train_with_torchft(size: str, lighthouse: str, heartbeat: float) -> None:

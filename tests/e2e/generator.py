@@ -63,7 +63,10 @@ DATA = {
         MAP,
         "row = ROWS[index] + noise()\nif index == 3 and RANKS == 1:\n    raise OSError\nreturn row",
     ),
-    "random stream": (STREAM, "for _ in self.part():\n    yield ROWS[random.randrange(48)] + noise()"),
+    "random stream": (
+        STREAM,
+        "for _ in self.part():\n    yield ROWS[random.randrange(48)] + noise()",
+    ),
     "shuffle buffer": (
         STREAM,
         "held = []\n"
@@ -262,7 +265,10 @@ class Program:
         self.ranks = pick("ranks", [1, 1, 2, 2, 3])
         self._shape, _, self._detail = pick("loop", LOOPS).partition(": ")
         self._has_epochs = self._shape == "epochs" or self._detail == "recipe"
-        parts = [HEAD.format(samples=pick("samples", [8, 11, 12])), SEEDINGS[pick("seeding", SEEDINGS)]]
+        parts = [
+            HEAD.format(samples=pick("samples", [8, 11, 12])),
+            SEEDINGS[pick("seeding", SEEDINGS)],
+        ]
         parts += [*self._data(has_torchdata), *self._model(), self._loop()]
         parts.append(
             "tensors = [*net.state_dict().values(), scale, *average.values()]\n"
@@ -280,7 +286,9 @@ class Program:
         if self._detail == "recipe":
             kinds = [name for name in kinds if DATA[name][0] is MAP]
         template, body = DATA[self._pick("data", kinds)]
-        options = "batch_size=2" if template is STREAM else SAMPLERS[self._pick("sampler", SAMPLERS)]
+        options = (
+            "batch_size=2" if template is STREAM else SAMPLERS[self._pick("sampler", SAMPLERS)]
+        )
         workers = self._pick("workers", [0, 0, 1, 2])
         options += f", num_workers={workers}"
         if workers:
@@ -297,7 +305,11 @@ class Program:
         wrappers = [None, None, None, None, "PrefetchLoader", "Unknown"]
         if self.choices["data"] != "unreadable" and self._pick("wrapper", wrappers):
             yield WRAPPER.format(name=self.choices["wrapper"])
-        validation = ["", ", num_workers=1, persistent_workers=True", ", generator=torch.Generator()"]
+        validation = [
+            "",
+            ", num_workers=1, persistent_workers=True",
+            ", generator=torch.Generator()",
+        ]
         yield (
             "other = DataLoader(ROWS, 2, shuffle=True)\n"
             "held_out = DataLoader(ROWS[:4], 2, True, collate_fn=lambda rows: torch.stack(rows)"
@@ -315,7 +327,9 @@ class Program:
         make = ZERO if wrapping == "zero" else self._pick("optimizer", OPTIMIZERS)
         yield "optimizer = " + make.format(trained.get(extra, "net.parameters()"))
         names = [name for name, (_, at) in SCHEDULERS.items() if self._has_epochs or at == "step"]
-        make, self._stepped_at = SCHEDULERS[self._pick("scheduler", ["none"] if extra == "thaw" else names)]
+        make, self._stepped_at = SCHEDULERS[
+            self._pick("scheduler", ["none"] if extra == "thaw" else names)
+        ]
         yield f"schedules = torch.optim.lr_scheduler\nscheduler = {make}"
         clearing = self._pick("clearing", ["before", "after", "after, to zero", "by the model"])
         self._clear = {"before": "optimizer.zero_grad()", "by the model": "net.zero_grad()"}.get(
@@ -355,7 +369,9 @@ class Program:
         accumulated = self._pick("accumulated", [1, 2, 3])
         if self._shape == "epochs":
             through = self._pick("through", ["", "logged"])
-            body = EPOCH_BODIES[self._detail].format(a=accumulated, clear=self._clear, through=through)
+            body = EPOCH_BODIES[self._detail].format(
+                a=accumulated, clear=self._clear, through=through
+            )
             head = f"for epoch in checkpoints.epochs({self._epochs}) if TRACKED else range({self._epochs}):\n"
             return head + self._epoch(body)
         if self._shape == "after_step":

@@ -31,13 +31,17 @@ def test_generated_programs_keep_their_bits(launch, tmp_path, first, ranks):
     wrong, counts = {}, collections.Counter()
     for name, program in programs.items():
         outcomes = {
-            mode: [json.loads((tmp_path / f"{name}.{mode}.{r}.json").read_text()) for r in range(ranks)]
+            mode: [
+                json.loads((tmp_path / f"{name}.{mode}.{r}.json").read_text()) for r in range(ranks)
+            ]
             for mode in ("plain", "tracked", "killed")
         }
         bits = {mode: [one.get("result") for one in each] for mode, each in outcomes.items()}
         if refusal := outcomes["tracked"][0].get("refused"):
             counts[f"refused: {refusal}"] += 1
-            is_right = program.choices["loop"] == "steps: cycle" and outcomes["tracked"][0]["step"] < 2
+            is_right = (
+                program.choices["loop"] == "steps: cycle" and outcomes["tracked"][0]["step"] < 2
+            )
         else:
             counts.update(exact=1, kills=outcomes["killed"][0]["kills"])
             is_right = bits["plain"] == bits["tracked"] == bits["killed"]

@@ -255,4 +255,6 @@ def test_on_any_number_of_ranks_each_remaining_sample_comes_once(drop_last):
         assert all(one for each in dealt for one in each)
         left = samples - used
         end = used + (left - left % (ranks * batch) if drop_last else left)
-        assert sorted(one for each in dealt for part in each for one in part) == sorted(order[used:end])
+        assert sorted(one for each in dealt for part in each for one in part) == sorted(
+            order[used:end]
+        )

@@ -9,8 +9,8 @@ import dtrain
 import pytest
 import torch
 from checkpoints import saved_steps
-from safetensors.torch import load_file
 from harness import PROGRAMS
+from safetensors.torch import load_file
 from tracked import assert_same_run, case, forked, needing
 
 

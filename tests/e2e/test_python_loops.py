@@ -42,7 +42,9 @@ def by_epochs(folder, *counts, leaves_at=None, every_steps=0):
 @pytest.mark.usefixtures("in_own_folder")
 def test_a_step_of_an_epoch_is_an_update(tmp_path, capfd):
     seen = by_epochs(None, 3, every_steps=1)
-    assert [one[:3] for one in seen] == [(step // 2, step % 2 * 2 + 1, step + 1) for step in range(6)]
+    assert [one[:3] for one in seen] == [
+        (step // 2, step % 2 * 2 + 1, step + 1) for step in range(6)
+    ]
     lines = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
     assert [(one["step"], one["epoch"]) for one in lines if one["split"] == "test"] == [
         (2, 0),
@@ -57,7 +59,9 @@ def test_a_step_of_an_epoch_is_an_update(tmp_path, capfd):
 @pytest.mark.usefixtures("in_own_folder")
 def test_epochs_go_on_after_a_break_and_across_two_loops():
     whole = by_epochs("whole", 4)
-    assert by_epochs("a", 4, leaves_at=3) + by_epochs("a", 4, leaves_at=6) + by_epochs("a", 4) == whole
+    assert (
+        by_epochs("a", 4, leaves_at=3) + by_epochs("a", 4, leaves_at=6) + by_epochs("a", 4) == whole
+    )
     assert by_epochs("b", 1, 4, leaves_at=5) + by_epochs("b", 1, 4) == whole
 
 
@@ -202,9 +206,16 @@ def test_on_other_ranks_the_rest_of_the_epoch_comes_once_or_it_begins_again(pyth
     jobs = [python(2, REMAINING, FORK, env={"LAST": "2"}, **run).finish(1)]
     jobs.append(python(3, REMAINING, FORK, "--resume", env={"LAST": "4"}, **run).finish(1))
     jobs.append(python(1, REMAINING, FORK, "--resume", **run).finish())
-    lines = [one.split("trained ")[1].split() for job in jobs for one in job.stdout.splitlines() if "trained" in one]
+    lines = [
+        one.split("trained ")[1].split()
+        for job in jobs
+        for one in job.stdout.splitlines()
+        if "trained" in one
+    ]
     for epoch in "01":
-        seen = collections.Counter(int(one) for line in lines if line[0] == epoch for one in line[2:])
+        seen = collections.Counter(
+            int(one) for line in lines if line[0] == epoch for one in line[2:]
+        )
         assert seen == collections.Counter(range(53))
         assert [line[1] for line in lines if line[0] == epoch][-2:] == ["False", "True"]
     assert "'known' goes on with the 47 samples that remain of its epoch" in jobs[1].stderr

@@ -76,7 +76,8 @@ class CheckInStory final : public launch::scenario::Story {
       if (decision.save) lines_.push_back(copy(true));
       return;
     }
-    if (decision.checks_in_at_next_pass) lines_.push_back(strf("step {}: at the next pass", number));
+    if (decision.checks_in_at_next_pass)
+      lines_.push_back(strf("step {}: at the next pass", number));
     if (decision.is_overdue) lines_.push_back(strf("step {}: overdue", number));
     if (decision.save || decision.snapshot)
       lines_.push_back(strf("step {}: {}", number, copy(decision.save)));

@@ -44,7 +44,7 @@ class Source(NamedTuple):
 
 
 class Replica(NamedTuple):
-    """A whole tensor that other ranks should hold alike. See `Share::balance` for its weight."""
+    """A whole tensor that other ranks should hold alike. See `Share::Copied` for its weight."""
 
     name: str
     tensor: torch.Tensor

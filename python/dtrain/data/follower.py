@@ -142,6 +142,9 @@ class Follower:
     def listen(self, listener: Listener) -> None:
         self._listener = weakref.ref(listener)
 
+    def is_heard_by(self, listener: Listener) -> bool:
+        return self._listener() is listener
+
     @staticmethod
     def of(outer: Any) -> Follower | None:
         kind = next(one for one in type(outer).__mro__ if "__iter__" in vars(one))
@@ -445,9 +448,9 @@ _own_iter: dict[type, Callable[[Any], Any]] = {}
 observers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def is_followed(loader: Any, by: Follower | None = None) -> bool:
+def is_followed(loader: Any) -> bool:
     found = _followers.get((DataLoader, id(loader)))
-    return found is not None and found.inner() is loader and by in (None, found)
+    return found is not None and found.inner() is loader
 
 
 def watch_class(kind: Any) -> None:

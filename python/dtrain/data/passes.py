@@ -74,7 +74,6 @@ class Pass:
         self._recent: collections.deque[_Fetch] = collections.deque()
         self._to_repeat: dict[int, States | None] = {}
         self.restored_workers: dict[int, States] = {}
-        self.ended_workers: list[int] = []
         self.unreported = 0  # Batches until every worker has reported.
         self._remaining: Iterator[Any] | None = None
         self.token = random.SystemRandom().getrandbits(63)
@@ -86,7 +85,8 @@ class Pass:
 
     def go_back_to(self, start: Start) -> None:
         self.start = start._replace(before=[])
-        self.ended_workers = _private.ended_workers(start.own_state or {})
+        for worker in _private.ended_workers(start.own_state or {}):
+            start.workers.setdefault(worker, {})[workers.ENDED] = b""
         self.restored_workers = {worker: dict(one) for worker, one in start.workers.items()}
         self._to_repeat = dict(enumerate(start.before, start.number))
         self.record.given = start.number * self.can_skip
@@ -136,7 +136,7 @@ class Pass:
         self._sent += 1
         # A stream's persistent workers have their states before they begin it.
         states = self.start.workers if self.can_skip else {}
-        return workers.first_task(indices, self.token, states, self.ended_workers, self.can_skip)
+        return workers.first_task(indices, self.token, states, self.can_skip)
 
     def _skip(self, iterator: Any, own: Callable[[], Any]) -> None:
         count = self.record.given

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from dtrain import _private
 from dtrain._identity import length_of
 from dtrain._ranks import place_in_job
 from dtrain.capture import tree
@@ -29,6 +30,7 @@ class _Loader:
         self.follower.listen(self)
         # One that the program makes during the training may be made anew for each pass.
         self.is_lasting = is_lasting
+        self.is_for_evaluation = False
         self.encoder = places.Encoder()
         self.loaded: Place | None = None
 
@@ -39,6 +41,19 @@ class _Loader:
     @staticmethod
     def on_take(_batches: Batches, take: Callable[[], Any]) -> Any:
         return take()
+
+    def place(self) -> Place | None:
+        """None if it has nothing that a restart needs, or may be in the middle of a pass."""
+        followed, inner = self.follower, self.follower.inner()
+        record = followed.record
+        if inner is None or record is None or not followed.is_heard_by(self):
+            return None
+        has_lost_workers = inner.persistent_workers and _private.loader_iterator(inner) is None
+        is_over = record.has_ended or record.handed == record.length or followed.batches is None
+        if not followed.waiting and (has_lost_workers or not (is_over or self.is_for_evaluation)):
+            return None
+        record.is_closed = True
+        return followed.place(0) if self.is_lasting or record.number > 1 else None
 
     def load(self, state: dict[str, Any], has_other_ranks: bool) -> None:
         place = places.decode(state, self.follower)
@@ -59,6 +74,12 @@ class UntrackedLoaders(Part):
         self._has_other_ranks = False
         follower.watch_class(DataLoader)
         follower.observers.add(self)
+
+    def meet_evaluation(self, loader: Any) -> None:
+        """A framework may keep such a loader's last iterator, but will never go on with it."""
+        self.meet(loader, is_lasting=True)
+        for one in self._loaders.values():
+            one.is_for_evaluation |= one.follower.outer() is loader
 
     def meet(self, loader: Any, is_lasting: bool = False) -> None:
         if loader in self._met:
@@ -84,18 +105,8 @@ class UntrackedLoaders(Part):
     def capture(self, capture: Capture) -> dict[str, Any]:
         state = dict(self._saved)
         for key, one in self._loaders.items():
-            followed = one.follower
-            if followed.outer() is None or not follower.is_followed(followed.inner(), followed):
-                continue
-            record = followed.record
-            is_between_passes = record is not None and (
-                record.has_ended or followed.batches is None
-            )
-            if record and is_between_passes and (one.is_lasting or record.number > 1):
-                record.is_closed = True
-                place = followed.place(0)
-                assert place is not None
-                state[key] = one.encoder.encode(followed, place)
+            if (place := one.place()) is not None:
+                state[key] = one.encoder.encode(one.follower, place)
         return {"state": capture.encode(self.name, state)}
 
     def read(self, entry: dict[str, Any], saved: Saved) -> None:

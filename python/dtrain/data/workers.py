@@ -14,6 +14,8 @@ from torch.utils.data import get_worker_info
 from dtrain import _native, _private
 from dtrain.data.inventory import Inventory, States, read_globals
 
+ENDED = "ended"  # Among a worker's states: its part of the stream is used up.
+
 
 class Made(NamedTuple):
     """A batch or its exception, and the states that have changed since the worker's last one."""
@@ -40,11 +42,9 @@ class Message:
         return self._call
 
 
-def first_task(
-    indices: Any, token: int, states: dict[int, States], ended: list[int], reports: bool
-) -> Message:
+def first_task(indices: Any, token: int, states: dict[int, States], reports: bool) -> Message:
     """Any worker may get it. Each takes its `states` once for each `token`."""
-    return Message(_arrive, indices, token, states, ended, reports)
+    return Message(_arrive, indices, token, states, reports)
 
 
 def new_pass(token: int, states: dict[int, States]) -> Message:
@@ -85,14 +85,12 @@ class _Worker:
 _worker = functools.cache(_Worker)
 
 
-def _arrive(
-    indices: Any, token: int, states: dict[int, States], ended: list[int], reports: bool
-) -> Any:
+def _arrive(indices: Any, token: int, states: dict[int, States], reports: bool) -> Any:
     worker = _worker()
     if worker.token != token:
         worker.token, worker.reports, worker.reported = token, reports, {}
         worker.waiting = {**worker.waiting, **states.get(worker.info.id, {})}
-        worker.has_ended = worker.info.id in ended
+        worker.has_ended = ENDED in states.get(worker.info.id, {})
     return indices
 
 

@@ -121,7 +121,9 @@ class _Handlers:
         batches = engine.state.dataloader
         if self._loop.restored_step and not self._loop.has_begun and isinstance(batches, _LISTS):
             # ignite would begin it again, though its place follows from the iteration.
-            _private.engine_iterator.set(engine, iter(batches[engine.state.iteration % len(batches) :]))
+            _private.engine_iterator.set(
+                engine, iter(batches[engine.state.iteration % len(batches) :])
+            )
         self._progress.is_in_epoch = True
         self._loop.before_step(engine.state.iteration)
         self._progress.stopped_with = None

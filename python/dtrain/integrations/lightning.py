@@ -158,7 +158,7 @@ class _Hooks:
         assert self._loop is not None
         if not self._is_setting_up:
             if loaders.can_follow(loader):
-                self._loop.state.untracked.meet(loader, is_lasting=True)
+                self._loop.state.untracked.meet_evaluation(loader)
             return loader
         if not loaders.can_follow(loader):
             if hasattr(loader, "state_dict"):
@@ -214,6 +214,9 @@ class _Hooks:
             # They may set what nothing tracks. What they do to the rest is undone next.
             _private.call_lightning_hooks(kept.package_of(trainer), trainer, "on_train_epoch_start")
             self._is_within_epoch = False
+            # Lightning clears the sums in what it takes for an epoch's first batch.
+            if trainer.fit_loop.epoch_loop.batch_progress.current.completed:
+                _private.first_loop_iteration.set(trainer, False)
         self._progress.stopped_with = None
         try:
             loop.before_step(self._step())
@@ -246,7 +249,9 @@ class _Hooks:
 
     def on_train_end(self, trainer: Any, _module: Any) -> None:
         assert self._loop is not None
-        for part in self._followed if trainer.fit_loop.epoch_loop.batch_progress.is_last_batch else ():
+        for part in (
+            self._followed if trainer.fit_loop.epoch_loop.batch_progress.is_last_batch else ()
+        ):
             part.close_pass()
         self._progress.stopped_with = self._progress.limits()
         self._loop.finish(self._step())

@@ -15,8 +15,8 @@ from transformers.trainer_callback import ExportableState
 
 from dtrain import _private
 from dtrain._errors import CheckpointError
-from dtrain.capture.modules import ModulePart
 from dtrain._identity import length_of
+from dtrain.capture.modules import ModulePart
 from dtrain.capture.part import FrameworkPart
 from dtrain.capture.settings import Settings, note_settings, unwrapped
 from dtrain.data import loaders
@@ -204,7 +204,7 @@ class _Callback(TrainerCallback):
     def _get_eval_dataloader(self, *given: Any, **more: Any) -> Any:
         loader = self._own_eval_dataloader(*given, **more)
         if self._loop is not None and self._trainer.args.dataloader_persistent_workers:
-            self._loop.state.untracked.meet(loader, is_lasting=True)
+            self._loop.state.untracked.meet_evaluation(loader)
         return loader
 
     def _load_optimizer(self, checkpoint: str | None) -> None:

@@ -85,7 +85,9 @@ def with_lightning(case, folder, attach, at_step):
 
         def on_train_epoch_end(self):
             sums = self.trainer.callback_metrics
-            self.trainer.optimizers[0].param_groups[0]["lr"] = 0.01 / float(sums["loss"] + sums["error"])
+            self.trainer.optimizers[0].param_groups[0]["lr"] = 0.01 / float(
+                sums["loss"] + sums["error"]
+            )
 
         def validation_step(self, x, _):
             self.log("score", self.net(x).mean() - (self.current_epoch == 1) * 9, batch_size=1)
@@ -160,7 +162,9 @@ def with_transformers(case, folder, attach, at_step):
     trainer.remove_callback(transformers.PrinterCallback)
     attach(dtrain.integrations.transformers, trainer)
     trainer.train()
-    history = [(one["step"], one["epoch"], one.get("eval_loss")) for one in trainer.state.log_history]
+    history = [
+        (one["step"], one["epoch"], one.get("eval_loss")) for one in trainer.state.log_history
+    ]
     return trainer.model, history, os.listdir(folder)
 
 
@@ -176,7 +180,9 @@ def with_trl(case, folder, attach, at_step):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=splitter, pad_token="pad", eos_token="end"
     )
-    rows = [{"prompt": f"{x} {y}", "chosen": " a b", "rejected": " c d"} for x in "ab" for y in "abcd"]
+    rows = [
+        {"prompt": f"{x} {y}", "chosen": " a b", "rejected": " c d"} for x in "ab" for y in "abcd"
+    ]
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=6, num_hidden_layers=1, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(f"{folder}/base")
@@ -186,14 +192,18 @@ def with_trl(case, folder, attach, at_step):
             at_step()
 
     settings = {"output_dir": folder, "max_steps": 6, "learning_rate": 0.01, "use_cpu": True}
-    settings.update(per_device_train_batch_size=4, bf16=False, save_strategy="no", disable_tqdm=True)
+    settings.update(
+        per_device_train_batch_size=4, bf16=False, save_strategy="no", disable_tqdm=True
+    )
     common = {"model": f"{folder}/base", "train_dataset": datasets.Dataset.from_list(rows)}
     common.update(processing_class=tokenizer, callbacks=[Stepper()])
     if case == "dpo":
         arguments = trl.DPOConfig(**settings, sync_ref_model=True, ref_model_sync_steps=2)
         trainer = trl.DPOTrainer(args=arguments, **common)
     else:
-        arguments = trl.GRPOConfig(**settings, num_generations=2, max_completion_length=4, num_iterations=2)
+        arguments = trl.GRPOConfig(
+            **settings, num_generations=2, max_completion_length=4, num_iterations=2
+        )
 
         def reward(completions, **_):
             return [float(one.count("a")) for one in completions]

@@ -57,7 +57,9 @@ def _changing_others(record: Record, history: list[Record]) -> dict[str, Any]:
     """Of the modules that no step calls, only one that changes is state, as an average is."""
     first, last = history[0]["others"], history[-1]["others"]
     return {
-        name: [one for one in found if one not in first.get(name, ()) or one not in last.get(name, ())]
+        name: [
+            one for one in found if one not in first.get(name, ()) or one not in last.get(name, ())
+        ]
         for name, found in record["others"].items()
     }
 
@@ -78,11 +80,15 @@ def _input_of(old: Record, new: Record, lost: list[str]) -> _Difference | None:
         return _Difference("batch", "the model gets other inputs")
     for name in old["drawn"]:
         if old["generators"][name][-1] != new["generators"].get(name, [None])[-1]:
-            return _Difference("random generator", f"that of {name} was restored, and then drawn from")
+            return _Difference(
+                "random generator", f"that of {name} was restored, and then drawn from"
+            )
     return None
 
 
-def _compare(old: Record, new: Record, lost: list[str], history: list[Record]) -> _Difference | None:
+def _compare(
+    old: Record, new: Record, lost: list[str], history: list[Record]
+) -> _Difference | None:
     name = _first_lost(old["parameters"], new["parameters"])
     if name := name or _first_lost(_changing_others(old, history), new["others"]):
         return _Difference("weights", name)

@@ -140,11 +140,15 @@ class Recorder:
             for kind, pairs in [("parameters", parameters.items()), ("buffers", _buffers_of(root))]:
                 for name, tensor in pairs:
                     found = record[kind if is_used else "others"]
-                    found.setdefault(f"'{name}' of {type(root).__name__}", []).append(_digest(tensor))
+                    found.setdefault(f"'{name}' of {type(root).__name__}", []).append(
+                        _digest(tensor)
+                    )
                     if id(tensor) in unnamed:
                         unnamed.remove(id(tensor))
                         names[id(tensor)] = f"'{name}'"
-        record["parameters"].update((names[id(p)], [_digest(p)]) for p in trained if id(p) in unnamed)
+        record["parameters"].update(
+            (names[id(p)], [_digest(p)]) for p in trained if id(p) in unnamed
+        )
         # ZeRO keeps its state in an optimizer inside.
         state = getattr(optimizer, "optim", optimizer).state
         record["state"] = {
