@@ -227,11 +227,16 @@ EPOCH_BODIES = {
             backward(x)
             if i % 2:
                 update(); optimizer.zero_grad()""",
-    "break": "for i, x in enumerate(loader):\n    if i == 3: break\n    {clear}; backward(x); update()",
+    "break": """
+        for i, x in enumerate(loader):
+            if i == 3: break
+            {clear}; backward(x); update()""",
     "islice": "for x in itertools.islice(loader, 3):\n    {clear}; backward(x); update()",
     "ahead": "for x in one_ahead(loader):\n    {clear}; backward(x); update()",
     "zip": "for y, x in zip(other, loader):\n    {clear}; backward(x + y.mean()); update()",
-    "no loader": "for rows in torch.randperm(12).view(4, 3):\n    {clear}; backward(ROWS[rows]); update()",
+    "no loader": """
+        for rows in torch.randperm(12).view(4, 3):
+            {clear}; backward(ROWS[rows]); update()""",
 }
 # What comes before the loop over steps, and how a step gets a batch.
 STEP_SOURCES = {
@@ -372,11 +377,12 @@ class Program:
             body = EPOCH_BODIES[self._detail].format(
                 a=accumulated, clear=self._clear, through=through
             )
-            head = f"for epoch in checkpoints.epochs({self._epochs}) if TRACKED else range({self._epochs}):\n"
+            head = f"for epoch in (checkpoints.epochs if TRACKED else range)({self._epochs}):\n"
             return head + self._epoch(body)
         if self._shape == "after_step":
             return self._own_loop()
-        counted = f"steps = checkpoints.steps({self._steps}) if TRACKED else range(1, {self._steps} + 1)\n"
+        count = self._steps
+        counted = f"steps = checkpoints.steps({count}) if TRACKED else range(1, {count} + 1)\n"
         source = "generator" if self._detail == "batch by batch" else self._detail
         before, batch = STEP_SOURCES[source]
         body = f"{self._clear}\nfor part in range({accumulated}):\n"

@@ -184,7 +184,8 @@ OTHER_RANKS = {
             "unused", use_cpu=True, ddp_backend="gloo", num_train_epochs=2, save_strategy="no",
             per_device_train_batch_size=2, disable_tqdm=True,
         )
-        trainer = transformers.Trainer(Model(1, 1), arguments, train_dataset=[{"x": x} for x in rows])
+        data = [{"x": x} for x in rows]
+        trainer = transformers.Trainer(Model(1, 1), arguments, train_dataset=data)
         dtrain.integrations.transformers.attach(trainer, every_steps=1)
         trainer.train()
     """,

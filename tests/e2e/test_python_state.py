@@ -341,3 +341,34 @@ def test_a_loop_that_is_left_early_can_save_and_go_on():
         checkpoints.after_step(0)
     assert list(checkpoints.steps(6)) == [5, 6]
     assert sorted(glob.glob("*", root_dir="elsewhere")) == ["step-00000004", "step-00000006"]
+
+
+def second_fixture(count):
+    """Returns what each of its steps has seen. The fixture is of its first five."""
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(0)
+    model = nn.Linear(1, 1, dtype=torch.float64)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.5)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    workers = {"num_workers": 2, "persistent_workers": True}
+    loader = torch.utils.data.DataLoader(range(6), 2, True, collate_fn=with_noise, **workers)
+    state, seen = {"model": model, "optimizer": optimizer, "data": loader}, []
+    checkpoints = dtrain.Checkpointer(state, "checkpoints", every_steps=5)
+    for epoch in checkpoints.epochs(count):
+        for number, batch in enumerate(loader):
+            model(torch.tensor([sum(batch)], dtype=torch.float64)).backward()
+            optimizer.step(), optimizer.zero_grad()
+            seen.append([epoch, number, batch, model.weight.item()])
+        scheduler.step()
+    return seen
+
+
+def with_noise(indices):
+    return [index + random.randrange(8) / 8 for index in indices]
+
+
+@pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")
+def test_the_second_format_of_python_state_still_resumes():
+    shutil.copytree(FIXTURES / "checkpoint-python-v2" / "checkpoints", "checkpoints")
+    expected = json.loads((FIXTURES / "checkpoint-python-v2" / "expected.json").read_text())
+    assert second_fixture(3) == expected

@@ -6,6 +6,7 @@ import collections
 import functools
 import json
 import math
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +26,7 @@ from dtrain.integrations import _loop
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-OLDEST = "5.27"
+OLDEST, OLDEST_TRL = "5.25", "1.20"
 # The other fields of a TrainerState follow from the arguments, which may have changed.
 _PROGRESS = (
     "epoch",
@@ -47,6 +48,8 @@ def attach(
     """
     attachment = _loop.Attachment(options)
     _loop.require("Transformers", transformers.__version__, OLDEST)
+    if _is_of_trl(trainer):
+        _loop.require("TRL", sys.modules["trl"].__version__, OLDEST_TRL)
     if trainer.is_deepspeed_enabled:
         raise CheckpointError("dtrain cannot save the state of DeepSpeed; use DDP or FSDP2")
     # The other callbacks are to find the restored step when the training begins.
@@ -121,13 +124,16 @@ class _Progress:
             _private.loss_until_log.set(trainer, mean * divisor - unlogged)
 
 
+def _is_of_trl(trainer: Any) -> bool:
+    return any(one.__module__.startswith("trl.") for one in type(trainer).__mro__)
+
+
 class _Subclass:
     """What a trainer of TRL keeps beside the model."""
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        is_trl = any(one.__module__.startswith("trl.") for one in type(trainer).__mro__)
-        self._names = _private.TRL_STATE if is_trl else ()
+        self._names = _private.TRL_STATE if _is_of_trl(trainer) else ()
 
     def state_dict(self) -> dict[str, Any]:
         fields = vars(self._trainer)

@@ -146,9 +146,10 @@ class _Course:
             self._kill(since, resumed)
         if not self.saves and self.steps >= max(2 * wanted, _MOST_STEPS_WITHOUT_SAVE):
             self._kill(2 * judge.FEWEST_STEPS * count, resumed)
-        if self.steps >= 3 * wanted and len(self.saves) > 3 and not is_enough:
-            if all(b - a < judge.FEWEST_STEPS * count for a, b in zip(self.saves, self.saves[1:])):
-                self._conclude(judge.CANNOT_TELL, judge.too_few(period // count))
+        longest = max((b - a for a, b in zip(self.saves, self.saves[1:])), default=0)
+        is_too_often = len(self.saves) > 3 and max(longest, since) < judge.FEWEST_STEPS * count
+        if self.steps >= 3 * wanted and is_too_often:
+            self._conclude(judge.CANNOT_TELL, judge.too_few(period // count))
         why = f"it did not get {judge.FEWEST_STEPS} steps past a save, and to step {wanted}"
         _say(
             judge.CANNOT_TELL,
@@ -182,9 +183,9 @@ def _note_own_save() -> None:
 
 
 def _watch_files(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "os.rename" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
-        if str(arguments[event == "os.rename"]).endswith(_CHECKPOINTS):
-            _note_own_save()
+    writes = event == "os.rename" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
+    if writes and str(arguments[event == "os.rename"]).endswith(_CHECKPOINTS):
+        _note_own_save()
 
 
 def install(torch: Any) -> None:

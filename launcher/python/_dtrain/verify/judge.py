@@ -173,7 +173,8 @@ def judge(
         f"not exact: the gradients differ {where}, though all that verify compares is the same, "
         "and the kernels are deterministic\n"
         "  Look for a variable, a loss scaler or an attribute of a module that is not saved. On "
-        "three ranks or more, DDP also sums in another order after a resume without dtrain's package.",
+        "three ranks or more, DDP also sums in another order after a resume without the "
+        "package.",
     )
 
 
