@@ -19,6 +19,7 @@ class Epochs:
         self._leading = loaders[0] if loaders else None
         self._batches = 0  # They stand for steps where no optimizer is tracked.
         self._passes = 0
+        self._before_pass = 0  # The steps under way when the pass began.
         self._abandoned_at: int | None = None
         self._has_explained = False
         self.is_save_owed = False
@@ -70,7 +71,7 @@ class Epochs:
 
     def begin_epoch(self) -> None:
         training, position = self._training, self._position
-        self._passes = 0
+        self._passes = self._before_pass = 0
         if position.loader is None:
             training.settle()
             position.random = training.state.random.state()
@@ -97,8 +98,12 @@ class Epochs:
 
     def _after_batch(self, batches: Batches) -> None:
         assert self._leading is not None
-        if self.steps_under_way and not self._training.is_on_the_way:
-            is_good = self._is_good(batches)
+        # Only one rank may take a further pass, as to evaluate, so that must bring no check-in.
+        if batches.taken == 1:
+            self._before_pass = self.steps_under_way
+        if self.steps_under_way > self._before_pass and not self._training.is_on_the_way:
+            self._before_pass = 0
+            is_good = self._is_good()
             self._position.loader = self._leading.name
             self._leading.in_hand = 1
             try:
@@ -107,11 +112,11 @@ class Epochs:
                 self._leading.in_hand = 0
         self._batches += 1
 
-    def _is_good(self, batches: Batches) -> bool:
+    def _is_good(self) -> bool:
         assert self._leading is not None
         habits = self._leading.habits
         if habits.loop is not None and not habits.is_limited and habits.takes_one:
-            return batches.taken > 1 and self._passes == 1 and habits.is_in_loop()
+            return self._passes == 1 and habits.is_in_loop()
         if not self._has_explained:
             self._has_explained = True
             self._training.say(

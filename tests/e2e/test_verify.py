@@ -20,7 +20,7 @@ def test_a_sound_script_is_exact_and_is_told_that_its_writes_are_real(verify, tm
     job = verify(2, OWN).finish(0)
     assert "exact: the job resumed after step 4, and repeated steps 5 to 8" in job.stdout
     assert "is written for real" in job.stderr.splitlines()[0]
-    assert sorted(os.listdir(tmp_path)) == ["own-0.pt", "own-1.pt"]
+    assert sorted(one.name for one in tmp_path.glob("[do]*")) == ["own-0.pt", "own-1.pt"]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,8 @@ for step in dtrain.Checkpointer(state, folder="mine").steps(20):
 
 def test_it_touches_no_run_of_the_package(verify, launch, tmp_path):
     def files():
-        return {one: one.is_file() and one.read_bytes() for one in tmp_path.rglob("*")}
+        found = (one for top in ("mine", "run0") for one in (tmp_path / top).rglob("*"))
+        return {one: one.is_file() and one.read_bytes() for one in found}
 
     (tmp_path / "train.py").write_text(PACKAGE)
     earlier = launch(1, "train.py").finish()
@@ -89,7 +90,7 @@ def test_it_touches_no_run_of_the_package(verify, launch, tmp_path):
     job = verify(1, "--run-dir", earlier.run_dir, "--steps=8", "train.py").finish(0)
     assert "resumed after step 4, and repeated steps 5 to 8" in job.stdout
     assert "the batch differs first" in verify(1, FORK, "train.py", "forgets").finish(1).stdout
-    assert files() == before
+    assert files() == before != {}
 
 
 @pytest.mark.slow

@@ -38,6 +38,10 @@ def find_all() -> Found:
     found = Found([], [], [], [], [])
     for one in [one for one in objects if type(one) in lists]:
         found[lists[type(one)]].append(one)
+    # A traceback may hold one whose constructor has failed.
+    found.wrappers[:] = [one for one in found.wrappers if hasattr(one, "reducer")]
+    found.loaders[:] = [one for one in found.loaders if _private.loader_iterator.get(one, 0) != 0]
+    found.iterators[:] = [one for one in found.iterators if _private.yielded.get(one) is not None]
     return found
 
 

@@ -29,6 +29,7 @@ States = dict[str, bytes]
 
 _MOST_OBJECTS = 400
 _MOST_ITEMS = 32
+_LONGEST_ORDER = 1 << 24
 _EPOCH = re.compile("_*(epoch|iteration)")
 # Any other number might be a descriptor or describe a cache, and mean nothing in another process.
 _COUNTER = re.compile(
@@ -245,7 +246,9 @@ class Inventory:
     def _note_orders(self, path: str, fields: dict[str, Any]) -> None:
         for key, value in fields.items():
             is_array = type(value).__name__ == "ndarray" and value.dtype.kind in "iu"
-            if (type(value) is list or (is_array and value.ndim == 1)) and key != "data_source":
+            is_order = type(value) is list or (is_array and value.ndim == 1)
+            # A longer one is the data itself, such as a text's tokens.
+            if is_order and len(value) <= _LONGEST_ORDER and key != "data_source":
                 self._orders[f"{path}.{key}"] = value, value.copy()
 
     def survey(self) -> None:

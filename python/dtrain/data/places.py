@@ -57,7 +57,7 @@ class Encoder:
         text = json.dumps(fields, default=refer).encode()
         content = b"".join([_SIZE.pack(len(text)), text, *offsets])
         if len(content) > self._size:
-            self._size = len(content) + (32 << 10)
+            self._size = len(content) + (11 << 10)  # There is room for one more set of generators.
         state = {
             **_layout_of(follower),
             "pass": place.record.number,
