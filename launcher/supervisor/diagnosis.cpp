@@ -31,6 +31,8 @@ bool says_peer_is_gone(const std::string& line) {
   return contains_any(
              line,
              {"connection closed by peer [", "ncclremoteerror", "remote process exited",
+              // A long line loses its middle, as when a communication hook has wrapped the error.
+              "check the logs of the remote worker",
               "horovod has been shut down. this was caused by an exception on one of the ranks",
               "jax distributed service detected fatal errors"}) ||
          (names_transport(line) &&

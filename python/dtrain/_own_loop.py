@@ -60,7 +60,9 @@ class OwnLoop:
             return
         self._waits_for, loader.in_hand = None, 1
         try:
-            self._training.check_in(place=Place.GOOD if self._training.is_whole() else Place.BAD)
+            self._training.check_in(
+                place=Place.GOOD if self._training.state.is_whole else Place.BAD
+            )
         finally:
             loader.in_hand = 0
 

@@ -90,7 +90,7 @@ step_hooks = _torch("_optimizer_step_post_hooks")
 
 has_rebuilt_buckets = _torch("_has_rebuilt_buckets")
 rebuild_buckets = _torch("reducer._rebuild_buckets")
-empty_buckets = _torch("reducer._get_zeros_like_grad_buckets")
+logging_data = _torch("_get_ddp_logging_data")
 announce_gradient = _torch("reducer._autograd_hook")
 reducer_parameters = _torch("_build_params_for_reducer")
 communication_hooks = _torch("_comm_hooks")
@@ -140,6 +140,27 @@ loss_since_log = _Name("Transformers", "_tr_loss")
 last_logged_step = _Name("Transformers", "_globalstep_last_logged")
 initial_step = _Name("Transformers", "_initial_global_step")
 initial_tokens = _Name("Transformers", "_initial_num_input_tokens_seen")
+
+
+def remake_reducer(ddp: Any, layout: list[list[int]]) -> bool:
+    """As unpickling does, but with these buckets. It cannot if DDP has a hook written in C++."""
+    distributed, hooks = importlib.import_module("torch.distributed"), [*communication_hooks(ddp)]
+    is_own_group = ddp.process_group is not distributed.group.WORLD
+    if is_own_group or (logging_data(ddp)().get("comm_hook") and not hooks):
+        return False
+    assign = _torch("_compute_bucket_assignment_by_size")
+    own = assign(distributed)
+    _torch("_remove_autograd_hooks")(ddp)()
+    # DDP takes its buckets in the reverse order.
+    assign.set(distributed, lambda *_: (layout[::-1], [ddp.bucket_bytes_cap] * len(layout)))
+    try:
+        ddp.__setstate__(dict(vars(ddp)))
+    finally:
+        assign.set(distributed, own)
+    communication_hooks(ddp).clear()
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+    return True
 
 
 def metric_fields(metric: Any) -> list[str]:

@@ -123,6 +123,11 @@ class TrackedState:
     def updates(self) -> Updates:
         return self._gradients.updates
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether a restart could go on from here."""
+        return all(one.is_whole for one in self.loaders) and all(m.is_whole for m in self._modules)
+
     def watch_updates(self) -> None:
         self.updates.remove()
         hookable = [one for one in self._all_optimizers if _private.step_hooks.get(one) is not None]

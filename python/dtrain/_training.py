@@ -223,9 +223,6 @@ class Training:
         _metrics.current.step = step + 1
         return bool(_native.library.dtrain_end_step(self._session.handle, step))
 
-    def is_whole(self) -> bool:
-        return all(loader.is_whole for loader in self.state.loaders)
-
     def after_step(self, step: int, must_save: bool = False, place: Place = Place.GOOD) -> bool:
         """Returns False, with the state saved, when the job is to stop."""
         began = time.perf_counter()
@@ -236,7 +233,7 @@ class Training:
         must_save = must_save or bool(self._verify and self._verify.wants_save())
         if not is_due and not must_save:
             return True
-        if not self.is_whole() or (not has_updated and self.state.updates.are_pending()):
+        if not self.state.is_whole or (not has_updated and self.state.updates.are_pending()):
             place = Place.BAD
         return self.check_in(must_save, place)
 

@@ -138,6 +138,10 @@ WRAPPINGS = {
     "ddp": DDP.format(""),
     "bucket views": DDP.format(", gradient_as_bucket_view=True"),
     "static graph": DDP.format(", static_graph=True"),
+    "sparse": "net.words = nn.Embedding(8, 8, sparse=True)\n"
+    "net[0].register_forward_hook(lambda _, x, y: y + WORDS(x[0].argmax(1)))\n"
+    "WORDS = net.words\n"
+    "net.forward = lambda x: net[3](net[2](net[1](net[0](x))))\n" + DDP.format(""),
     "unused parameters": DDP.format(", find_unused_parameters=True"),
     "inner module": DDP.format("") + "state['model'] = net",
     "bypassed": DDP.format("") + "state['model'], model = model, net",
@@ -329,7 +333,8 @@ class Program:
         yield f"scale = torch.ones((), requires_grad={extra == 'loose parameter'})"
         yield f"average = {'copy.deepcopy(net.state_dict())' if extra == 'average' else {}}"
         trained = {"thaw": "net[3].parameters()", "loose parameter": "[*net.parameters(), scale]"}
-        make = ZERO if wrapping == "zero" else self._pick("optimizer", OPTIMIZERS)
+        optimizers = ["torch.optim.SGD({}, lr=0.02)"] if wrapping == "sparse" else OPTIMIZERS
+        make = ZERO if wrapping == "zero" else self._pick("optimizer", optimizers)
         yield "optimizer = " + make.format(trained.get(extra, "net.parameters()"))
         names = [name for name, (_, at) in SCHEDULERS.items() if self._has_epochs or at == "step"]
         make, self._stepped_at = SCHEDULERS[

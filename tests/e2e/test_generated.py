@@ -25,7 +25,11 @@ def test_generated_programs_keep_their_bits(launch, tmp_path, first, ranks):
     for name, program in programs.items():
         (tmp_path / name).write_text(program.source)
     flags = [f"--max-restarts={3 * len(programs)}", "--max-backoff=0", "--start-method=fork"]
-    flags.append("--preload=torch.distributed.fsdp,torch.distributed.optim")
+    # Importing torchdata draws random numbers, which only a program's first run would see.
+    preloaded = ["torch.distributed.fsdp", "torch.distributed.optim"]
+    flags += [
+        f"--preload={one}" for one in preloaded + ["torchdata.stateful_dataloader"] * HAS_TORCHDATA
+    ]
     job = launch(ranks, *flags, PROGRAMS / "generated.py", *programs).finish(timeout=None)
 
     wrong, counts = {}, collections.Counter()

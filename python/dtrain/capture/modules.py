@@ -98,6 +98,10 @@ class ModulePart(Part):
         for wrapper in self._wrappers:
             wrapper.hook_states()
 
+    @property
+    def is_whole(self) -> bool:
+        return all(one.is_whole for one in self._wrappers)
+
     def replicated_parameters(self) -> list[torch.Tensor]:
         return [
             parameter

@@ -14,7 +14,7 @@ from dtrain.capture.values import Fields
 class Wrapper:
     def __init__(self, ddp: Any) -> None:
         self.ddp = ddp
-        self._order: list[int] | None = None
+        self._layout: list[list[int]] | None = None
         self._hooks: dict[int, Fields] = {}
         self._restored: dict[str, Any] | None = None
 
@@ -26,12 +26,17 @@ class Wrapper:
                 self._hooks[at] = Fields(state)
         return list(self._hooks.values())
 
+    @property
+    def is_whole(self) -> bool:
+        return bool(self._layout) or not buckets.are_unsettled(self.ddp, bool(self._hooks))
+
     def state_dict(self) -> dict[str, Any]:
         """A collective, until a step has settled the buckets."""
         hooks = self.hook_states()
-        self._order = self._order or buckets.find_order(self.ddp, bool(hooks))
+        self._layout = self._layout or buckets.find_layout(self.ddp, bool(hooks))
         return {
-            "bucket_order": self._order,
+            "bucket_order": self._layout and [one for bucket in self._layout for one in bucket],
+            "bucket_sizes": [len(bucket) for bucket in self._layout or ()],
             "syncs_buffers": self.ddp.require_forward_param_sync,
             "hooks": [one.state_dict() for one in hooks],
         }
@@ -44,8 +49,9 @@ class Wrapper:
         if self._restored is None:
             return
         hooks = self.hook_states()
-        if self._restored["bucket_order"]:
-            buckets.impose_order(self.ddp, self._restored["bucket_order"], bool(hooks))
+        order, sizes = self._restored["bucket_order"], self._restored.get("bucket_sizes", [])
+        if order and self._layout is None:
+            self._layout = buckets.impose(self.ddp, order, sizes, bool(hooks))
         self.ddp.require_forward_param_sync = self._restored["syncs_buffers"]
         for hook, state in zip(hooks, self._restored.get("hooks", ())):
             hook.load_state_dict(state)

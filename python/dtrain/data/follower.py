@@ -72,6 +72,7 @@ class Place:
     orders: States
     made_workers_with: States | None
     journal: tuple[States | None, int, Any, int]  # Its first states, length, content and size.
+    lacks_generators: bool = False  # As format 1 does. They are then as the pass leaves them.
 
 
 class Batches(Iterator[Any]):
@@ -229,7 +230,7 @@ class Follower:
 
     def begin_pass(self, batches: Batches) -> None:
         place = self.waiting
-        if place is not None and not place.record.is_closed:
+        if place is not None and (not place.record.is_closed or place.lacks_generators):
             # The sampler's last draws come only when it is asked for one batch more.
             self._catch_up(earlier := Batches(self))
             if place.record.handed == place.record.length:
@@ -402,6 +403,8 @@ class Follower:
             self.inventory.write(saved.origin, is_whole=True)
             batches.source = self._open()
             self._repeat(batches, saved, place.unused)
+            left = self.inventory.read_own() if place.lacks_generators else {}
+        self.inventory.write({path: one for path, one in left.items() if one[:1] != b"#"})
         this.end_replay()
         record.has_ended, record.is_closed = saved.has_ended, saved.has_ended
 

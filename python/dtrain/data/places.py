@@ -108,22 +108,19 @@ def _from_first_format(state: dict[str, Any], follower: Follower) -> Place | Non
         origin = {**counters(old["origin"]["epochs"]), **_first_globals(old["origin"]["random"])}
         holders = [at for at, one in enumerate(chain) if _has_torch_generator(one)]
         for at, generator in zip(holders, old["origin"]["generators"]):
-            path = f"sampler{at}.generator"
-            origin[path] = own[path] = inventory.dump_torch(generator)
+            origin[f"sampler{at}.generator"] = inventory.dump_torch(generator)
     else:
         follower.inventory.write(own)
         return None
     has_ended |= given == state["length"]
     record = Record(number, origin, {}, state["length"], given=given, handed=given)
-    record.has_ended = record.is_closed = has_ended
+    record.is_closed = has_ended
     first = max(given - (follower.is_wrapped and not own_state), 0)
     journal = None if own_state else origin, int(not own_state), empty, 0
-    place = Place(record, Start(first, {}, [], own_state), 0, own, {}, None, journal)
-    if not own_state:
-        _draw_first_order(follower, place, holders)
     state.update(sizes=None, workers=follower.inner().num_workers)
     state["batch_size"] = follower.inner().batch_size
-    return place
+    start = Start(first, {}, [], own_state)
+    return Place(record, start, 0, own, {}, None, journal, lacks_generators=True)
 
 
 def _has_torch_generator(sampler: Any) -> bool:
@@ -136,19 +133,6 @@ def _first_globals(state: dict[str, Any]) -> inventory.States:
     states = inventory.read_globals()
     inventory.write_globals(kept)
     return states
-
-
-def _draw_first_order(follower: Follower, place: Place, holders: list[int]) -> None:
-    """That format has a sampler's generator only from before the pass drew its order."""
-    if not holders:
-        return
-    with follower.inventory.undisturbed():
-        follower.inventory.write(place.record.origin)
-        indices = iter(_private.index_sampler(follower.inner()))
-        for _ in indices if place.record.has_ended else zip(range(1), indices):
-            pass
-        drawn = follower.inventory.read_own()
-    place.own.update({path: one for path, one in drawn.items() if one[:1] != b"#"})
 
 
 def refit(
