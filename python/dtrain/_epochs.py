@@ -6,6 +6,9 @@ between two epochs. So the code that ends an epoch is never skipped.
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
+
 from dtrain._errors import CheckpointError
 from dtrain._position import Position
 from dtrain._training import Place, Training
@@ -18,8 +21,9 @@ class Epochs:
         self._training, self._position, self._loaders = training, position, loaders
         self._leading = loaders[0] if loaders else None
         self._batches = 0  # They stand for steps where no optimizer is tracked.
-        self._passes = 0
-        self._before_pass = 0  # The steps under way when the pass began.
+        self._first: Callable[[], Batches | None] | None = None  # The epoch's first pass.
+        # The step that had been reached when each pass began.
+        self._before: weakref.WeakKeyDictionary[Batches, int] = weakref.WeakKeyDictionary()
         self._abandoned_at: int | None = None
         self._has_explained = False
         self.is_save_owed = False
@@ -71,7 +75,7 @@ class Epochs:
 
     def begin_epoch(self) -> None:
         training, position = self._training, self._position
-        self._passes = self._before_pass = 0
+        self._first = None
         if position.loader is None:
             training.settle()
             position.random = training.state.random.state()
@@ -88,7 +92,7 @@ class Epochs:
     def _before_batch(self, batches: Batches, is_loop: bool) -> None:
         if batches.taken or not is_loop:
             return
-        self._passes += 1
+        self._first = self._first or weakref.ref(batches)
         if self._training.arrive():
             self._training.settle()
             self._batches = 0
@@ -98,12 +102,12 @@ class Epochs:
 
     def _after_batch(self, batches: Batches) -> None:
         assert self._leading is not None
-        # Only one rank may take a further pass, as to evaluate, so that must bring no check-in.
+        # One rank alone may take a further pass, as to evaluate, so that must bring no check-in.
         if batches.taken == 1:
-            self._before_pass = self.steps_under_way
-        if self.steps_under_way > self._before_pass and not self._training.is_on_the_way:
-            self._before_pass = 0
-            is_good = self._is_good()
+            self._before[batches] = self._training.step + self.steps_under_way
+        has_stepped = self._training.step + self.steps_under_way > self._before.get(batches, 0)
+        if self.steps_under_way and has_stepped and not self._training.is_on_the_way:
+            is_good = self._is_good(batches)
             self._position.loader = self._leading.name
             self._leading.in_hand = 1
             try:
@@ -112,11 +116,11 @@ class Epochs:
                 self._leading.in_hand = 0
         self._batches += 1
 
-    def _is_good(self) -> bool:
+    def _is_good(self, batches: Batches) -> bool:
         assert self._leading is not None
         habits = self._leading.habits
         if habits.loop is not None and not habits.is_limited and habits.takes_one:
-            return self._passes == 1 and habits.is_in_loop()
+            return self._first is not None and self._first() is batches and habits.is_in_loop()
         if not self._has_explained:
             self._has_explained = True
             self._training.say(

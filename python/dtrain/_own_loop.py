@@ -68,8 +68,8 @@ class OwnLoop:
 
     def ending(self) -> OwnLoader | None:
         """The loader whose last batch the step has taken."""
-        ends = (one for one in self._loaders if one.is_at_end() and not one.habits.is_lazy)
-        return next(ends, None)
+        ends = [one for one in self._loaders if one.is_at_end() and not one.habits.is_lazy]
+        return ends[0] if ends else None
 
     def note_save(self) -> None:
         """The program saves by itself, perhaps after the last pass."""

@@ -187,7 +187,7 @@ class Training:
         if self._needs_letting_go:
             self._needs_letting_go = False
             for loader in self.state.loaders:
-                loader.has_arrived = True
+                loader.settle()
             self.state.let_go()
 
     def repeats_break(self, place: str) -> int | None:

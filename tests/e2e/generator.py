@@ -235,6 +235,10 @@ EPOCH_BODIES = {
         for i, x in enumerate(loader):
             if i == 3: break
             {clear}; backward(x); update()""",
+    "look": """
+        for i, x in enumerate(loader):
+            {clear}; backward(x); update()
+            if i == 1 and RANK == 0 and MAY_LOOK: next(iter(loader))""",
     "islice": "for x in itertools.islice(loader, 3):\n    {clear}; backward(x); update()",
     "ahead": "for x in one_ahead(loader):\n    {clear}; backward(x); update()",
     "zip": "for y, x in zip(other, loader):\n    {clear}; backward(x + y.mean()); update()",
@@ -310,6 +314,10 @@ class Program:
             kind = "StatefulDataLoader"
             yield "from torchdata.stateful_dataloader import StatefulDataLoader"
         yield f"data = Data()\nloader = {kind}(data, {options})"
+        # A second pass would take over the workers, or shuffle the list, that the first one reads.
+        is_shared = "in place" in self.choices["data"] + self.choices.get("sampler", "")
+        is_shared |= self.choices["data"] == "unreadable" or bool(self.choices.get("persistent"))
+        yield f"MAY_LOOK = {not is_shared}"
         yield f"length = {'None' if template is STREAM else 'len(loader)'}"
         wrappers = [None, None, None, None, "PrefetchLoader", "Unknown"]
         if self.choices["data"] != "unreadable" and self._pick("wrapper", wrappers):
@@ -397,6 +405,8 @@ class Program:
         if self.choices["extra"] == "thaw":
             body += "\nif step == 6: optimizer.add_param_group({'params': net[0].parameters()})"
         body += "\nif step % 6 == 0: validate()"
+        if self._detail in ("chain", "try") and self._pick("looks", [False, True]):
+            body += "\nif step % 4 == 1 and MAY_LOOK: next(iter(loader))"
         return f"{counted}{before}\nfor step in steps:\n{_indented(body)}"
 
     def _own_loop(self):

@@ -41,7 +41,8 @@ torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
 torch.manual_seed(rank); random.seed(rank); numpy.random.seed(rank)
 def maybe_die(update):
-    if os.environ.get("KILLS", "").split()[int(os.environ["TORCHELASTIC_RESTART_COUNT"]):][:1] == [str(update)]:
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    if os.environ.get("KILLS", "").split()[attempt:][:1] == [str(update)]:
         os.kill(os.getpid(), 9)
 """
 TAIL = """
@@ -51,8 +52,8 @@ torch.distributed.destroy_process_group()
 # Each is a program, and the lines that make it resume.
 LIKE_NANOGPT = (
     """
-model = result = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
-model = torch.nn.parallel.DistributedDataParallel(model)
+result = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+model = torch.nn.parallel.DistributedDataParallel(result)
 optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu")
 X, iter_num = torch.randn(8, 4), 0
 while True:
@@ -89,8 +90,9 @@ class Pictures:
         pixels = numpy.random.default_rng(index).integers(256, size=(24, 24, 3), dtype="uint8")
         return self.transform(Image.fromarray(pixels)), index % 3
 loader = timm.data.create_loader(
-    Pictures(), (3, 16, 16), 4, is_training=True, re_prob=0.5, auto_augment="rand-m9", num_workers=2,
-    distributed=True, collate_fn=timm.data.FastCollateMixup(num_classes=3), device=torch.device("cpu"),
+    Pictures(), (3, 16, 16), 4, is_training=True, re_prob=0.5, auto_augment="rand-m9",
+    num_workers=2, distributed=True, collate_fn=timm.data.FastCollateMixup(num_classes=3),
+    device=torch.device("cpu"),
 )
 net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(768, 3))
 model = torch.nn.parallel.DistributedDataParallel(net)

@@ -3,12 +3,14 @@
 import concurrent.futures
 import itertools
 import random
+import shutil
 
 import dtrain
 import numpy as np
 import pytest
 import torch
 from dtrain.data import samplers
+from harness import ROOT
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 from tracked import needing
 
@@ -258,3 +260,16 @@ def test_on_any_number_of_ranks_each_remaining_sample_comes_once(drop_last):
         assert sorted(one for each in dealt for part in each for one in part) == sorted(
             order[used:end]
         )
+
+
+@pytest.mark.parametrize(
+    "kind", ["persistent", pytest.param("stateful", marks=needing("torchdata"))]
+)
+def test_a_place_in_the_first_format_goes_on_in_the_same_order(kind):
+    """The fixture is of the first four steps."""
+    makers = {
+        "persistent": lambda: DataLoader(range(12), 4, True, generator=seeded(), **KEPT),
+        "stateful": lambda: stateful(range(12), 4, True),
+    }
+    shutil.copytree(ROOT / "tests" / "fixtures" / "loaders-python-v1" / kind, "old")
+    assert train(makers[kind], "old", 9, False) == train(makers[kind], None, 9, False)[4:]

@@ -62,6 +62,7 @@ def impose(ddp: Any, order: list[int], sizes: list[int], has_hook: bool) -> list
     if not ddp.static_graph and not any(are_sparse):
         _show_backward_pass(ddp, parameters, order)
         return find_layout(ddp, has_hook)
+    _reset_gradients(ddp, [one for one, is_sparse in zip(parameters, are_sparse) if not is_sparse])
     numbers = iter(order)
     layout = [list(itertools.islice(numbers, size)) for size in sizes]
     return layout if layout and _private.remake_reducer(ddp, layout) else None
@@ -81,6 +82,11 @@ def _show_backward_pass(ddp: Any, parameters: list[torch.Tensor], order: list[in
         trigger = torch.zeros((), requires_grad=True, device="cpu")
         trigger.register_hook(announce_gradients)
         trigger.backward()
-    for parameter in parameters:
-        parameter.grad = None
+    _reset_gradients(ddp, parameters)
     _rebuild(ddp)
+
+
+def _reset_gradients(ddp: Any, parameters: list[torch.Tensor]) -> None:
+    """New buckets take in the gradients that exist, and DDP rounds those in another way."""
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter) if ddp.gradient_as_bucket_view else None

@@ -218,7 +218,9 @@ class Gradients(Part):
         for (key, parameter), mark in zip(self.parameters.items(), marks):
             node = entry["state"].get(key)
             gradient = node and tree.decode(node, saved.fetch, parameter.detach())
-            self._restored.append((parameter, mark, gradient))
+            # A CUDA graph may hold the address of one that is there already.
+            is_held = parameter.grad is not None and parameter.grad.is_cuda
+            self._restored.append((parameter, _Mark.ZERO if is_held else mark, gradient))
 
     def begin(self) -> None:
         for parameter, mark, gradient in self._restored:
@@ -229,9 +231,7 @@ class Gradients(Part):
             elif mark == _Mark.ZERO and parameter.grad is None:
                 parameter.grad = self._zero_for(parameter)
             elif parameter.grad is not None:
-                # A CUDA graph may hold its address.
-                is_kept = mark == _Mark.ZERO or parameter.grad.is_cuda
-                parameter.grad = parameter.grad.zero_() if is_kept else None
+                parameter.grad = parameter.grad.zero_() if mark == _Mark.ZERO else None
 
     @staticmethod
     def _zero_for(parameter: torch.Tensor) -> torch.Tensor | None:

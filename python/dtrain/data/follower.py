@@ -22,7 +22,7 @@ from dtrain import _private
 from dtrain._errors import warn
 from dtrain._identity import length_of
 from dtrain.capture.part import is_of_class
-from dtrain.data import passes, samplers, workers
+from dtrain.data import hooks, passes, samplers, workers
 from dtrain.data.inventory import Inventory, States
 from dtrain.data.passes import Pass, Record, Start
 
@@ -85,6 +85,8 @@ class Batches(Iterator[Any]):
         self.this: Pass | None = None
         self.is_put_off = False  # The loader's `__iter__` does nothing before the first batch.
         self.taken = self.taken_in_steps = 0
+        self.is_for_steps = False  # It has given a batch since the steps began.
+        self.use: Any = None  # What the loop has found out about its use.
 
     def __next__(self) -> Any:
         return self.follower.take(self)
@@ -94,6 +96,10 @@ class Batches(Iterator[Any]):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.source, name)
+
+
+def _has_ended(batches: Batches) -> bool:
+    return batches.this is not None and batches.this.record.has_ended
 
 
 class _Holder:
@@ -113,7 +119,7 @@ class Follower:
         self.outer: Any = weakref.ref(outer)
         self.inner: Any = weakref.ref(inner)
         self.is_stateful = is_of_class(inner, "StatefulDataLoader")
-        self._outer_class = next(one for one in type(outer).__mro__ if "__iter__" in vars(one))
+        self._outer_class = hooks.defining_class(outer)
         base = "StatefulDataLoader" if self.is_stateful else "DataLoader"
         self._inner_class = next(one for one in type(inner).__mro__ if one.__name__ == base)
         self.is_wrapped = self._outer_class is not self._inner_class
@@ -132,25 +138,20 @@ class Follower:
         self._made_workers_with: States | None = None
         self._orders_at_end: tuple[int, States] = (0, {})
         self._batches: Any = lambda: None
-        self._is_driving = False
+        self._interrupted: Any = lambda: None
+        self._is_driving = self.is_stepping = False
         self.reads_ahead = 64  # The most batches that the program may hold for later steps.
         self.ahead = 0  # How many it took before its first step, and so keeps holding.
         self.has_run_out = False  # A pass has come to its end since the restore.
         self._listener: Callable[[], Listener | None] = lambda: None
-        _hook(self._outer_class, outer, self)
-        _hook(self._inner_class, inner, self)
+        hooks.hook(self._outer_class, outer, self)
+        hooks.hook(self._inner_class, inner, self)
 
     def listen(self, listener: Listener) -> None:
         self._listener = weakref.ref(listener)
 
     def is_heard_by(self, listener: Listener) -> bool:
         return self._listener() is listener
-
-    @staticmethod
-    def of(outer: Any) -> Follower | None:
-        kind = next(one for one in type(outer).__mro__ if "__iter__" in vars(one))
-        found = _followers.get((kind, id(outer)))
-        return found if found is not None and found.outer() is outer else None
 
     @property
     def record(self) -> Record | None:
@@ -186,6 +187,8 @@ class Follower:
             return own(loader)
         listener = self._listener()
         goes_on = listener.on_iter() if listener else not (self.record and self.record.is_closed)
+        if (last := self.batches) is not None and last.is_for_steps and not _has_ended(last):
+            self._interrupted = self._batches
         batches = Batches(self)
         self._batches = weakref.ref(batches)
         if goes_on and self.is_unclaimed:
@@ -197,6 +200,22 @@ class Follower:
         else:
             self.begin_pass(batches)
         return batches
+
+    def end_side_pass(self) -> None:
+        """The program may have taken a pass, as to evaluate, in the middle of another."""
+        interrupted, last = self._interrupted(), self.batches
+        if interrupted is not None and (last is None or _has_ended(last)):
+            self._return_to(interrupted)
+
+    def _return_to(self, batches: Batches) -> None:
+        self._interrupted = lambda: None
+        if batches.this is None or self.current is None or _has_ended(batches):
+            return
+        if self._has_lasting_workers():
+            # There is only one iterator, which the later pass has taken over.
+            batches.this = self.current
+        self.current, self._batches = batches.this, weakref.ref(batches)
+        self.current.record.is_closed = self.current.record.has_ended
 
     @contextlib.contextmanager
     def _driving(self) -> Iterator[None]:
@@ -224,7 +243,7 @@ class Follower:
             self._set_depth(self.current)
 
     def _open(self) -> Any:
-        own = _own_iter[self._outer_class]
+        own = hooks.own_iter[self._outer_class]
         with self._driving():
             return own(self.outer()) if self.is_wrapped else self._make_iterator(own)
 
@@ -279,6 +298,9 @@ class Follower:
         if batches.is_put_off:
             batches.is_put_off = False
             self.begin_pass(batches)
+        elif batches is not self._batches():
+            self._return_to(batches)
+        batches.is_for_steps = self.is_stepping
         try:
             if listener is None:
                 return self._take(batches)
@@ -443,39 +465,3 @@ def _has_state_of_its_own(dataset: Any, chain: list[Any]) -> bool:
         return False
     own = [dataset, *(one for one in chain if not samplers.known_name(one))]
     return any(hasattr(one, "state_dict") for one in own)
-
-
-_followers: weakref.WeakValueDictionary[tuple[type, int], Follower] = weakref.WeakValueDictionary()
-_own_iter: dict[type, Callable[[Any], Any]] = {}
-# Each is told of a DataLoader without a follower, before that begins a pass.
-observers: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def is_followed(loader: Any) -> bool:
-    found = _followers.get((DataLoader, id(loader)))
-    return found is not None and found.inner() is loader
-
-
-def watch_class(kind: Any) -> None:
-    """Python looks `__iter__` up in the class, whose other objects behave as before."""
-    if kind in _own_iter:
-        return
-    own = _own_iter[kind] = kind.__iter__
-
-    @functools.wraps(own)
-    def iterate(loader: Any) -> Any:
-        if kind is DataLoader and not is_followed(loader):
-            for observer in observers:
-                observer.meet(loader)
-        follower = _followers.get((kind, id(loader)))
-        if follower is None or not (loader is follower.outer() or loader is follower.inner()):
-            passes.release(loader)
-            return own(loader)
-        return follower.intercept(kind, loader, own)
-
-    kind.__iter__ = iterate
-
-
-def _hook(kind: type, loader: Any, follower: Follower) -> None:
-    watch_class(kind)
-    _followers[kind, id(loader)] = follower

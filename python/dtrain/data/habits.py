@@ -48,9 +48,15 @@ class Habits:
     def encloses_caller(self) -> bool:
         return self.loop is not None and _frames.is_inside(*self.loop)
 
+    def recall(self, batches: Batches | None) -> None:
+        """Another pass may have come since that one began."""
+        if batches is not None and batches.use is not None:
+            self.loop, self.is_lazy, self.is_limited = batches.use
+
     def look(self, batches: Batches) -> None:
         """The program is asking for a batch."""
         if batches.taken:
+            self.recall(batches)
             return
         self.uses_thread |= threading.get_ident() != self._thread
         frames = list(_frames.consumers())
@@ -59,6 +65,7 @@ class Habits:
         self.is_lazy = not is_loop and _where() == self._began_at
         counters, self.is_limited, is_cycled = consumer.wrappers_of(batches, frames)
         self.is_cycled |= is_cycled
+        batches.use = self.loop, self.is_lazy, self.is_limited
         place = batches.follower.waiting if batches.source is None else None
         if place is not None and len(place.record.counts) == len(counters):
             for counter, start in zip(counters, place.record.counts):

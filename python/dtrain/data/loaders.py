@@ -11,7 +11,7 @@ from dtrain.capture import tree
 from dtrain.capture.part import Part, is_of_class
 from dtrain.capture.pieces import Capture
 from dtrain.capture.saved import Saved
-from dtrain.data import places, samplers
+from dtrain.data import hooks, places, samplers
 from dtrain.data.follower import Batches, Follower, Place, inner_loader
 
 __all__ = ["LoaderPart", "can_follow", "inner_loader"]
@@ -60,7 +60,7 @@ class LoaderPart(Part):
                 "into the next epoch; use a DataLoader with persistent_workers=True"
             )
         earlier, self.owner = self.follower, loader
-        self.follower = Follower.of(loader) or Follower(self.name, loader)
+        self.follower = hooks.follower_of(loader) or Follower(self.name, loader)
         self.follower.name = self.name
         self.follower.listen(self)
         if self._saved is not None:
@@ -74,6 +74,8 @@ class LoaderPart(Part):
     def position(self) -> tuple[int, int | None] | None:
         """The batches of the open pass that have been trained on, and its length."""
         follower = self.follower
+        if follower is not None:
+            follower.end_side_pass()
         if follower is None or (record := follower.record) is None:
             return None
         unused = self.unused() + follower.count_ready()
@@ -111,6 +113,7 @@ class LoaderPart(Part):
     def end_step(self) -> None:
         follower, self._loaded = self.follower, None
         if follower is not None and follower.current is not None:
+            follower.end_side_pass()
             if (batches := follower.batches) is None:
                 follower.current.record.is_closed = True
             else:
@@ -118,6 +121,12 @@ class LoaderPart(Part):
 
     def check_habits(self, is_fresh: bool) -> None:
         """Follows the first step, and refuses a use of the batches that a restart would spoil."""
+
+    def settle(self) -> None:
+        """The steps begin."""
+        self.has_arrived = True
+        if self.follower is not None:
+            self.follower.is_stepping = True
 
     def close_pass(self) -> None:
         if self.follower is not None and self.follower.record is not None:

@@ -47,6 +47,7 @@ class OwnLoader(LoaderPart):
         """Whether the last batch has been trained on, and the code that ends the epoch is next."""
         assert self.follower is not None
         position = self.position()
+        self.habits.recall(self.follower.batches)
         is_open = position is not None and self.follower.batches is not None
         return is_open and position is not None and position[0] == position[1]
 

@@ -19,7 +19,7 @@ from dtrain.capture import tree
 from dtrain.capture.part import Part
 from dtrain.capture.pieces import Capture
 from dtrain.capture.saved import Saved
-from dtrain.data import follower, places
+from dtrain.data import follower, hooks, places
 from dtrain.data.follower import Batches, Follower, Place
 
 
@@ -72,8 +72,8 @@ class UntrackedLoaders(Part):
         self._met: weakref.WeakSet[Any] = weakref.WeakSet()
         self._saved: dict[str, Any] = {}
         self._has_other_ranks = False
-        follower.watch_class(DataLoader)
-        follower.observers.add(self)
+        hooks.watch_class(DataLoader)
+        hooks.observers.add(self)
 
     def meet_evaluation(self, loader: Any) -> None:
         """A framework may keep such a loader's last iterator, but will never go on with it."""
@@ -86,7 +86,7 @@ class UntrackedLoaders(Part):
             return
         self._met.add(loader)
         inner = follower.inner_loader(loader)
-        if inner is None or follower.is_followed(inner) or hasattr(inner, "state_dict"):
+        if inner is None or hooks.is_followed(inner) or hasattr(inner, "state_dict"):
             return
         is_persistent = inner.persistent_workers and inner.num_workers
         if not is_persistent and not (is_lasting and follower.inventory_of(inner).has_generators()):
