@@ -99,6 +99,7 @@ class TrackedState:
         self.loaders = [part for part in parts if isinstance(part, loaders.LoaderPart)]
         self._others = [part for part in parts if part not in (*self._modules, *self.optimizers)]
         self.untracked, self._gradients = UntrackedLoaders(), Gradients()
+        self._gradients.gathered = [one.gathered for one in self._modules]
         self.random = RandomStates()
         self._surveyed: list[int] | None = None
         self._settings = settings
@@ -239,7 +240,12 @@ class TrackedState:
         for name, settings in self._built().items():
             entries[name]["settings"] = settings.record()
         capture.add_tree(entries)
+        self.gather_again()
         return capture
+
+    def gather_again(self) -> None:
+        for module in self._modules:
+            module.gathered.gather()
 
     def check(self, saved: Saved, rank: int) -> dict[str, Any]:
         """Returns what that rank saved, unless it does not fit. Nothing is changed."""

@@ -158,6 +158,7 @@ class Training:
         """The code that runs from here to `arrive` ran before the snapshot too."""
         self._put_back = self.state.bookmark(keeps_settings)
         self._fingerprints = self.state.fingerprints()
+        self.state.gather_again()
         _metrics.current.hold()
 
     def arrive(self) -> bool:

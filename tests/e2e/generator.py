@@ -270,10 +270,10 @@ def _indented(text, levels=1):
 
 
 class Program:
-    def __init__(self, seed, has_torchdata=False, length=1):
+    def __init__(self, seed, has_torchdata=False, length=1, fixed=None):
         self._epochs, self._steps = 3 * length, 13 * length
         self._dice = random.Random(seed)
-        self.choices = {}
+        self.choices, self._fixed = {}, fixed or {}
         pick = self._pick
         self.ranks = pick("ranks", [1, 1, 2, 2, 3])
         self._shape, _, self._detail = pick("loop", LOOPS).partition(": ")
@@ -291,7 +291,7 @@ class Program:
         self.source = "\n".join(parts) + "\n"
 
     def _pick(self, name, choices):
-        self.choices[name] = self._dice.choice(list(choices))
+        self.choices[name] = self._fixed.get(name, self._dice.choice(list(choices)))
         return self.choices[name]
 
     def _data(self, has_torchdata):

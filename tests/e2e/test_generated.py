@@ -13,6 +13,13 @@ COUNT = int(os.environ.get("DTRAIN_TEST_PROGRAMS", "36"))
 FIRST = (int(os.environ.get("DTRAIN_TEST_SEED", "1")) - 1) * COUNT
 AT_ONCE = 100
 HAS_TORCHDATA = importlib.util.find_spec("torchdata") is not None
+# Choices that are rarely drawn together. An evaluation leaves FSDP2's parameters gathered, and the
+# model then clears no gradient.
+GATHERED = {"ranks": 2, "wrapping": "fsdp", "clearing": "by the model", "every_steps": 1}
+RARE = {
+    "gathered_steps.py": {**GATHERED, "loop": "steps: chain"},
+    "gathered_epochs.py": {**GATHERED, "loop": "epochs: plain", "top of the epoch": "validate()"},
+}
 
 
 @pytest.mark.timeout(1800)
@@ -21,6 +28,8 @@ HAS_TORCHDATA = importlib.util.find_spec("torchdata") is not None
 def test_generated_programs_keep_their_bits(launch, tmp_path, first, ranks):
     seeds = range(first, min(first + AT_ONCE, FIRST + COUNT))
     programs = {f"{seed}.py": Program(seed, HAS_TORCHDATA) for seed in seeds}
+    if first == FIRST:
+        programs |= {name: Program(0, fixed=choices) for name, choices in RARE.items()}
     programs = {name: one for name, one in programs.items() if one.ranks == ranks}
     for name, program in programs.items():
         (tmp_path / name).write_text(program.source)
@@ -46,6 +55,8 @@ def test_generated_programs_keep_their_bits(launch, tmp_path, first, ranks):
             is_right = (
                 program.choices["loop"] == "steps: cycle" and outcomes["tracked"][0]["step"] < 2
             )
+            # A few programs diverge by themselves.
+            is_right |= "is not finite" in refusal and "nan" in "".join(bits["plain"])
         else:
             counts.update(exact=1, kills=outcomes["killed"][0]["kills"])
             is_right = bits["plain"] == bits["tracked"] == bits["killed"]

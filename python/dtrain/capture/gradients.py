@@ -12,6 +12,7 @@ import torch
 
 from dtrain import _private
 from dtrain.capture import tensors, tree
+from dtrain.capture.gathered import Gathered
 from dtrain.capture.part import Part
 from dtrain.capture.pieces import Capture
 from dtrain.capture.saved import Saved
@@ -48,7 +49,7 @@ class _Watched:
         self.is_updating = False
         self._seen: dict[int, tuple[Any, int]] = {}
         self._was_cleared = self._has_updated = False
-        self._clears = False
+        self._clears = self.clears_itself = False
         self._carried: set[int] = set()  # The parameters whose gradients outlast an update.
         self._own_zero_grad: list[Any] = []
         self.remember()
@@ -66,7 +67,7 @@ class _Watched:
 
         def zero_grad(*arguments: Any, **options: Any) -> Any:
             if not torch.compiler.is_compiling():
-                self._was_cleared = True
+                self._was_cleared = self.clears_itself = True
                 self.stop_watching()
             return own(*arguments, **options)
 
@@ -154,6 +155,11 @@ class Updates:
         return max([self.is_made, *(one.updates for one in self._watched.values())])
 
     @property
+    def clear_them(self) -> bool:
+        """Whether the optimizers clear their gradients, and not the model."""
+        return all(one.clears_itself for one in self._watched.values())
+
+    @property
     def is_missing(self) -> bool:
         return self.is_expected and not self.is_made
 
@@ -194,14 +200,16 @@ class Gradients(Part):
 
     def __init__(self) -> None:
         super().__init__("dtrain/gradients", None)
-        # The tracked state sets these two.
+        # The tracked state sets these three.
         self.parameters: dict[str, torch.Tensor] = {}
         self.updates = Updates([])
+        self.gathered: list[Gathered] = []
         self._restored: list[tuple[torch.Tensor, str, torch.Tensor | None]] = []
 
     def capture(self, capture: Capture) -> dict[str, Any]:
         found = {k: one.grad for k, one in self.parameters.items() if one.grad is not None}
-        spent = self.updates.spent() if found else set()
+        may_be_missed = any(one.numbers for one in self.gathered) and not self.updates.clear_them
+        spent = self.updates.spent() if found and not may_be_missed else set()
         kept = {k: one for k, one in found.items() if id(self.parameters[k]) not in spent}
         if kept and _are_zero([*kept.values()]):
             kept = {}

@@ -11,6 +11,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from dtrain import _private
 from dtrain._errors import CheckpointError
 from dtrain.capture import tensors, tree
+from dtrain.capture.gathered import Gathered
 from dtrain.capture.part import Part, copy_small, is_of_class
 from dtrain.capture.pieces import OWN, Capture, Rules
 from dtrain.capture.saved import Saved
@@ -79,6 +80,8 @@ class ModulePart(Part):
         self._checked: set[str] = set()
         self._first_forms: dict[str, Any] = {}
         self._unlisted = Unlisted(module)
+        self.gathered = Gathered(module)
+        self._gathered_in_snapshot: list[int] | None = None
         # The Checkpointer sets these: the rules for each parameter, by its id.
         self.rules: dict[int, Rules] = {}
 
@@ -90,6 +93,7 @@ class ModulePart(Part):
             self._wrappers = [Wrapper(one) for one in ours[-1:]]
 
     def note_first(self) -> None:
+        self.gathered.find_units()
         state = self.state()
         # What is not finite from the start is meant to be so, as an attention mask is.
         self._checked = {k for k, one in state.items() if _is_checked(k, one) and _is_finite(one)}
@@ -118,7 +122,7 @@ class ModulePart(Part):
         return {names[key]: value for key, value in state.items()}
 
     def state(self) -> dict[str, Any]:
-        return self._named(self.owner.state_dict(keep_vars=True))
+        return self._named(self.gathered.state_dict())
 
     def capture(self, capture: Capture) -> dict[str, Any]:
         state, grown = {}, []
@@ -136,10 +140,12 @@ class ModulePart(Part):
             state[key] = capture.known[id(value)][0]
             if type(value) is not torch.nn.Parameter:
                 grown += [key] * (_form_of(value) != self._first_forms.get(key))
-        others = {
+        others: dict[str, Any] = {
             "ddp": [one.state_dict() for one in self._wrappers],
             "unlisted": self._unlisted.state_dict(),
         }
+        if self.gathered.numbers:
+            others["gathered"] = sorted(self.gathered.numbers)
         return {"state": state, "grown": grown, **capture.encode(f"dtrain/{self.name}", others)}
 
     def check(self, entry: dict[str, Any], saved: Saved) -> None:
@@ -180,6 +186,7 @@ class ModulePart(Part):
             raise saved.refusal(" ".join(str(error).split())) from None
         for wrapper, state in zip(self._wrappers, entry["ddp"]):
             wrapper.load_state_dict(tree.decode(state, saved.fetch))
+        self._gathered_in_snapshot = entry.get("gathered", [])
         if "unlisted" in entry:
             self._unlisted.load_state_dict(tree.decode(entry["unlisted"], saved.fetch))
 
@@ -211,6 +218,9 @@ class ModulePart(Part):
     def begin(self) -> None:
         for wrapper in self._wrappers:
             wrapper.begin()
+        if self._gathered_in_snapshot is not None:
+            self.gathered.numbers = {*self._gathered_in_snapshot}
+        self.gathered.gather()
 
     def bookmark(self) -> Callable[[], object]:
         unlisted = copy_small(self._unlisted.state_dict())
@@ -224,3 +234,4 @@ class ModulePart(Part):
     def let_go(self) -> None:
         for wrapper in self._wrappers:
             wrapper.let_go()
+        self._gathered_in_snapshot = None
