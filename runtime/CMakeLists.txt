@@ -1,7 +1,10 @@
 # All that a rank and its launcher share. It needs neither LibTorch nor an event loop.
 dtrain_library(dtrain_runtime
+  cgroups.cpp
   channel.cpp
   checkpoint/checksum.cpp
+  checkpoint/draft.cpp
+  checkpoint/file_name.cpp
   checkpoint/folder.cpp
   checkpoint/lock.cpp
   checkpoint/manifest.cpp
@@ -23,6 +26,7 @@ dtrain_library(dtrain_runtime
   liveness.cpp
   progress.cpp
   rank_environment.cpp
+  session/capture.cpp
   session/check_in.cpp
   session/claim.cpp
   session/ownership.cpp
@@ -33,8 +37,12 @@ dtrain_library(dtrain_runtime
   snapshot/client.cpp
   snapshot/fingerprint.cpp
   snapshot/finite.cpp
+  snapshot/frozen.cpp
   snapshot/in_process.cpp
+  snapshot/live.cpp
+  snapshot/room.cpp
   snapshot/share.cpp
+  snapshot/slot.cpp
   snapshot/slot_table.cpp
   snapshot/storage.cpp
   snapshot/store.cpp

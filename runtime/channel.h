@@ -15,7 +15,7 @@ namespace dtrain::runtime {
 inline constexpr const char* kChannelVariable = "DTRAIN_CHANNEL";
 
 /// A rank and its agent use the channel only if they agree on this.
-inline constexpr int kChannelVersion = 2;
+inline constexpr int kChannelVersion = 3;
 
 /// A rank's end of the channel.
 class Channel {

@@ -16,6 +16,7 @@ std::string value_of(const Environment& environment, const std::string& name);
 
 /// Variables that dtrain sets beyond torchrun's.
 inline constexpr const char* kRunDirVariable = "DTRAIN_RUN_DIR";
+inline constexpr const char* kNoSnapshotsVariable = "DTRAIN_NO_SNAPSHOTS";
 
 /// A rank's place in its job: the part of torchrun's contract that the launcher writes and the
 /// worker reads. The defaults describe a process that was started alone.

@@ -48,8 +48,10 @@ add_test(NAME unit COMMAND unit-tests --gtest_brief=1)
 
 dtrain_executable(store-load ${PROJECT_SOURCE_DIR}/scripts/benchmarks/store_load.cpp)
 target_link_libraries(store-load PRIVATE dtrain_store)
+dtrain_executable(many-ranks ${PROJECT_SOURCE_DIR}/scripts/benchmarks/many_ranks.cpp)
+target_link_libraries(many-ranks PRIVATE dtrain_runtime)
 
-foreach(kind IN ITEMS slow failing stalling)
+foreach(kind IN ITEMS bucket slow failing stalling)
   add_library(${kind}-disk MODULE e2e/programs/${kind}_disk.cpp)
   dtrain_compile_options(${kind}-disk)
   target_link_libraries(${kind}-disk PRIVATE ${CMAKE_DL_LIBS})

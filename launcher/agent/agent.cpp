@@ -108,7 +108,6 @@ runtime::SnapshotStore::Callbacks Agent::snapshot_callbacks() {
           .on_ready = [this](const auto& ready) { report_soon(SnapshotReport(ready)); },
           .on_save_ended = [this](const auto& end) { report_soon(SnapshotReport(end)); },
           .on_save_wanted = [this](const auto& wish) { report_soon(SnapshotReport(wish)); },
-          .on_save_missed = [this](const auto& miss) { report_soon(SnapshotReport(miss)); },
           .post = [this](auto action) { asio::post(io_, std::move(action)); },
           .on_open =
               [this](const std::string& key, const fs::path& folder, const fs::path& metrics,

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "dtrain/files.h"
+#include "runtime/cgroups.h"
 #include "runtime/rank_environment.h"
 
 namespace dtrain::launch {
@@ -21,19 +22,8 @@ struct Machine {
   static Machine detect();
 };
 
-struct Memory {
-  std::int64_t total = 0;
-  std::int64_t available = 0;  ///< Counting what the kernel can reclaim.
-};
-
-/// In bytes: the machine's, or the cgroup's where that has less.
-Memory read_memory();
-
 /// Looks `name` up in the environment's PATH unless it has a slash. Empty if it is not there.
 fs::path find_program(const std::string& name, const Environment& environment);
-
-/// The number on the line that begins with `label`, in one of the kernel's tables; 0 without one.
-std::int64_t number_after(const std::string& table, const std::string& label);
 
 /// A file of the cgroup that this process has for `controller`, under either cgroup version.
 /// Empty if there is none.

@@ -53,6 +53,7 @@ void Commits::handle(NodeId node, const runtime::SnapshotReady& ready, Time /*no
   // After a change of nodes, the latest checkpoint may be on only one of them.
   if (ready.is_for_disk || whole.is_for_disk || copies_.is_recovering(whole.id.folder()))
     begin_save(whole);
+  if (ready.is_transient) return copies_.on_transient(whole.id);
   copies_.on_committed(whole.id, whole.step, whole.nodes);
 }
 
@@ -101,10 +102,6 @@ void Commits::handle(NodeId node, const runtime::SaveWanted& wanted, Time /*now*
     return;
   }
   if (const Snapshot* const committed = find_committed(wanted.id)) begin_save(*committed);
-}
-
-void Commits::handle(NodeId /*node*/, const runtime::SaveMissed& missed, Time /*now*/) {
-  note_loss(missed.id.folder(), missed.step, printable(missed.warning));
 }
 
 Commits::Snapshot* Commits::find_committed(const runtime::SnapshotId& id) {

@@ -76,7 +76,6 @@ class Commits {
   void handle(NodeId node, const runtime::SnapshotReady& ready, Time now);
   void handle(NodeId node, const runtime::SaveEnded& ended, Time now);
   void handle(NodeId node, const runtime::SaveWanted& wanted, Time now);
-  void handle(NodeId node, const runtime::SaveMissed& missed, Time now);
   void note_loss(const std::string& folder, std::int64_t step, const std::string& warning);
   Snapshot* find_committed(const runtime::SnapshotId& id);
   void begin_save(const Snapshot& snapshot);

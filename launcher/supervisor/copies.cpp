@@ -100,6 +100,16 @@ void Copies::on_committed(const runtime::SnapshotId& id, std::int64_t step,
   folders_[id.folder()].uncopied = {id, step, std::move(nodes)};
 }
 
+void Copies::on_transient(const runtime::SnapshotId& id) {
+  if (!is_enabled_) return;
+  recovering_.erase(id.folder());
+  Folder& folder = folders_[id.folder()];
+  folder.uncopied.reset();
+  if (folder.round) drop_round(folder);
+  if (!std::exchange(folder.copied, std::nullopt)) return;
+  for (const auto& member : members_) tell(member.first, runtime::DropOlderCopies{id});
+}
+
 void Copies::on_saved(NodeId home, const runtime::HeldCheckpoint& checkpoint) {
   if (is_enabled_) folders_[checkpoint.folder].next_write = {0, home, checkpoint};
 }

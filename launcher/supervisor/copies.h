@@ -26,6 +26,8 @@ class Copies {
   void on_report(NodeId node, const runtime::CopyReport& report, Time now);
 
   void on_committed(const runtime::SnapshotId& id, std::int64_t step, std::set<NodeId> nodes);
+  /// The ranks keep no more snapshots, and may need the memory of the last that was copied.
+  void on_transient(const runtime::SnapshotId& id);
   void on_saved(NodeId home, const runtime::HeldCheckpoint& checkpoint);
 
   /// Whether some folder's newest state is only in copies.

@@ -278,8 +278,8 @@ struct NodeQuiet {
   int attempt = 0;
 };
 
-using SnapshotReport = std::variant<runtime::SnapshotReady, runtime::SaveEnded, runtime::SaveWanted,
-                                    runtime::SaveMissed>;
+using SnapshotReport =
+    std::variant<runtime::SnapshotReady, runtime::SaveEnded, runtime::SaveWanted>;
 
 using NodeReport = std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,
                                 runtime::RestoreEnded, SnapshotReport, RankFailing, NodePrompting,

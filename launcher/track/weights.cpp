@@ -18,7 +18,7 @@ using runtime::TensorType;
 
 /// In row-major order.
 std::string read_whole(CheckpointReader& reader, const std::string& name) {
-  const TensorType& type = reader.manifest().tensors.at(name).type;
+  const TensorType& type = reader.type_of(name);
   const runtime::Region all = runtime::Region::all_of(type);
   std::string stored(runtime::count_bytes(type, all), '\0');
   if (!stored.empty()) reader.read(name, all, stored);
@@ -44,15 +44,25 @@ std::string read_whole(CheckpointReader& reader, const std::string& name) {
   return ordered;
 }
 
+/// A tensor that wraps others gives each of those, under its own name and theirs.
+void add_weight(std::map<std::string, std::string>& weights, const std::string& name,
+                const Json& node) {
+  if (node.is_string() && node.get<std::string>().starts_with('$'))
+    weights[name] = node.get<std::string>().substr(1);
+  if (!node.is_object() || node.value("$", Json()) != "tensor") return;
+  if (!node.contains("inner")) return void(weights[name] = node.at("name"));
+  for (const auto& [key, inner] : node["inner"].items())
+    add_weight(weights, strf("{}.{}", name, key), inner);
+}
+
 /// The stored tensor behind each weight's name. docs/checkpoint-format.md describes the tree.
 std::map<std::string, std::string> find_weights(CheckpointReader& reader) {
   constexpr const char* kTree = "dtrain/tree";
   constexpr std::string_view kModel = "model/";
   std::map<std::string, std::string> weights;
-  if (!reader.manifest().tensors.contains(kTree)) {
-    for (const auto& [name, tensor] : reader.manifest().tensors) {
-      if (name.starts_with(kModel)) weights[name.substr(kModel.size())] = name;
-    }
+  if (reader.find(kTree) == nullptr) {
+    for (const auto& [name, type] : reader.list(std::string(kModel)))
+      weights[name.substr(kModel.size())] = name;
     return weights;
   }
   const Json entries = Json::parse(read_whole(reader, kTree)).at("entries");
@@ -62,9 +72,7 @@ std::map<std::string, std::string> find_weights(CheckpointReader& reader) {
     if (!is_module(entry)) continue;
     for (const auto& [key, node] : entry.at("state").items()) {
       const std::string name = are_several ? strf("{}.{}", module, key) : key;
-      if (node.is_string() && node.get<std::string>().starts_with('$'))
-        weights[name] = node.get<std::string>().substr(1);
-      if (node.is_object() && node.value("$", Json()) == "tensor") weights[name] = node.at("name");
+      add_weight(weights, name, node);
     }
   }
   return weights;
@@ -77,10 +85,9 @@ bool export_weights(const fs::path& checkpoint, const fs::path& file) {
                           std::make_unique<runtime::LocalFiles>(checkpoint));
   const std::map<std::string, std::string> weights = find_weights(reader);
   if (weights.empty()) return false;
-  formats::SafetensorsHeader header{
-      .metadata = {{"step", std::to_string(reader.manifest().info.step)}}};
+  formats::SafetensorsHeader header{.metadata = {{"step", std::to_string(reader.info().step)}}};
   for (const auto& [name, stored] : weights) {
-    const TensorType& type = reader.manifest().tensors.at(stored).type;
+    const TensorType& type = reader.type_of(stored);
     formats::measure(header.arrays[name] = {type.element, type.shape}, file);
   }
   const std::string head = formats::lay_out_safetensors(header);

@@ -64,6 +64,8 @@ class Checkpointer:
     `checkpoints` in the run directory, or else in the working directory, unless that is another
     training's; it then has a folder beside that. A checkpoint is written every `every_steps` steps,
     and when the last is `every_seconds` old; for both, 0 is never. The last `keep` stay.
+    Without `snapshots` it takes no memory: the training waits for each checkpoint, and a restart
+    goes back to the last one.
 
     Every rank must call the same methods in the same order. Between `restore` and `close`, SIGTERM,
     SIGINT and SIGHUP mean "save and stop", and SIGUSR1 "save and go on".
@@ -76,8 +78,9 @@ class Checkpointer:
         every_steps: int | None = 0,
         every_seconds: float | None = 60,
         keep: int = 2,
+        snapshots: bool = True,
     ) -> None:
-        options = Options(folder, every_steps, every_seconds, keep)
+        options = Options(folder, every_steps, every_seconds, keep, snapshots)
         tracked = TrackedState(state)
         self._position = Position()
         tracked.add(self._position)

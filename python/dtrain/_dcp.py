@@ -49,7 +49,7 @@ class StorageReader(dcp.StorageReader):
     and each rank reads only the bytes that it needs.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, rank: int = 0) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, rank: int | None = None) -> None:
         self._rank = rank
         self.reset(path)
 

@@ -155,7 +155,8 @@ class Epochs:
         self.count_steps()
         self._go_to_next_epoch()
         must_save, self.is_save_owed = self.is_save_owed or is_last, False
-        if not training.meet(Place.GOOD, must_save):
+        place = Place.GOOD if training.state.are_modules_whole else Place.BAD
+        if not training.meet(place, must_save):
             training.exit()
 
     def _go_to_next_epoch(self) -> None:

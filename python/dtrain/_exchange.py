@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import array
 import json
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -55,30 +54,27 @@ class Exchange:
         is_new, self._pieces = capture.pieces != self._pieces, capture.pieces
         return *self._addresses.buffer_info(), capture.pieces if is_new else None
 
-    def begin_device_copy(self, parts: list[list[int]], address: int, size: int) -> float:
-        capture = self.capture
-        assert capture is not None
-        began = time.perf_counter()
-        self._copier = self._copier or cuda.Copier([one.owner for one in self._state.optimizers])
-        self._copier.register(address, size)
-        setting_up = time.perf_counter() - began
-        sources = [
-            cuda.Source(capture.pieces[at][0], capture.tensors[at], capture.rules[at], *share)
-            for at, *share in parts
-            if not self._addresses[at] and share[1]
-        ]
-        replicas = [
-            cuda.Replica(piece[0], tensor, rules, piece[-1])
-            for piece, tensor, rules, at in zip(
-                capture.pieces, capture.tensors, capture.rules, self._addresses
-            )
-            if piece[-1] and not at
-        ]
-        self._copier.start(sources, replicas, address, size)
-        return setting_up
+    def _source(self, at: int, first_byte: int = 0, size: int = -1, place: int = 0) -> cuda.Source:
+        assert self.capture is not None
+        tensor, name = self.capture.tensors[at], self.capture.pieces[at][0]
+        size = tensor.nbytes if size < 0 else size
+        return cuda.Source(name, tensor, self.capture.rules[at], first_byte, size, place)
 
-    def await_device_copy(self) -> tuple[str | None, bool, int]:
-        return self._copier.wait() if self._copier else (None, False, 0)
+    def inspect_on_device(self, tensors: list[int], checks: bool) -> tuple[object, object, float]:
+        return cuda.inspect([self._source(at) for at in tensors], checks)
+
+    def read_from_device(self, tensor: int, first_byte: int, address: int, size: int) -> None:
+        cuda.read(self._source(tensor), first_byte, address, size)
+
+    def begin_device_copy(
+        self, parts: list[list[int]], replicas: list[int], address: int, size: int
+    ) -> None:
+        self._copier = self._copier or cuda.Copier([one.owner for one in self._state.optimizers])
+        sources = [self._source(*part) for part in parts if not self._addresses[part[0]]]
+        self._copier.start(sources, [self._source(at) for at in replicas], address, size)
+
+    def await_device_copy(self) -> tuple[str | None, bool, list[int]]:
+        return self._copier.wait() if self._copier else (None, False, [])
 
     def end_device_copy(self) -> float:
         return self._copier.finish() if self._copier else 0.0

@@ -10,7 +10,7 @@ from typing import Any
 from dtrain import _native
 from dtrain._errors import CheckpointError, warn
 from dtrain._training import moved_out_of
-from dtrain.capture import tree
+from dtrain.capture import stages, tree
 from dtrain.capture.optimizers import state_of_all_ranks
 from dtrain.capture.pieces import prefix_of
 from dtrain.capture.saved import Saved
@@ -26,13 +26,27 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Saved:
     return Saved(_native.Object.make("checkpoint", path=_native.encode_path(path)))
 
 
-def trees_in(saved: Saved, rank: int) -> dict[str, Any]:
-    """The tree of each thing that the rank tracked."""
+def _whole_model(saved: Saved) -> dict[str, Any]:
+    found = stages.find(saved, 0)
+    if (whole := stages.join(found, saved)) is not None:
+        return whole
+    warn(
+        f"the ranks that saved {saved.name} had different layers under the same names, so this is "
+        "only rank 0's part; ask for each part with `rank`"
+    )
+    return found[0]
+
+
+def trees_in(saved: Saved, chosen: int | None) -> dict[str, Any]:
+    """The tree of each thing that the chosen rank tracked, or rank 0 and the other stages."""
+    rank = chosen or 0
     if not 0 <= rank < saved.world_size:
         raise CheckpointError(f"{saved.name} has ranks 0 to {saved.world_size - 1}, not {rank}")
     entries = saved.entries(rank)
     if entries is None:
         return _trees_of_cpp(saved, rank)
+    if chosen is None:
+        entries = _whole_model(saved)
     trees = {name: one["state"] for name, one in entries.items() if not name.startswith("dtrain/")}
     for name, entry in entries.items():
         if name not in trees:
@@ -55,12 +69,16 @@ def _trees_of_cpp(saved: Saved, rank: int) -> dict[str, Any]:
 
 
 def load(
-    path: str | os.PathLike[str], *, only: Iterable[str] | str | None = None, rank: int = 0
+    path: str | os.PathLike[str],
+    *,
+    only: Iterable[str] | str | None = None,
+    rank: int | None = None,
 ) -> dict[str, Any]:
     """Returns the state dict of each tracked thing, by name, with whole tensors on the CPU.
 
     `path` is a checkpoint, or a checkpoint folder or run directory, whose latest is then meant.
-    `only` names what to read, such as "model". What differs between ranks is that of `rank`. This
+    `only` names what to read, such as "model". The stages of a pipeline are joined, and whatever
+    else differs between ranks is that of rank 0. With `rank` it gives what that one tracked. This
     needs no process group, and runs no code from the checkpoint.
     """
     with contextlib.closing(open_checkpoint(path)) as saved:

@@ -63,6 +63,7 @@ def _torch(path: str) -> _Name:
 
 local_tensor = _torch("_local_tensor")
 dtensor_spec = _torch("_spec")
+split_tensor = _torch("_split_tensor")
 version_counter = _torch("_version")
 sparse_indices = _torch("_indices")
 sparse_values = _torch("_values")
@@ -127,6 +128,8 @@ last_saved_step = _Name("Lightning", "_last_global_step_saved")
 wrapped_sampler = _Name("Lightning", "_sampler")
 SIGNAL_HANDLERS = "_HandlersCompose"
 
+accumulation_boundary = _Name("DeepSpeed", "_is_gradient_accumulation_boundary")
+
 event_handlers = _Name("ignite", "_event_handlers")
 engine_iterator = _Name("ignite", "_dataloader_iter")
 
@@ -161,6 +164,19 @@ def remake_reducer(ddp: Any, layout: list[list[int]]) -> bool:
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
     return True
+
+
+def has_own_loading(root: Any) -> bool:
+    """Whether `load_state_dict` would do more than copy each tensor of `state_dict` into itself."""
+    base = importlib.import_module("torch.nn").Module
+    methods = ("state_dict", "load_state_dict", "_load_from_state_dict", "_save_to_state_dict")
+    hooks = ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks", "_state_dict_hooks")
+    modules = [*root.modules()]
+    kinds = {*map(type, modules)}
+    if any(getattr(kind, name) is not getattr(base, name) for kind in kinds for name in methods):
+        return True
+    fields = map(vars, modules)
+    return any(one.get(name, name in hooks) for one in fields for name in (*hooks, *methods))
 
 
 def metric_fields(metric: Any) -> list[str]:

@@ -9,7 +9,7 @@ import torch
 
 from dtrain import _native, _private
 from dtrain._errors import CheckpointError, warn
-from dtrain.capture import reach, tensors, xla
+from dtrain.capture import engines, reach, stages, subclasses, xla
 from dtrain.capture.fingerprint import fingerprint
 from dtrain.capture.generators import RandomStates
 from dtrain.capture.gradients import Gradients, Updates
@@ -84,7 +84,8 @@ class TrackedState:
                 'a Checkpointer takes a dict such as {"model": model, "optimizer": optimizer}, '
                 f"not a {type(tracked).__name__}"
             )
-        self._tracked = dict(pair for each in tracked.items() for pair in _flattened(*each))
+        pairs = (pair for each in tracked.items() for pair in _flattened(*each))
+        self._tracked = engines.with_parts(dict(pairs))
         # A loader's place includes that of its sampler, which runs ahead of the training.
         followed = (one for one in self._tracked.values() if loaders.can_follow(one))
         implied = [loaders.inner_loader(one).batch_sampler for one in followed]
@@ -98,6 +99,7 @@ class TrackedState:
         self.optimizers = [part for part in parts if isinstance(part, OptimizerPart)]
         self.loaders = [part for part in parts if isinstance(part, loaders.LoaderPart)]
         self._others = [part for part in parts if part not in (*self._modules, *self.optimizers)]
+        self._engines = [part for part in parts if isinstance(part, engines.EngineOptimizer)]
         self.untracked, self._gradients = UntrackedLoaders(), Gradients()
         self._gradients.gathered = [one.gathered for one in self._modules]
         self.random = RandomStates()
@@ -107,6 +109,8 @@ class TrackedState:
         self._is_prepared = False
         self.is_as_built = True  # The program has not loaded a checkpoint of its own.
         self.reads_only_tensors = False
+        # The names of all ranks' module tensors, if the ranks hold different layers.
+        self._all_layers: set[str] | None = None
         self.notes: list[str] = []  # What the last restore has to tell the user.
 
     @property
@@ -127,7 +131,11 @@ class TrackedState:
     @property
     def is_whole(self) -> bool:
         """Whether a restart could go on from here."""
-        return all(one.is_whole for one in self.loaders) and all(m.is_whole for m in self._modules)
+        return all(one.is_whole for one in self.loaders) and self.are_modules_whole
+
+    @property
+    def are_modules_whole(self) -> bool:
+        return all(one.is_whole for one in self._modules)
 
     def watch_updates(self) -> None:
         self.updates.remove()
@@ -148,7 +156,8 @@ class TrackedState:
                     optimizers[f"{name}_{key}"] = inner
                     self.optimizers.append(OptimizerPart(f"dtrain/{name}_{key}", inner))
                     self.optimizers[-1].is_optional = True
-        self._all_optimizers = list(optimizers.values())
+        stand_ins = {id(part.optimizer): part.updates for part in self._engines}
+        self._all_optimizers = [stand_ins.get(id(one), one) for one in optimizers.values()]
         for name, optimizer in optimizers.items():
             tracked = list(self._tracked.values())
             for key, one in reach.schedulers_of(name, optimizer, found.schedulers, tracked).items():
@@ -164,13 +173,20 @@ class TrackedState:
             part.note_first()
         return found
 
+    def find_stages(self, unite: Callable[[list[str]], list[str] | None]) -> None:
+        """`unite` is a collective, which gives all ranks' names unless they are the same."""
+        united = unite([f"{part.name}/{key}" for part in self._modules for key in part.state()])
+        self._all_layers = None if united is None else set(united)
+        for module in self._modules:
+            module.is_stage = united is not None
+
     def _built(self) -> dict[str, Settings]:
         """By the optimizers' names."""
         return {
             part.name: one
-            for part in self.optimizers
+            for part in (*self.optimizers, *self._engines)
             for one in self._settings or ()
-            if one.optimizer is part.owner
+            if one.optimizer is unwrapped(part.owner)
         }
 
     def describe(self) -> tuple[dict[str, Any], dict[str, Any], list[Any], bool]:
@@ -217,7 +233,7 @@ class TrackedState:
         }
         places: dict[int, tuple[str, str, torch.Tensor]] = {}
         for module in self._modules:
-            module.rules = rules
+            module.rules, module.optimized = rules, set(ids)
             for key, value in module.state().items():
                 places.setdefault(id(value), (module.name, key, value))
         parameters = {
@@ -256,6 +272,7 @@ class TrackedState:
                 f"{saved.name} was written by a C++ program, which a Python program cannot resume; "
                 "dtrain.load gives its tensors"
             )
+        entries = self._on_this_layout(saved, rank, entries)
         if missing := [name for name in self._named if name not in entries]:
             raise saved.refusal(
                 f"it has no {list_some(missing)}; track what the run tracked, or use another folder"
@@ -268,6 +285,26 @@ class TrackedState:
                 )
             part.check(entries[part.name], saved)
         return entries
+
+    def _on_this_layout(self, saved: Saved, rank: int, entries: dict[str, Any]) -> dict[str, Any]:
+        """The layers may have been divided among the ranks in another way when they were saved."""
+        keys = {part.name: set(part.state()) for part in self._modules}
+        theirs = {name: set(entries.get(name, {}).get("state") or ()) for name in keys}
+        if keys == theirs:
+            return entries
+        found = stages.find(saved, rank)
+        is_staged = len(found) > 1 or self._all_layers is not None
+        if not is_staged or (whole := stages.join(found, saved)) is None:
+            return entries
+        for name, own in keys.items():
+            if whole.get(name, {}).get("kind") == "module":
+                stored, layers = whole[name]["state"], self._all_layers or ()
+                others = {key for key in stored.keys() - own if f"{name}/{key}" in layers}
+                whole[name] = stages.cut_module(whole[name], others)
+        for part in self.optimizers:
+            if whole.get(part.name, {}).get("kind") == "optimizer":
+                whole[part.name] = stages.cut_optimizer(whole[part.name], {*part.names.values()})
+        return whole
 
     def read(self, saved: Saved, rank: int, size: int) -> None:
         is_new = rank >= saved.world_size
@@ -299,11 +336,16 @@ class TrackedState:
         extra = [name for name in entries if name not in names and not name.startswith("dtrain/")]
         if rank == 0 and extra:
             warn(f"{saved.name} also has {list_some(extra)}, which nothing here tracks")
-        for other in (
-            range(rank or size, saved.world_size, size) if size != saved.world_size else ()
-        ):
-            theirs, first = saved.entries(other) or {}, saved.entries(0) or {}
-            for part in self._parts:
+        if size == saved.world_size:
+            return
+        found = stages.find(saved, 0)
+        is_joined = len(found) > 1 and stages.join(found, saved) is not None
+        parts = [
+            one for one in self._parts if not (is_joined and one.kind in ("module", "optimizer"))
+        ]
+        for other in range(rank or size, saved.world_size, size):
+            theirs, first = saved.entries(other, keeps=False) or {}, saved.entries(0) or {}
+            for part in parts:
                 if part.name in theirs.keys() & first.keys():
                     part.compare(theirs[part.name], first[part.name], saved)
 
@@ -323,7 +365,11 @@ class TrackedState:
         def put_back() -> None:
             has_moved = progress != [one.progress() for one in self._built().values()]
             for part, put_back_part in bookmarks:
-                if has_moved or not keeps_settings or part not in self.optimizers:
+                if (
+                    has_moved
+                    or not keeps_settings
+                    or part not in (*self.optimizers, *self._engines)
+                ):
                     put_back_part()
 
         return put_back
@@ -339,7 +385,8 @@ class TrackedState:
 
     def _with_tensors(self) -> list[Part]:
         plain = [part for part in self._others if part.kind == "object" and not part.is_optional]
-        return [*self._modules, *self.optimizers, *(one for one in plain if one.may_be_large)]
+        large = (one for one in plain if one.may_be_large)
+        return [*self._modules, *self.optimizers, *self._engines, *large]
 
     def fingerprints(self) -> list[int]:
         """Of the tensors that a bookmark does not put back."""
@@ -350,13 +397,14 @@ class TrackedState:
             capture = Capture(0, 1, divides=False)
             part.capture(capture)
             found += [one for one in capture.tensors if not is_small(one)]
-        return [_fingerprint_of(one) for one in found if isinstance(one, torch.Tensor)]
+        whole = (one for one in found if isinstance(one, torch.Tensor))
+        return [_fingerprint_of(leaf) for one in whole for leaf in subclasses.leaves_of(one)]
 
 
 def _fingerprint_of(tensor: torch.Tensor) -> int:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_sparse:
         return 0
-    part = tensors.local_part(tensor).detach()
+    part = tensor.detach()
     if part.is_cuda:
         return int(fingerprint(part))
     part = part.cpu().contiguous()

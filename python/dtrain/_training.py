@@ -37,6 +37,7 @@ class Options:
     every_steps: int | None = 0
     every_seconds: float | None = 60
     keep: int = 2
+    snapshots: bool = True
 
     def __post_init__(self) -> None:
         self.every_steps, self.every_seconds = self.every_steps or 0, self.every_seconds or 0
@@ -97,7 +98,7 @@ class Training:
             keep=self._options.keep,
             every_steps=0 if self._verify else self._options.every_steps,
             every_seconds=0 if self._verify else self._options.every_seconds,
-            snapshots=not self._verify,
+            snapshots=bool(self._options.snapshots) and not self._verify,
         )
 
     def call(self, name: str, **arguments: object) -> Any:
@@ -123,6 +124,8 @@ class Training:
         self._session = self._session or self._connect()
         self.is_open = True
         try:
+            if not self.has_restored:
+                self.state.find_stages(lambda names: self.call("unite", names=names))
             restored = self.call("restore")
         except BaseException:
             self.close(is_finished=False)

@@ -28,36 +28,36 @@ class Checkpoint final : public Object {
       : reader_(std::move(reader)), name_(std::move(name)), is_being_restored_(is_being_restored) {}
 
   Json call(const std::string& name, const Json& arguments) override {
-    if (name == "list") return list(arguments.at("prefix"));
-    if (name == "read") {
-      is_being_restored_ ? read(arguments) : naming_damage(name_, [&] { read(arguments); });
-      return {};
+    if (name == "describe") {
+      const runtime::CheckpointInfo& info = reader_.info();
+      return {{"name", name_}, {"step", info.step}, {"world_size", info.world_size}};
     }
-    const runtime::CheckpointInfo& info = reader_.manifest().info;
-    return {{"name", name_}, {"step", info.step}, {"world_size", info.world_size}};
+    const auto answer = [&] {
+      Json found;
+      runtime::reading(name_, [&] { found = name == "list" ? list(arguments) : read(arguments); });
+      return found;
+    };
+    return is_being_restored_ ? answer() : naming_damage(name_, answer);
   }
 
  private:
   // A list of pairs, because adding to a JSON object that keeps its order takes linear time.
-  Json list(const std::string& prefix) const {
-    const auto& tensors = reader_.manifest().tensors;
+  Json list(const Json& arguments) {
     Json found = Json::array();
-    for (auto entry = tensors.lower_bound(prefix);
-         entry != tensors.end() && entry->first.starts_with(prefix); ++entry) {
-      if (prefix.empty() && entry->first.starts_with("ranks/")) continue;
-      const auto& [element, shape, order] = entry->second.type;
-      found.push_back(Json::array(
-          {entry->first, Json::array({formats::safetensors_name(element), shape, order})}));
+    for (const auto& [name, type] : reader_.list(arguments.at("prefix"))) {
+      const auto& [element, shape, order] = type;
+      found.push_back(
+          Json::array({name, Json::array({formats::safetensors_name(element), shape, order})}));
     }
     return found;
   }
 
-  void read(const Json& arguments) {
+  Json read(const Json& arguments) {
     const Json& region = arguments.at("region");
-    const std::span bytes(memory_at<char>(arguments.at("address")),
-                          arguments.at("bytes").get<std::size_t>());
-    runtime::reading(
-        name_, [&] { reader_.read(arguments.at("name"), {region.at(0), region.at(1)}, bytes); });
+    reader_.read(
+        arguments.at("name"), {region.at(0), region.at(1)},
+        {memory_at<char>(arguments.at("address")), arguments.at("bytes").get<std::size_t>()});
+    return {};
   }
 
   runtime::CheckpointReader reader_;
@@ -83,9 +83,10 @@ std::unique_ptr<Object> open_checkpoint(const Json& arguments) {
   try {
     const fs::path path = find_checkpoint(runtime::decode_path(arguments.at("path")));
     const std::string name = runtime::name_of_checkpoint(path);
-    runtime::CheckpointReader reader(
-        naming_damage(name, [&] { return runtime::open_checkpoint(path); }),
-        std::make_unique<runtime::LocalFiles>(path));
+    runtime::CheckpointReader reader = naming_damage(name, [&] {
+      return runtime::CheckpointReader(runtime::open_checkpoint(path),
+                                       std::make_unique<runtime::LocalFiles>(path));
+    });
     return std::make_unique<Checkpoint>(std::move(reader), name, /*is_being_restored=*/false);
   } catch (const std::system_error& error) {
     throw InputError(error.what());

@@ -18,8 +18,23 @@ runtime::CheckIn::Duration duration_in(const Json& seconds) {
       std::chrono::duration<double>(seconds.get<double>()));
 }
 
+std::optional<std::string> name_in(const Json& name) {
+  return name.is_null() ? std::nullopt : std::optional(name.get<std::string>());
+}
+
 runtime::HeldTensor held_tensor(const Json& fields) {
-  enum Field { kName, kElement, kShape, kOrder, kBox, kIsAlike, kIsSpare, kMustBeFinite, kWeight };
+  enum Field {
+    kName,
+    kElement,
+    kShape,
+    kOrder,
+    kBox,
+    kIsAlike,
+    kIsSpare,
+    kMustBeFinite,
+    kWeight,
+    kRest
+  };
   using Holders = runtime::HeldTensor::Holders;
   const auto element = formats::safetensors_element(fields.at(kElement).get<std::string>());
   if (!element) throw std::invalid_argument("a tensor has no stored type");
@@ -32,7 +47,8 @@ runtime::HeldTensor held_tensor(const Json& fields) {
           box.is_null() ? runtime::Region::all_of(type) : runtime::Region{box.at(0), box.at(1)},
           holders,
           fields.at(kMustBeFinite),
-          fields.at(kWeight)};
+          fields.at(kWeight),
+          fields.at(kRest)};
 }
 
 /// Asks python/dtrain/_exchange.py for all that a session needs to know of the program's objects.
@@ -65,25 +81,37 @@ class PythonState final : public runtime::State {
   void release() override {}
   bool can_keep_apart() const override { return true; }
 
-  std::chrono::duration<double> begin_device_copy(const runtime::Share& share,
-                                                  const runtime::Share::Places& places,
-                                                  std::span<char> slot) override {
+  Inspection inspect_on_device(const std::vector<std::size_t>& tensors, bool checks) override {
+    const Json reply = ask("inspect_on_device", {{"tensors", tensors}, {"checks", checks}});
+    return {reply.at(0), name_in(reply.at(1)), duration_in(reply.at(2))};
+  }
+
+  void read_from_device(runtime::Share::Origin from, std::span<char> bytes) override {
+    ask("read_from_device", {{"tensor", from.tensor},
+                             {"first_byte", from.first_byte},
+                             {"address", address_of(bytes.data())},
+                             {"size", bytes.size()}});
+  }
+
+  void begin_device_copy(const runtime::Share& share, const runtime::Share::Places& places,
+                         std::span<char> slot, const std::vector<std::size_t>& replicas) override {
     Json parts = Json::array();
     for (std::size_t piece = 0; piece < places.size(); ++piece) {
       const auto [tensor, first_byte] = share.origins()[piece];
-      parts.push_back(
-          {tensor, first_byte, places[piece].size(), places[piece].data() - slot.data()});
+      const std::span<char> place = places[piece];
+      if (!place.empty())
+        parts.push_back({tensor, first_byte, place.size(), place.data() - slot.data()});
     }
     has_slots_ = true;
-    return duration_in(
-        ask("begin_device_copy",
-            {{"parts", parts}, {"address", address_of(slot.data())}, {"size", slot.size()}}));
+    ask("begin_device_copy", {{"parts", parts},
+                              {"replicas", replicas},
+                              {"address", address_of(slot.data())},
+                              {"size", slot.size()}});
   }
 
   DeviceCopy await_device_copy() override {
     const Json reply = ask("await_device_copy");
-    return {reply.at(0).is_null() ? std::nullopt : std::optional(reply[0].get<std::string>()),
-            reply.at(1), reply.at(2)};
+    return {name_in(reply.at(0)), reply.at(1), reply.at(2)};
   }
 
   bool overlaps() const override { return true; }
@@ -123,8 +151,8 @@ runtime::Session::Options options_in(const Json& arguments, const Callback& ask)
           .job_rank = arguments.at("rank"),
           .folder = runtime::decode_path(arguments.at("folder")),
           .keep = arguments.at("keep"),
-          .pace = {arguments.at("every_steps"), arguments.at("every_seconds"),
-                   arguments.at("snapshots") == true ? kSnapshotShare : 0}};
+          .pace = {arguments.at("every_steps"), arguments.at("every_seconds"), kSnapshotShare},
+          .takes_snapshots = arguments.at("snapshots")};
 }
 
 class Session final : public Object {
@@ -140,6 +168,10 @@ class Session final : public Object {
     if (name == "wait_for_disk") return session_.wait_for_disk();
     if (name == "comparing_seconds") return session_.comparing_seconds();
     if (name == "any") return session_.any(arguments.at("condition"));
+    if (name == "unite") {
+      const auto names = session_.unite(arguments.at("names"));
+      return names ? Json(*names) : Json();
+    }
     if (name == "save_last_snapshot") return session_.save_last_snapshot();
     if (name == "repeats_break") {
       const auto step = session_.repeats_break(arguments.at("place"));

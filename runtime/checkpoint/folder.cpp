@@ -1,9 +1,9 @@
 #include "runtime/checkpoint/folder.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <set>
 
 #include "dtrain/error.h"
@@ -11,7 +11,7 @@
 #include "dtrain/random_id.h"
 #include "dtrain/run_directory.h"
 #include "dtrain/text.h"
-#include "runtime/checkpoint/rank_file.h"
+#include "runtime/checkpoint/file_name.h"
 #include "runtime/checkpoint/reader.h"
 
 namespace dtrain::runtime {
@@ -19,6 +19,7 @@ namespace {
 
 constexpr std::string_view kStepPrefix = "step-";
 constexpr const char* kUnfinished = ".partial";
+constexpr std::size_t kHeadBytes = 4096;
 
 fs::path with_suffix(const fs::path& path, std::string_view suffix) {
   return strf("{}{}", path.native(), suffix);
@@ -28,20 +29,10 @@ void check(const std::error_code& error, std::string_view verb, const fs::path& 
   if (error) throw std::system_error(error, strf("cannot {} {}", verb, printable(path.native())));
 }
 
-Manifest read_manifest(const fs::path& checkpoint) {
-  const fs::path file = checkpoint / kManifestName;
-  if (!is_present(file)) throw DamagedCheckpoint(strf("{} is missing", kManifestName));
-  try {
-    return parse_manifest(read_file(file));
-  } catch (const InputError& error) {
-    throw InputError(strf("the checkpoint {} {}", in_quotes(shown_path(checkpoint)), error.what()));
-  }
-}
-
 // Format 1 has a file of whole tensors for each tracked thing, and one checksum for each file.
 void index_format_1(const fs::path& checkpoint, Manifest& manifest) {
   LocalFiles files(checkpoint);
-  for (auto& [name, expected] : manifest.files) {
+  for (const auto& [name, expected] : manifest.files) {
     Checksummer checksums(expected.bytes);
     std::string block;
     for (std::uint64_t done = 0; done < expected.bytes; done += block.size()) {
@@ -49,16 +40,18 @@ void index_format_1(const fs::path& checkpoint, Manifest& manifest) {
       files.read(name, done, block);
       checksums.add(block);
     }
-    if (checksums.result().whole != expected.whole)
+    if (checksums.result().whole != expected.crc32)
       throw DamagedCheckpoint(printable(name) + " has been altered");
-    expected = checksums.result();
+    FileIndex& index = manifest.indexes[name] = {checksums.result()};
 
     const MappedFile content(checkpoint / name);
     for (const auto& [key, array] : formats::parse_safetensors(content.bytes(), name).arrays) {
       const TensorType type{array.element, array.shape};
-      manifest.tensors[strf("{}/{}", fs::path(name).stem().native(), key)] = {
-          type, {{name, array.offset, Region::all_of(type)}}};
+      index.pieces.push_back(
+          {{strf("{}/{}", fs::path(name).stem().native(), key), type, Region::all_of(type)},
+           array.offset});
     }
+    manifest.add(name, expected, index.pieces);
   }
 }
 
@@ -94,29 +87,33 @@ std::optional<std::pair<std::int64_t, std::string>> parse_name(const std::string
 
 /// Whether dtrain wrote that folder, even if it has been damaged since. Throws std::system_error.
 bool is_our_checkpoint(const fs::path& folder) {
-  constexpr std::size_t kHeadBytes = 4096;
   const auto begins_with = [&](const std::string& name, std::string_view mark) {
     return is_present(folder / name) && contains(read_file(folder / name, kHeadBytes), mark);
   };
   if (is_present(folder) && !fs::is_directory(folder)) return false;
   if (begins_with(kManifestName, "\"step_seconds\":")) return true;
-  return begins_with(rank_file_name(0), "\"pieces\"") ||
-         begins_with(rank_file_name(1), "\"pieces\"");
+  return begins_with(FileName{0}.text(), "\"pieces\"") ||
+         begins_with(FileName{1}.text(), "\"pieces\"");
 }
 
-/// The files of a checkpoint that are ours, if the user has put others beside them.
-std::optional<std::vector<fs::path>> own_files_among_others(const fs::path& checkpoint) {
-  std::vector<fs::path> files{checkpoint / kManifestName};
-  try {
-    for (const auto& file : read_manifest(checkpoint).files)
-      files.push_back(checkpoint / file.first);
-  } catch (const std::runtime_error&) {
-    return std::nullopt;
-  }
-  const std::set<fs::path> own(files.begin(), files.end());
-  const bool has_others = std::ranges::any_of(
-      list_directory(checkpoint), [&](const fs::path& entry) { return !own.contains(entry); });
-  return has_others ? std::optional(files) : std::nullopt;
+/// Makes an empty file, as far as that is possible.
+void leave_file(const fs::path& path) {
+  const UniqueFd file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
+}
+
+bool is_marker(const fs::path& file) {
+  const std::string name = file.filename();
+  return name.starts_with(kMarkerPrefix) && name.size() == (kMarkerPrefix + random_id()).size();
+}
+
+bool has_marker(const fs::path& folder) {
+  return std::ranges::any_of(list_directory(folder), is_marker);
+}
+
+/// It is known to be damaged, has not been committed, or has been pruned.
+bool is_passed_over(const fs::path& folder) {
+  return is_present(folder / kDamagedName) ||
+         (!is_present(folder / kManifestName) && has_marker(folder));
 }
 
 fs::path unfinished_name(const fs::path& checkpoint) {
@@ -129,16 +126,31 @@ bool is_unfinished(const fs::path& entry) {
   return name && name->second == random + kUnfinished && random.size() == random_id().size() + 1;
 }
 
-// The name goes first, so that half a checkpoint is never taken for a damaged one.
+// The manifest becomes a marker, so that half a checkpoint is never taken for a damaged one. That
+// needs no room on a full disk. A sweep then removes the rest.
 void discard(const fs::path& checkpoint) {
+  const std::vector<fs::path> files = files_of_format_1(checkpoint);
+  const fs::path marker = checkpoint / (kMarkerPrefix + random_id());
   std::error_code error;
-  if (const auto files = own_files_among_others(checkpoint)) {
-    for (const fs::path& file : *files) fs::remove(file, error);
-    return;
+  fs::rename(checkpoint / kManifestName, marker, error);
+  if (error == std::errc::no_such_file_or_directory) leave_file(marker);
+  if (error) return;
+  for (const fs::path& file : files) fs::remove(file, error);
+}
+
+/// The files that the manifests in those folders name. Throws if one cannot be read.
+std::set<fs::path> files_in_use(const std::vector<fs::path>& folders) {
+  std::set<fs::path> used;
+  for (const fs::path& folder : folders) {
+    try {
+      if (!is_our_checkpoint(folder)) continue;
+      for (const auto& [id, file] : read_manifest(folder).files)
+        used.insert((folder / file.path).lexically_normal());
+    } catch (const DamagedCheckpoint&) {
+      continue;
+    }
   }
-  const fs::path unfinished = unfinished_name(checkpoint);
-  fs::rename(checkpoint, unfinished, error);
-  if (!error) fs::remove_all(unfinished, error);
+  return used;
 }
 
 std::string moved_note(const fs::path& taken, const fs::path& instead) {
@@ -148,9 +160,32 @@ std::string moved_note(const fs::path& taken, const fs::path& instead) {
 
 }  // namespace
 
+Manifest read_manifest(const fs::path& checkpoint) {
+  const fs::path file = checkpoint / kManifestName;
+  if (!is_present(file)) throw DamagedCheckpoint(strf("{} is missing", kManifestName));
+  try {
+    return parse_manifest(read_file(file));
+  } catch (const InputError& error) {
+    throw InputError(strf("the checkpoint {} {}", in_quotes(shown_path(checkpoint)), error.what()));
+  }
+}
+
+std::vector<fs::path> files_of_format_1(const fs::path& checkpoint) {
+  std::vector<fs::path> files;
+  try {
+    if (!contains(read_file(checkpoint / kManifestName, kHeadBytes), "\"format_version\": 1,"))
+      return {};
+    for (const auto& file : read_manifest(checkpoint).files)
+      files.push_back(checkpoint / file.first);
+  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): none is known to be ours
+  }
+  return files;
+}
+
 Manifest open_checkpoint(const fs::path& path) {
   Manifest manifest = read_manifest(path);
-  for (const auto& [name, expected] : manifest.files) {
+  for (const auto& [id, expected] : manifest.files) {
+    const std::string& name = expected.path;
     if (!is_present(path / name)) throw DamagedCheckpoint(printable(name) + " is missing");
     std::error_code error;
     const std::uint64_t bytes = fs::file_size(path / name, error);
@@ -178,7 +213,7 @@ std::vector<CheckpointFolder::Entry> CheckpointFolder::list() const {
     const auto name = parse_name(entry.filename());
     if (!name || !(name->second.empty() || entry == other_place(root_ / entry.stem()))) continue;
     try {
-      if (!is_our_checkpoint(entry)) continue;
+      if (!is_our_checkpoint(entry) || is_passed_over(entry)) continue;
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
       // It may well be ours. Reading it will say what is wrong, and nothing is pruned meanwhile.
     }
@@ -209,51 +244,49 @@ std::optional<fs::path> latest_checkpoint_in(const fs::path& place) {
   return std::nullopt;
 }
 
-fs::path CheckpointFolder::begin(std::int64_t step) const {
-  std::error_code error;
-  for (const fs::path& entry : list_directory(root_)) {
-    if (is_unfinished(entry)) fs::remove_all(entry, error);
-  }
-  fs::path staging = unfinished_name(root_ / name_of_step(step));
-  fs::create_directories(staging, error);
-  check(error, "create", staging);
-  return staging;
+std::pair<fs::path, std::string> CheckpointFolder::place_for(std::int64_t step) const {
+  const fs::path usual = root_ / name_of_step(step);
+  const fs::path place = path_of(step);
+  const bool is_free = !is_present(place) || (fs::is_directory(place) && fs::is_empty(place));
+  if (is_free || is_our_checkpoint(place) || has_marker(place)) return {place, ""};
+  if (place != usual)
+    throw std::system_error(EEXIST, std::generic_category(), "cannot create " + shown_path(place));
+  return {other_place(usual), moved_note(usual, other_place(usual))};
 }
 
-std::string CheckpointFolder::publish(const fs::path& staging, const Manifest& manifest) const {
-  replace_file(staging / kManifestName, write_manifest(manifest), Durability::kPowerLoss);
-  sync_directory(staging);
-  const fs::path usual = root_ / name_of_step(manifest.info.step);
-  fs::path target = path_of(manifest.info.step);
-  const bool was_ours = is_our_checkpoint(target);
-  const bool is_taken = is_present(target) && (!was_ours || own_files_among_others(target));
-  const fs::path old = std::exchange(target, is_taken ? other_place(usual) : target);
-  std::error_code error;
-  // A step that is saved again swaps places with the old one, so that it is never absent.
-  const bool is_swapped =
-      was_ours && !is_taken &&
-      ::renameat2(AT_FDCWD, staging.c_str(), AT_FDCWD, target.c_str(), RENAME_EXCHANGE) == 0;
-  if (!is_swapped) {
-    if (was_ours && !is_taken) discard(target);
-    fs::rename(staging, target, error);
-    check(error, "create", target);
+void CheckpointFolder::sweep() const {
+  std::error_code ignored;
+  std::vector<fs::path> folders;
+  for (const fs::path& entry : read_directory(root_)) {
+    if (is_unfinished(entry)) {
+      fs::remove_all(entry, ignored);
+    } else if (parse_name(entry.filename())) {
+      folders.push_back(entry);
+    }
   }
-  sync_directory(root_);
-  sync_directory(root_ / "..");
-  if (is_swapped) fs::remove_all(staging, error);
-  if (was_ours && is_taken) discard(old);
-  return is_taken ? moved_note(usual, target) : "";
-}
-
-void CheckpointFolder::write(std::int64_t step,
-                             const std::function<Manifest(const fs::path&)>& fill) const {
-  const fs::path staging = begin(step);
-  try {
-    publish(staging, fill(staging));
-  } catch (const std::exception&) {
-    std::error_code ignored;
-    fs::remove_all(staging, ignored);
-    throw;
+  std::optional<std::set<fs::path>> used;
+  for (const fs::path& folder : folders) {
+    if (!has_marker(folder)) continue;
+    const bool is_committed = is_present(folder / kManifestName);
+    const std::vector<fs::path> files = read_directory(folder);
+    bool needs_marker = false;
+    for (const fs::path& file : files) {
+      const std::optional<FileName> name = FileName::parse(file.filename());
+      if (!name && file != with_suffix(folder / kManifestName, kUnfinished)) continue;
+      const bool may_be_used = name && (is_committed || !name->frozen.empty());
+      if (may_be_used && !used) used = files_in_use(folders);
+      const bool is_used = may_be_used && used->contains(file.lexically_normal());
+      needs_marker |= is_used ? !is_committed : !fs::remove(file, ignored);
+    }
+    for (const fs::path& file : files) {
+      if (is_marker(file) && !std::exchange(needs_marker, false)) fs::remove(file, ignored);
+    }
+    if (is_committed || ::rmdir(folder.c_str()) == 0 || has_marker(folder)) continue;
+    // Another node may still be writing, and NFS keeps an open file under a name of its own.
+    if (std::ranges::any_of(list_directory(folder), [](const fs::path& file) {
+          return FileName::parse(file.filename()) || file.filename().native().starts_with(".nfs");
+        }))
+      leave_file(folder / (kMarkerPrefix + random_id()));
   }
 }
 
@@ -261,6 +294,7 @@ void CheckpointFolder::keep_only(std::int64_t step) const {
   for (const Entry& entry : list()) {
     if (entry.step != step) discard(entry.path);
   }
+  sweep();
 }
 
 std::string CheckpointFolder::prune(std::int64_t step, std::int64_t keep) const {
@@ -271,6 +305,7 @@ std::string CheckpointFolder::prune(std::int64_t step, std::int64_t keep) const 
   for (const Entry& entry : all) {
     if (keep-- <= 0 && (!best || entry.step != best->step)) discard(entry.path);
   }
+  sweep();
   return note;
 }
 
@@ -302,9 +337,7 @@ std::string CheckpointFolder::link_best(const std::optional<Entry>& best) const 
 
 void CheckpointFolder::set_aside(const fs::path& checkpoint) const {
   std::error_code ignored;
-  fs::path aside = with_suffix(checkpoint, ".damaged");
-  if (fs::exists(aside, ignored)) aside = with_suffix(checkpoint, "." + random_id() + ".damaged");
-  fs::rename(checkpoint, aside, ignored);
+  leave_file(checkpoint / kDamagedName);
   if (const fs::path link = best_in(root_);
       fs::read_symlink(link, ignored) == checkpoint.filename())
     fs::remove(link, ignored);

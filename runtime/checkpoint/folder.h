@@ -12,6 +12,17 @@ namespace dtrain::runtime {
 /// std::system_error if it cannot be read.
 Manifest open_checkpoint(const fs::path& path);
 
+/// The same without looking at the files.
+Manifest read_manifest(const fs::path& checkpoint);
+
+/// The files of that checkpoint, if it is of format 1, whose names follow no pattern.
+std::vector<fs::path> files_of_format_1(const fs::path& checkpoint);
+
+/// A folder with a file whose name begins so is ours, and may have files that nothing needs.
+inline constexpr const char* kMarkerPrefix = "unfinished-";
+/// A checkpoint with this file in its folder is passed over.
+inline constexpr const char* kDamagedName = "damaged";
+
 /// Tells apart the checkpoints that different machines may have at one path. Nothing if there is
 /// none to be read.
 std::optional<std::uint32_t> identify_checkpoint(const fs::path& path);
@@ -40,16 +51,11 @@ class CheckpointFolder {
   /// The latest, or what the program has saved after its loop if that is no older.
   std::optional<fs::path> latest_to_read() const;
 
-  /// Makes a folder for the files of a new checkpoint, and removes any that earlier saves left. Its
-  /// name is random, so a node that can see it shares this file system.
-  fs::path begin(std::int64_t step) const;
+  /// Where a save of that step goes, and what to tell the user if that is not the usual place.
+  std::pair<fs::path, std::string> place_for(std::int64_t step) const;
 
-  /// Turns that folder, whose files must be on the disk, into a checkpoint. However this ends, the
-  /// checkpoint is either complete and on the disk, or not there. Returns what to tell the user.
-  std::string publish(const fs::path& staging, const Manifest& manifest) const;
-
-  /// Both of those around `fill`, which leaves nothing behind if it throws.
-  void write(std::int64_t step, const std::function<Manifest(const fs::path& staging)>& fill) const;
+  /// In each folder that has our marker, removes the files that no manifest names.
+  void sweep() const;
 
   /// Removes every checkpoint but that of `step`.
   void keep_only(std::int64_t step) const;
@@ -59,7 +65,7 @@ class CheckpointFolder {
   /// user.
   std::string prune(std::int64_t step, std::int64_t keep) const;
 
-  /// Renames a checkpoint to `*.damaged`, as far as that is possible.
+  /// Marks a checkpoint as damaged, as far as that is possible.
   void set_aside(const fs::path& checkpoint) const;
 
  private:

@@ -3,10 +3,12 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include <nlohmann/json.hpp>
 
+#include "dtrain/error.h"
 #include "dtrain/formats/safetensors_header.h"
 #include "dtrain/text.h"
 
@@ -16,24 +18,26 @@ namespace {
 using SortedJson = nlohmann::json;
 
 constexpr const char* kPlacesKey = "pieces";
+constexpr const char* kChecksumsKey = "dtrain/checksums";
 
 bool is_a_plain_tensor(const Piece& piece) {
   return piece.type.order.empty() && piece.region == Region::all_of(piece.type);
 }
 
-Piece read_piece(const std::string& name, const formats::Array& array, const SortedJson& places) {
-  Piece piece{name, {array.element, array.shape}};
+Piece read_piece(const std::string& key, const formats::Array& array, const SortedJson& places) {
+  Piece piece{key, {array.element, array.shape}};
   piece.region = Region::all_of(piece.type);
-  if (!places.contains(name)) return piece;
-  const SortedJson& place = places[name];
-  piece.is_spare = place.value("spare", false);
-  piece.is_shared = place.value("shared", false);
-  if (!place.contains("offset")) return piece;
-  place.at("shape").get_to(piece.type.shape);
-  place.at("order").get_to(piece.type.order);
-  piece.region = {place["offset"].get<Shape>(), array.shape};
+  const auto place = places.find(key);
+  if (place == places.end()) return piece;
+  piece.name = place->value("name", key);
+  piece.is_spare = place->value("spare", false);
+  piece.is_shared = place->value("shared", false);
+  if (!place->contains("offset")) return piece;
+  place->at("shape").get_to(piece.type.shape);
+  place->at("order").get_to(piece.type.order);
+  piece.region = {place->at("offset").get<Shape>(), array.shape};
   if (!is_valid(piece.type, piece.region))
-    throw std::runtime_error(strf("a piece of {} lies outside it", in_quotes(name)));
+    throw DamagedCheckpoint(strf("a piece of {} lies outside it", in_quotes(piece.name)));
   return piece;
 }
 
@@ -53,14 +57,6 @@ bool is_selected(const Piece& piece, Selection selection) {
   return false;
 }
 
-Manifest index_of(const std::string& file, const FileChecksums& checksums,
-                  const std::vector<Piece>& pieces, const std::vector<std::uint64_t>& positions) {
-  Manifest index{.files = {{file, checksums}}};
-  for (std::size_t i = 0; i < pieces.size(); ++i)
-    index.tensors[pieces[i].name] = {pieces[i].type, {{file, positions[i], pieces[i].region}}};
-  return index;
-}
-
 /// The indices of `positions`, the earliest first.
 std::vector<std::size_t> in_file_order(const std::vector<std::uint64_t>& positions) {
   std::vector<std::size_t> indices(positions.size());
@@ -69,96 +65,179 @@ std::vector<std::size_t> in_file_order(const std::vector<std::uint64_t>& positio
   return indices;
 }
 
+std::uint64_t bytes_of(const Piece& piece) { return count_bytes(piece.type, piece.region); }
+
+ByteSource source_of(const std::string& id, const fs::path& path) {
+  return [id, file = std::make_shared<UniqueFd>(open_file(path, O_RDONLY))](std::uint64_t position,
+                                                                            std::span<char> bytes) {
+    if (read_at(file->get(), position, bytes, id) < bytes.size())
+      throw std::runtime_error(strf("the snapshot {} is cut short", id));
+  };
+}
+
 }  // namespace
 
-RankFileLayout lay_out(const std::vector<Piece>& pieces) {
+RankFileLayout lay_out(const std::vector<Piece>& pieces, std::uint64_t checksum_bytes) {
   formats::SafetensorsHeader header;
   SortedJson places = SortedJson::object();
+  std::vector<const formats::Array*> arrays;
   for (const Piece& piece : pieces) {
     const auto& [name, type, region, is_spare, is_shared] = piece;
-    header.arrays[name] = {type.element, is_a_plain_tensor(piece) ? type.shape : region.shape, 0,
-                           count_bytes(type, region)};
+    std::string key = name;
+    while (header.arrays.contains(key) || key == kChecksumsKey)
+      key += strf("#{}", header.arrays.size());
+    arrays.push_back(
+        &(header.arrays[key] = {type.element, is_a_plain_tensor(piece) ? type.shape : region.shape,
+                                0, bytes_of(piece)}));
     if (!is_a_plain_tensor(piece))
-      places[name] = {{"shape", type.shape}, {"order", type.order}, {"offset", region.offset}};
-    if (is_spare) places[name]["spare"] = true;
-    if (is_shared) places[name]["shared"] = true;
+      places[key] = {{"shape", type.shape}, {"order", type.order}, {"offset", region.offset}};
+    if (key != name) places[key]["name"] = name;
+    if (is_spare) places[key]["spare"] = true;
+    if (is_shared) places[key]["shared"] = true;
   }
   header.metadata[kPlacesKey] = places.dump(-1, ' ', false, SortedJson::error_handler_t::replace);
+  if (checksum_bytes > 0) {
+    header.arrays[kChecksumsKey] = {
+        formats::Element::kU8, {static_cast<std::int64_t>(checksum_bytes)}, 0, checksum_bytes};
+  }
 
-  RankFileLayout layout{formats::lay_out_safetensors(header)};
-  layout.bytes = layout.header.size();
-  for (const Piece& piece : pieces) {
-    const formats::Array& array = header.arrays.at(piece.name);
-    layout.positions.push_back(array.offset);
-    layout.bytes += array.bytes;
+  RankFileLayout layout{formats::lay_out_safetensors(header, kChecksumsKey)};
+  layout.bytes = layout.header.size() + checksum_bytes;
+  for (const formats::Array* array : arrays) {
+    layout.positions.push_back(array->offset);
+    layout.bytes += array->bytes;
   }
   return layout;
 }
 
-std::string rank_file_name(int rank) { return strf("rank-{:05}.safetensors", rank); }
-
-RankFile::RankFile(int rank, const fs::path& path, Selection selection)
-    : name_(rank_file_name(rank)), file_(open_file(path, O_RDONLY)) {
-  const MappedFile content(path);
-  bytes_ = content.bytes().size();
-  formats::SafetensorsHeader header = formats::parse_safetensors(content.bytes(), name_);
+std::vector<PlacedPiece> read_pieces(const std::string& name, const ByteSource& source) {
+  const DamagedCheckpoint damage(printable(name) + " does not say where its pieces belong");
+  std::uint64_t length = 0;
+  std::string head(sizeof length, '\0');
+  source(0, head);
+  std::memcpy(&length, head.data(), sizeof length);
+  if (length > formats::kLongestSafetensorsHeader) throw DamagedCheckpoint(damage);
+  head.resize(sizeof length + length);
+  source(sizeof length, std::span(head).last(length));
   try {
+    // A piece that lies beyond the file's end shows when it is read.
+    formats::SafetensorsHeader header =
+        formats::parse_safetensors(head, name, std::numeric_limits<std::int64_t>::max());
     const SortedJson places = SortedJson::parse(header.metadata[kPlacesKey]);
-    for (const auto& [name, array] : header.arrays) {
-      Piece piece = read_piece(name, array, places);
-      if (!is_selected(piece, selection)) continue;
-      piece.is_spare = false;
-      pieces_.push_back(std::move(piece));
-      positions_.push_back(array.offset);
-    }
+    header.arrays.erase(kChecksumsKey);
+    std::vector<PlacedPiece> pieces;
+    pieces.reserve(header.arrays.size());
+    for (const auto& [key, array] : header.arrays)
+      pieces.push_back({read_piece(key, array, places), array.offset});
+    std::ranges::stable_sort(pieces, {},
+                             [](const PlacedPiece& one) -> auto& { return one.piece.name; });
+    return pieces;
   } catch (const SortedJson::exception&) {
-    throw std::runtime_error(name_ + " does not say where its pieces belong");
+    throw DamagedCheckpoint(damage);
+  } catch (const InputError&) {
+    throw DamagedCheckpoint(damage);
   }
-  stored_layout_ = lay_out(pieces_);
 }
 
-Manifest RankFile::index() const { return index_of(name_, {bytes_}, pieces_, positions_); }
+RankFile::RankFile(std::string id, ByteSource source, Selection selection)
+    : id_(std::move(id)), source_(std::move(source)), placed_(read_pieces(id_, source_)) {
+  std::erase_if(placed_,
+                [&](const PlacedPiece& one) { return !is_selected(one.piece, selection); });
+  for (PlacedPiece& one : placed_) one.piece.is_spare = false;
+}
 
-Manifest RankFile::copy_to(const ByteSink& write) const {
-  // This much stays in the cache from being read until it is checksummed and written.
-  constexpr std::size_t kBufferBytes = 512 << 10;
-  Checksummer checksums(stored_layout_.bytes);
-  std::string buffer = stored_layout_.header;
+RankFile::RankFile(const std::string& id, const fs::path& path, Selection selection)
+    : RankFile(id, source_of(id, path), selection) {}
+
+std::vector<Piece> RankFile::pieces() const {
+  std::vector<Piece> pieces;
+  std::ranges::transform(placed_, std::back_inserter(pieces), &PlacedPiece::piece);
+  return pieces;
+}
+
+Manifest RankFile::index() const {
+  Manifest index;
+  index.add(id_, {id_}, placed_);
+  return index;
+}
+
+bool RankFile::is_needed() const {
+  return !placed_.empty() || FileName::parse(id_).value().frozen.empty();
+}
+
+void RankFile::send_to(Connection& peer, const MemoryFile& memory) const {
+  const RankFileLayout layout = lay_out(pieces());
+  peer.write(layout.header);
+  // Pieces that are neighbours in both files go together.
+  std::uint64_t first = 0;
+  std::uint64_t end = 0;
+  for (const std::size_t i : in_file_order(layout.positions)) {
+    const auto& [piece, position] = placed_[i];
+    if (position != end) {
+      peer.write_from(memory.fd(), first, end - first);
+      first = position;
+    }
+    end = position + bytes_of(piece);
+  }
+  peer.write_from(memory.fd(), first, end - first);
+}
+
+std::vector<RankFile> open_files(const MemoryFiles& files, Selection selection) {
+  std::vector<RankFile> opened;
+  opened.reserve(files.size());
+  for (const auto& [id, memory] : files) opened.emplace_back(id, memory->path(), selection);
+  std::erase_if(opened, std::not_fn(&RankFile::is_needed));
+  return opened;
+}
+
+FileToStore::FileToStore(RankFile file) : file_(std::move(file)) {
+  // This is more than the checksums' own entry adds to the header.
+  constexpr std::uint64_t kRoomInHeader = 256;
+  const std::vector<Piece> pieces = file_.pieces();
+  const RankFileLayout plain = lay_out(pieces);
+  const std::uint64_t block_bytes = Checksummer(plain.bytes).result().block_bytes;
+  checksum_bytes_ = sizeof(std::uint32_t) * (((plain.bytes + kRoomInHeader) / block_bytes) + 1);
+  unchecked_bytes_ = plain.bytes;
+  layout_ = lay_out(pieces, checksum_bytes_);
+  name_ = FileName::parse(file_.id_).value();
+  if (!name_.frozen.empty()) name_.frozen = frozen_digest(name_.frozen + layout_.header);
+}
+
+StoredFile FileToStore::copy_to(const ByteSink& write) const {
+  // This much stays in the cache from being read until it is checked and written.
+  constexpr std::uint64_t kBufferBytes = 256 << 10;
+  Checksummer checksummer(unchecked_bytes_);
+  std::string buffer = layout_.header;
   const auto flush = [&] {
-    checksums.add(buffer);
+    checksummer.add(buffer);
     write(buffer);
     buffer.clear();
   };
 
-  for (const std::size_t i : in_file_order(stored_layout_.positions)) {
-    std::uint64_t position = positions_[i];
-    for (std::uint64_t left = count_bytes(pieces_[i].type, pieces_[i].region); left > 0;) {
+  for (const std::size_t i : in_file_order(layout_.positions)) {
+    std::uint64_t position = file_.placed_[i].position;
+    for (std::uint64_t left = bytes_of(file_.placed_[i].piece); left > 0;) {
       if (buffer.size() >= kBufferBytes) flush();
       const std::size_t count = std::min<std::uint64_t>(left, kBufferBytes - buffer.size());
       buffer.resize(buffer.size() + count);
-      if (read_at(file_.get(), position, std::span(buffer).last(count), name_) < count)
-        throw std::runtime_error(strf("the snapshot {} is cut short", name_));
+      file_.source_(position, std::span(buffer).last(count));
       position += count;
       left -= count;
     }
   }
   flush();
-  return index_of(name_, checksums.result(), pieces_, stored_layout_.positions);
+  const FileChecksums& sums = checksummer.result();
+  std::string blocks(checksum_bytes_, '\0');
+  std::memcpy(blocks.data(), sums.blocks.data(), sums.blocks.size() * sizeof(std::uint32_t));
+  write(blocks);
+  return {"",         layout_.bytes,   crc32_of(blocks, sums.whole), sums.block_bytes,
+          sums.bytes, crc32_of(blocks)};
 }
 
-void RankFile::send_to(Connection& peer) const {
-  peer.write(stored_layout_.header);
-  // Pieces that are neighbours in both files go together.
-  std::uint64_t first = 0;
-  std::uint64_t end = 0;
-  for (const std::size_t i : in_file_order(stored_layout_.positions)) {
-    if (positions_[i] != end) {
-      peer.write_from(file_.get(), first, end - first);
-      first = positions_[i];
-    }
-    end = positions_[i] + count_bytes(pieces_[i].type, pieces_[i].region);
-  }
-  peer.write_from(file_.get(), first, end - first);
+Manifest FileToStore::index(const StoredFile& stored) const {
+  Manifest index;
+  index.add(name_.id(), stored, file_.placed_);
+  return index;
 }
 
 }  // namespace dtrain::runtime

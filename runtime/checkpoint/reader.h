@@ -9,7 +9,7 @@
 
 namespace dtrain::runtime {
 
-/// The files of one checkpoint or snapshot, wherever they are.
+/// The files of one checkpoint or snapshot, wherever they are. They go by `StoredFile::path`.
 class CheckpointFiles {
  public:
   virtual ~CheckpointFiles() = default;
@@ -36,16 +36,23 @@ class LocalFiles final : public CheckpointFiles {
   UniqueFd open_file_;
 };
 
-/// Reads any part of any tensor, however the ranks that saved it had cut it. It reads only the
-/// blocks that hold that part, and checks each. Its methods throw as CheckpointFiles::read does.
+/// Reads any part of any tensor, however the ranks that saved it had cut it. It opens only the
+/// files that hold that part, reads only the blocks that do, and checks each. Its methods throw as
+/// CheckpointFiles::read does.
 class CheckpointReader {
  public:
-  CheckpointReader(Manifest manifest, std::unique_ptr<CheckpointFiles> files)
-      : manifest_(std::move(manifest)), files_(std::move(files)) {}
+  CheckpointReader(Manifest manifest, std::unique_ptr<CheckpointFiles> files);
 
-  const Manifest& manifest() const { return manifest_; }
+  const CheckpointInfo& info() const { return manifest_.info; }
 
-  /// Fills `bytes`, which has the size of `region`.
+  /// Null if there is no such tensor.
+  const TensorType* find(const std::string& name);
+  /// Throws std::out_of_range if there is none.
+  const TensorType& type_of(const std::string& name);
+  /// What a rank keeps for itself is listed only if `prefix` names that rank.
+  std::map<std::string, TensorType> list(const std::string& prefix);
+
+  /// Fills `bytes`, which has the size of `region`, from pieces that cover it exactly.
   void read(const std::string& name, const Region& region, std::span<char> bytes);
 
   /// A whole tensor without a copy, if it is one piece of a local file; else null. Writing to the
@@ -53,11 +60,28 @@ class CheckpointReader {
   std::shared_ptr<char> map(const std::string& name);
 
  private:
-  void read_checked(const std::string& file, std::uint64_t position, std::span<char> bytes);
-  void read_blocks(const std::string& file, std::uint64_t first, std::span<char> bytes);
+  using Placements = std::vector<Placement>;
+  struct Tensor {
+    const TensorType* type = nullptr;
+    std::vector<const Placements*> groups;
+  };
+
+  void add_group(const TensorGroup& group, const Placements& placements);
+  void index_rank_in(const std::string& name);
+  std::vector<const Placement*> find_pieces(const Tensor& tensor, const Region& region);
+  const FileIndex& index_of(const std::string& file);
+  std::uint64_t position_of(const std::string& name, const Placement& placement);
+  void read_checked(const std::string& file, const FileChecksums& sums, std::uint64_t position,
+                    std::span<char> bytes);
+  void read_blocks(const std::string& path, const FileChecksums& sums, std::uint64_t first,
+                   std::span<char> bytes);
 
   Manifest manifest_;
   std::unique_ptr<CheckpointFiles> files_;
+  std::map<std::string, Tensor> tensors_;
+  std::multimap<int, std::string> files_of_unindexed_ranks_;
+  // The tensors of a group are nearly always asked for the same region.
+  std::map<const Placements*, std::pair<Region, std::vector<const Placement*>>> last_found_;
   // Small tensors share blocks, so the last block that was needed only in part is kept.
   std::pair<std::string, std::uint64_t> cached_place_;
   std::string cached_block_;

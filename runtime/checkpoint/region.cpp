@@ -33,6 +33,17 @@ std::vector<Run> runs_of(const Shape& whole, const Region& region) {
   return runs;
 }
 
+/// From a region's first element to its last.
+Run span_of(const Shape& whole, const Region& region) {
+  if (region.shape.size() == 1) return {region.offset[0], region.shape[0]};
+  Run span;
+  for (std::size_t dim = 0; dim < whole.size(); ++dim) {
+    span = {(span.first * whole[dim]) + region.offset[dim],
+            (span.count * whole[dim]) + region.shape[dim] - 1};
+  }
+  return {span.first, span.count + 1};
+}
+
 bool fits(std::int64_t offset, std::int64_t extent, std::int64_t room) {
   return offset >= 0 && extent >= 0 && offset <= room && extent <= room - offset;
 }
@@ -61,6 +72,18 @@ bool is_valid(const TensorType& tensor, const Region& region) {
          std::ranges::all_of(dims, [&](std::size_t dim) {
            return fits(region.offset[dim], region.shape[dim], tensor.shape[dim]);
          });
+}
+
+bool may_overlap(const TensorType& tensor, const Region& first, const Region& second) {
+  const auto meet = [](Run one, Run other) {
+    return std::max(one.first, other.first) <
+           std::min(one.first + one.count, other.first + other.count);
+  };
+  if (first.shape.size() != second.shape.size())
+    return meet(span_of(tensor.shape, first), span_of(tensor.shape, second));
+  return std::ranges::all_of(std::views::iota(0UL, first.shape.size()), [&](std::size_t dim) {
+    return meet({first.offset[dim], first.shape[dim]}, {second.offset[dim], second.shape[dim]});
+  });
 }
 
 std::vector<Overlap> find_overlaps(const TensorType& tensor, const Region& first,

@@ -16,7 +16,7 @@ struct TensorType {
   /// The dimensions in the order in which they are stored, outermost first. Empty is row-major.
   Shape order;
 
-  bool operator==(const TensorType&) const = default;
+  auto operator<=>(const TensorType&) const = default;
 };
 
 /// A part of a tensor. With one dimension it is a range of the tensor's elements in their stored
@@ -43,6 +43,9 @@ struct Overlap {
   std::int64_t in_second = 0;
   std::int64_t count = 0;
 };
+
+/// It is quick, and never says no where they do.
+bool may_overlap(const TensorType& tensor, const Region& first, const Region& second);
 
 std::vector<Overlap> find_overlaps(const TensorType& tensor, const Region& first,
                                    const Region& second);

@@ -7,7 +7,7 @@
 
 #include "dtrain/text.h"
 #include "runtime/checkpoint/lock.h"
-#include "runtime/checkpoint/rank_file.h"
+#include "runtime/values.h"
 
 namespace dtrain::runtime {
 namespace {
@@ -15,66 +15,108 @@ namespace {
 // All nodes are told to save at the same moment, so one that has not called by then never will.
 constexpr std::chrono::seconds kTimeToCall(60);
 
-Manifest write_rank_file(int rank, const fs::path& source, const fs::path& staging,
-                         const std::stop_token& stop) {
-  const RankFile snapshot(rank, source, Selection::kStored);
-  Manifest index;
-  replace_file(staging / rank_file_name(rank), Durability::kPowerLoss, [&](const ByteSink& write) {
-    index = snapshot.copy_to([&](std::string_view bytes) {
-      if (stop.stop_requested()) throw Abandoned();
-      write(bytes);
-    });
-  });
-  return index;
-}
+// A node says which files it has, and the home which of them it need not write again. The node then
+// sends the others, unless it can write them itself, and at last its part of the manifest.
+using Reused = std::map<std::string, StoredFile>;
+struct FileFollows {
+  std::string id;
+  std::uint64_t bytes = 0;
+};
+struct Failure {
+  std::string reason;
+};
+using Report = std::variant<std::vector<std::string>, FileFollows, Manifest, Failure>;
 
-/// Side by side, so that one file is checksummed while another is synced.
-std::vector<std::future<Manifest>> write_rank_files(const SaveRequest& request,
-                                                    const fs::path& staging,
-                                                    const std::stop_token& stop) {
-  std::vector<std::future<Manifest>> files;
-  files.reserve(request.snapshots.size());
-  for (const auto& [rank, source] : request.snapshots)
-    files.push_back(std::async(std::launch::async, write_rank_file, rank, source, staging, stop));
-  return files;
-}
-
-Manifest receive_delivery(CheckpointServer::Delivery& delivery, const fs::path& staging) {
-  Connection& node = delivery.connection;
-  Manifest received;
-  try {
-    node.send({{"staging", staging.filename().native()}});
-    while (std::ssize(received.files) < delivery.ranks) {
-      const Json message = node.receive();
-      if (message.contains("error")) throw std::runtime_error(message.value("error", ""));
-      if (message.contains("bytes")) {
-        receive_file(node, staging / rank_file_name(message.at("rank")), message["bytes"]);
-      } else {
-        received.merge(parse_manifest(message.at("index").get<std::string>()));
+/// The files of one node, by rank.
+class NodeFiles {
+ public:
+  explicit NodeFiles(const SaveRequest& request) {
+    for (const auto& [rank, open] : request.snapshots) {
+      for (RankFile& file : open()) {
+        if (file.is_needed()) files_[rank].emplace_back(std::move(file));
       }
     }
-  } catch (const ConnectionError&) {
-    throw std::runtime_error("another node went away while it delivered its part");
   }
-  return received;
+
+  std::vector<std::string> ids() const {
+    std::vector<std::string> ids;
+    for (const auto& [rank, files] : files_)
+      std::ranges::transform(files, std::back_inserter(ids), &FileToStore::id);
+    return ids;
+  }
+
+  /// Returns the node's part of the manifest. With `std::launch::async` the ranks' files go side by
+  /// side, so that one is checksummed while another is synced.
+  Manifest store(const Reused& reused, std::launch policy,
+                 const std::function<StoredFile(const FileToStore&)>& write) const {
+    std::vector<std::future<Manifest>> parts;
+    parts.reserve(files_.size());
+    for (const auto& of_rank : files_) {
+      parts.push_back(std::async(policy, [&] {
+        Manifest part;
+        for (const FileToStore& file : of_rank.second)
+          part.merge(file.index(reused.contains(file.id()) ? reused.at(file.id()) : write(file)));
+        return part;
+      }));
+    }
+    Manifest all;
+    for (std::future<Manifest>& part : parts) all.merge(part.get());
+    return all;
+  }
+
+  Manifest write(const Reused& reused, const fs::path& root, const DraftPlace& place,
+                 const std::stop_token& stop) const {
+    return store(reused, std::launch::async, [&](const FileToStore& file) {
+      StoredFile stored;
+      const std::string name = place.name_for(file.id());
+      write_new_file(root / place.folder / name, [&](const ByteSink& write) {
+        stored = file.copy_to([&](std::string_view bytes) {
+          if (stop.stop_requested()) throw Abandoned();
+          write(bytes);
+        });
+      });
+      stored.path = name;
+      return stored;
+    });
+  }
+
+ private:
+  std::map<int, std::vector<FileToStore>> files_;
+};
+
+Reused reuse(Draft& draft, const std::vector<std::string>& ids) {
+  Reused reused;
+  for (const std::string& id : ids) {
+    if (const std::optional<StoredFile> file = draft.reuse(id)) reused[id] = *file;
+  }
+  return reused;
+}
+
+Manifest receive_delivery(Connection& node, Draft& draft) try {
+  send_value(node, draft.place());
+  while (true) {
+    auto report = receive_value<Report>(node);
+    if (const auto* ids = std::get_if<0>(&report)) send_value(node, reuse(draft, *ids));
+    if (const auto* file = std::get_if<FileFollows>(&report))
+      receive_file(node, draft.path() / draft.place().name_for(file->id), file->bytes);
+    if (const auto* failure = std::get_if<Failure>(&report))
+      throw std::runtime_error(failure->reason);
+    if (auto* part = std::get_if<Manifest>(&report)) return std::move(*part);
+  }
+} catch (const ConnectionError&) {
+  throw std::runtime_error("another node went away while it delivered its part");
 }
 
 /// The home's side of one save.
 class Assembly {
  public:
   Assembly(const SaveRequest& request, CheckpointServer* server)
-      : request_(request),
-        folder_(request.folder),
-        server_(server),
-        manifest_{.info = request.info} {}
+      : request_(request), server_(server) {}
 
-  /// Ends the deliveries, which lets their threads end, and removes what was not published.
+  /// Ends the deliveries, which lets their threads end, before the draft does.
   ~Assembly() {
     if (server_ != nullptr) server_->close_ticket(request_.ticket);
     for (const auto& delivery : deliveries_) delivery.connection.shut_down();
-    parts_.clear();
-    std::error_code ignored;
-    if (!staging_.empty()) fs::remove_all(staging_, ignored);
   }
   Assembly(const Assembly&) = delete;
   Assembly& operator=(const Assembly&) = delete;
@@ -82,15 +124,18 @@ class Assembly {
   /// Returns what to tell the user, if anything.
   std::string write(const std::stop_token& stop) {
     check_right(stop);
-    staging_ = folder_.begin(request_.info.step);
-    accept_deliveries(stop);
+    Draft& draft =
+        draft_.emplace(CheckpointFolder(request_.folder), request_.info.step, request_.checks);
+    accept_deliveries(draft, stop);
     const std::stop_callback cut_off(stop, [this] {
       for (const auto& delivery : deliveries_) delivery.connection.shut_down();
     });
-    for (auto& file : write_rank_files(request_, staging_, stop)) manifest_.merge(file.get());
-    for (std::future<Manifest>& part : parts_) manifest_.merge(part.get());
+    const NodeFiles own(request_);
+    Manifest manifest = own.write(reuse(draft, own.ids()), request_.folder, draft.place(), stop);
+    manifest.info = request_.info;
+    for (std::future<Manifest>& part : parts_) manifest.merge(part.get());
     check_right(stop);
-    return folder_.publish(staging_, manifest_);
+    return draft.commit(manifest);
   }
 
   void tell_the_nodes() {
@@ -111,24 +156,22 @@ class Assembly {
                                in_quotes(shown_path(request_.folder)));
   }
 
-  void accept_deliveries(const std::stop_token& stop) {
+  void accept_deliveries(Draft& draft, const std::stop_token& stop) {
     for (auto ranks = std::ssize(request_.snapshots); ranks < request_.info.world_size;) {
       auto delivery = server_ == nullptr
                           ? std::nullopt
                           : server_->accept_delivery(request_.ticket, kTimeToCall, stop);
       if (!delivery) throw std::runtime_error("another node did not deliver its part");
       ranks += delivery->ranks;
-      parts_.push_back(std::async(std::launch::async, receive_delivery,
-                                  std::ref(deliveries_.emplace_back(std::move(*delivery))),
-                                  staging_));
+      parts_.push_back(std::async(
+          std::launch::async, receive_delivery,
+          std::ref(deliveries_.emplace_back(std::move(*delivery)).connection), std::ref(draft)));
     }
   }
 
   const SaveRequest& request_;
-  CheckpointFolder folder_;
   CheckpointServer* server_;
-  Manifest manifest_;
-  fs::path staging_;
+  std::optional<Draft> draft_;
   std::list<CheckpointServer::Delivery> deliveries_;
   std::vector<std::future<Manifest>> parts_;
 };
@@ -150,25 +193,26 @@ std::string what_is_left(const SaveRequest& request) {
 }
 
 void deliver(const SaveRequest& request, Connection& home, const std::stop_token& stop) {
-  const fs::path staging = request.folder / home.receive().at("staging").get<std::string>();
-  if (std::error_code ignored; fs::is_directory(staging, ignored)) {
-    for (auto& file : write_rank_files(request, staging, stop))
-      home.send({{"index", write_manifest(file.get())}});
-    return;
-  }
-  for (const auto& [rank, path] : request.snapshots) {
-    const RankFile snapshot(rank, path, Selection::kStored);
-    home.send({{"rank", rank}, {"bytes", snapshot.bytes_to_store()}});
-    const Manifest index = snapshot.copy_to([&](std::string_view bytes) { home.write(bytes); });
-    home.send({{"index", write_manifest(index)}});
-  }
+  const auto place = receive_value<DraftPlace>(home);
+  const NodeFiles own(request);
+  send_value(home, Report(own.ids()));
+  const auto reused = receive_value<Reused>(home);
+  const auto send = [&](const FileToStore& file) {
+    send_value(home, Report(FileFollows{file.id(), file.bytes()}));
+    StoredFile stored = file.copy_to([&](std::string_view bytes) { home.write(bytes); });
+    stored.path = place.name_for(file.id());
+    return stored;
+  };
+  std::error_code ignored;
+  const bool sees_draft = fs::exists(request.folder / place.folder / place.marker, ignored);
+  send_value(home, Report(sees_draft ? own.write(reused, request.folder, place, stop)
+                                     : own.store(reused, std::launch::deferred, send)));
 }
 
 }  // namespace
 
 void receive_file(Connection& node, const fs::path& path, std::uint64_t bytes) {
-  replace_file(path, Durability::kPowerLoss,
-               [&](const ByteSink& write) { node.read(bytes, write); });
+  write_new_file(path, [&](const ByteSink& write) { node.read(bytes, write); });
 }
 
 SaveResult save_at_home(const SaveRequest& request, CheckpointServer* server,
@@ -202,7 +246,7 @@ SaveResult save_from_afar(const SaveRequest& request, const ServerEndpoint& home
     try {
       deliver(request, *connection, stop);
     } catch (const std::system_error& error) {
-      connection->send({{"error", error.what()}});
+      send_value(*connection, Report(Failure{error.what()}));
       return {};
     }
     return {connection->receive().value("saved", false)};

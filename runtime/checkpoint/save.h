@@ -2,8 +2,9 @@
 
 #include <stop_token>
 
+#include "runtime/checkpoint/draft.h"
 #include "runtime/checkpoint/fence.h"
-#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/rank_file.h"
 #include "runtime/checkpoint/server.h"
 
 // From the ranks' snapshots to a checkpoint on the disk. Every node writes its own ranks' files if
@@ -11,16 +12,20 @@
 // the checkpoint is complete or has failed, so they belong on a thread of their own.
 namespace dtrain::runtime {
 
+/// Opens the files of one rank's snapshot, with the pieces that are to be stored.
+using OpenFiles = std::function<std::vector<RankFile>()>;
+
 /// One node's part in a save.
 struct SaveRequest {
   std::int64_t ticket = 0;  ///< The same on all nodes, and greater than that of any earlier save.
   CheckpointInfo info;
   fs::path folder;  ///< As the home calls it.
   std::int64_t keep = 1;
-  std::map<int, fs::path> snapshots;  ///< By rank.
+  std::map<int, OpenFiles> snapshots;  ///< By rank.
   std::shared_ptr<const Fence> fence = std::make_shared<Fence>();
   fs::path lock;  ///< The home's, and whose it is.
   std::string launch;
+  std::shared_ptr<FrozenChecks> checks = std::make_shared<FrozenChecks>();
 };
 
 struct SaveResult {

@@ -7,6 +7,7 @@
 
 #include "dtrain/random_id.h"
 #include "dtrain/text.h"
+#include "runtime/checkpoint/file_name.h"
 
 namespace dtrain::runtime {
 namespace {
@@ -16,7 +17,8 @@ constexpr std::size_t kMostBytesPerRequest = 4 << 20;
 /// A name that a client gave must not lead out of the checkpoint folder.
 std::string plain_name(const Json& value, std::string_view prefix = "") {
   std::string name = value;
-  if (!name.starts_with(prefix) || contains(name, "/")) throw ConnectionError("a bad name");
+  if (!name.starts_with(prefix) || (contains(name, "/") && !name_in_path(name)))
+    throw ConnectionError("a bad name");
   return name;
 }
 

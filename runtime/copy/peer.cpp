@@ -12,7 +12,8 @@
 #include "dtrain/text.h"
 #include "runtime/checkpoint/save.h"
 #include "runtime/digest.h"
-#include "runtime/wire.h"
+#include "runtime/snapshot/room.h"
+#include "runtime/values.h"
 
 namespace dtrain::runtime {
 namespace {
@@ -25,11 +26,11 @@ struct LeaveCopy {
   int attempt = 0;
   CheckpointInfo info;
   bool has_shared = false;
-  std::map<int, std::uint64_t> bytes;  // by rank
+  std::map<std::string, std::uint64_t> bytes;  // by file
 };
 struct IndexPieces {
   SnapshotId id;
-  int rank = 0;
+  std::vector<int> ranks;
   Selection selection = Selection::kOwn;
 };
 struct ExportPieces {
@@ -37,7 +38,7 @@ struct ExportPieces {
 };
 struct ReadBytes {
   SnapshotId id;
-  int rank = 0;
+  std::string file;
   std::uint64_t position = 0;
   std::uint64_t count = 0;
 };
@@ -53,25 +54,15 @@ struct ReadMetrics {
 using Request = std::variant<LeaveCopy, IndexPieces, ExportPieces, ReadBytes, ReadManifest,
                              ReadCheckpoint, ReadMetrics>;
 
+struct CopyWanted {
+  std::uint64_t metrics_there = 0;
+  std::vector<std::string> files;
+};
+
 struct MetricsEnd {
   std::uint64_t position = 0;
   std::string bytes;
 };
-
-template <class Value>
-void send_value(Connection& connection, const Value& value) {
-  const std::string bytes = wire::encode(value);
-  connection.write(to_text({{"bytes", bytes.size()}}) + '\n' + bytes);
-}
-
-template <class Value>
-Value receive_value(Connection& connection) {
-  const Json head = connection.receive();
-  if (head.contains("error")) throw ConnectionError(head.value("error", ""));
-  std::string bytes;
-  connection.read(head.at("bytes"), [&](std::string_view part) { bytes += part; });
-  return wire::decode<Value>(bytes);
-}
 
 void exchange_proofs(Connection& connection, const std::string& key, bool is_server) {
   const std::string ours = random_id() + random_id();
@@ -90,6 +81,12 @@ void exchange_proofs(Connection& connection, const std::string& key, bool is_ser
   if (is_server) connection.send({{"proof", proof(/*of_server=*/true)}});
 }
 
+int rank_of(const std::string& file) {
+  const std::optional<FileName> name = FileName::parse(file);
+  if (!name) throw wire::MalformedMessage();
+  return name->rank;
+}
+
 class Service {
  public:
   Service(Shelf& shelf, Connection& client) : shelf_(shelf), client_(client) {}
@@ -98,10 +95,16 @@ class Service {
     if (copy.bytes.empty()) throw wire::MalformedMessage();
     const auto began = std::chrono::steady_clock::now();
     const std::string folder = copy.id.folder();
-    send_value(client_, shelf_.count_metrics(folder, copy.attempt));
     SnapshotPart part{copy.id, copy.attempt, copy.info, {}, copy.has_shared, false, began};
-    for (const auto& [rank, bytes] : copy.bytes)
-      fill(*(part.files[rank] = shelf_.take_memory(rank)), bytes);
+    CopyWanted wanted{shelf_.count_metrics(folder, copy.attempt)};
+    MemoryFiles files;
+    for (const auto& [id, bytes] : copy.bytes) {
+      auto& memory = files[id] = shelf_.find_frozen(part, id);
+      if (!memory) make_room(*(memory = shelf_.take_memory(wanted.files.emplace_back(id))), bytes);
+      part.files[rank_of(id)][id] = memory;
+    }
+    send_value(client_, wanted);
+    for (const std::string& id : wanted.files) fill(*files[id], copy.bytes.at(id));
     const auto metrics = receive_value<std::optional<MetricsEnd>>(client_);
     send_value(client_, true);
     // The sender's memory was not copied for sending, so only it knows that nothing changed.
@@ -112,26 +115,38 @@ class Service {
   }
 
   void operator()(const IndexPieces& pieces) {
-    const SnapshotPart part = find(pieces.id, pieces.rank);
-    Manifest index = open(part, pieces).index();
-    index.info = part.info;
+    const SnapshotPart part = find(pieces.id, pieces.ranks.at(0));
+    Manifest index{.info = part.info};
+    for (const RankFile& file : open(part, pieces)) index.merge(file.index());
     send_value(client_, index);
   }
 
+  // The other node answers each file's id with its own entry for it, if it has that file already.
   void operator()(const ExportPieces& request) {
-    const auto& [id, rank, selection] = request.pieces;
-    const SnapshotPart part = find(id, rank);
-    const RankFile file = open(part, request.pieces);
-    send_value(client_, file.bytes_to_store());
-    Manifest index = file.copy_to([&](std::string_view bytes) { client_.write(bytes); });
-    index.info = find(id, rank).info;  // which throws if the memory may have been reused meanwhile
+    const IndexPieces& pieces = request.pieces;
+    const SnapshotPart part = find(pieces.id, pieces.ranks.at(0));
+    Manifest index;
+    for (RankFile& opened : open(part, pieces)) {
+      const FileToStore file(std::move(opened));
+      send_value(client_, file.id());
+      auto stored = receive_value<std::optional<StoredFile>>(client_);
+      if (!stored) {
+        send_value(client_, file.bytes());
+        stored = file.copy_to([&](std::string_view bytes) { client_.write(bytes); });
+      }
+      index.merge(file.index(*stored));
+    }
+    send_value(client_, std::string());
+    // This throws if the memory may have been reused meanwhile.
+    index.info = find(pieces.id, pieces.ranks[0]).info;
     send_value(client_, index);
   }
 
   void operator()(const ReadBytes& read) {
-    const SnapshotPart part = find(read.id, read.rank);
+    const int rank = rank_of(read.file);
+    const auto memory = find(read.id, rank).files.at(rank).at(read.file);
     send_value(client_, read.count);
-    client_.write_from(part.files.at(read.rank)->fd(), read.position, read.count);
+    client_.write_from(memory->fd(), read.position, read.count);
   }
 
   void operator()(const ReadManifest& read) {
@@ -145,12 +160,11 @@ class Service {
     if (manifest.format_version != kCheckpointFormatVersion)
       throw std::runtime_error("a checkpoint of an earlier format is not copied");
     // Files that are open can be sent even if the checkpoint is pruned meanwhile.
-    std::vector<UniqueFd> files;
-    files.reserve(manifest.files.size());
-    for (const auto& file : manifest.files) files.push_back(open_file(path / file.first, O_RDONLY));
+    std::map<std::string, UniqueFd> files;
+    for (const auto& [id, file] : manifest.files) files[id] = open_file(path / file.path, O_RDONLY);
     send_value(client_, text);
-    for (auto file = files.begin(); const auto& [name, sums] : manifest.files)
-      client_.write_from((file++)->get(), 0, sums.bytes);
+    for (const std::string& id : receive_value<std::vector<std::string>>(client_))
+      client_.write_from(files.at(id).get(), 0, manifest.files.at(id).bytes);
   }
 
   void operator()(const ReadMetrics& read) {
@@ -158,19 +172,29 @@ class Service {
   }
 
  private:
+  static void make_room(const MemoryFile& memory, std::uint64_t bytes) try {
+    Room().grow(memory.fd(), bytes);
+  } catch (const NoRoom& shortage) {
+    throw std::runtime_error(strf(
+        "that node has no memory for a copy: {}. Losing this node will cost the steps since the "
+        "last checkpoint",
+        shortage.what()));
+  }
+
   void fill(const MemoryFile& memory, std::uint64_t bytes) {
-    constexpr const char* kFailure = "it has no memory for a copy";
-    if (!may_grow_file_to(bytes)) throw std::system_error(EFBIG, std::generic_category(), kFailure);
-    if (::ftruncate(memory.fd(), static_cast<off_t>(bytes)) != 0) throw_errno(kFailure);
     ::lseek(memory.fd(), 0, SEEK_SET);
     client_.read(bytes, [&](std::string_view block) {
       if (const auto error = write_all(memory.fd(), block))
-        throw std::system_error(error, kFailure);
+        throw std::system_error(error, "it has no memory for a copy");
     });
   }
 
-  static RankFile open(const SnapshotPart& part, const IndexPieces& pieces) {
-    return {pieces.rank, part.files.at(pieces.rank)->path(), pieces.selection};
+  static std::vector<RankFile> open(const SnapshotPart& part, const IndexPieces& pieces) {
+    std::vector<RankFile> files;
+    for (const int rank : pieces.ranks)
+      std::ranges::move(open_files(part.files.at(rank), pieces.selection),
+                        std::back_inserter(files));
+    return files;
   }
 
   SnapshotPart find(const SnapshotId& id, int rank) const {
@@ -219,15 +243,19 @@ Peer::Peer(const CopyEndpoint& endpoint, const std::string& key, const std::stop
 
 double Peer::leave_copy(const SnapshotPart& part, bool with_shared, const Shelf& shelf) {
   LeaveCopy copy{part.id, part.attempt, part.info, with_shared};
-  std::vector<RankFile> files;
+  std::map<std::string, RankFile> files;
   for (const auto& [rank, memory] : part.files) {
-    files.emplace_back(rank, memory->path(),
-                       with_shared ? Selection::kOwnAndShared : Selection::kOwn);
-    copy.bytes[rank] = files.back().bytes_to_store();
+    for (RankFile& file :
+         open_files(memory, with_shared ? Selection::kOwnAndShared : Selection::kOwn)) {
+      const std::string id = file.id();
+      copy.bytes[id] = file.bytes_to_send();
+      files.emplace(id, std::move(file));
+    }
   }
   send_value(connection_, Request(copy));
-  const auto metrics_there = receive_value<std::uint64_t>(connection_);
-  for (const RankFile& file : files) file.send_to(connection_);
+  const auto [metrics_there, wanted] = receive_value<CopyWanted>(connection_);
+  for (const std::string& id : wanted)
+    files.at(id).send_to(connection_, *part.files.at(rank_of(id)).at(id));
   std::optional<MetricsEnd> metrics;
   if (part.files.contains(0)) {
     const std::uint64_t position = metrics_there - std::min(metrics_there, kAmendableBytes);
@@ -240,23 +268,33 @@ double Peer::leave_copy(const SnapshotPart& part, bool with_shared, const Shelf&
   return receive_value<double>(connection_);
 }
 
-Manifest Peer::index(const SnapshotId& id, int rank, Selection selection) {
-  send_value(connection_, Request(IndexPieces{id, rank, selection}));
+Manifest Peer::index(const SnapshotId& id, const std::vector<int>& ranks, Selection selection) {
+  send_value(connection_, Request(IndexPieces{id, ranks, selection}));
   return receive_value<Manifest>(connection_);
 }
 
-void Peer::read(const SnapshotId& id, int rank, std::uint64_t position, std::span<char> bytes) {
-  send_value(connection_, Request(ReadBytes{id, rank, position, bytes.size()}));
+void Peer::read(const SnapshotId& id, const std::string& file, std::uint64_t position,
+                std::span<char> bytes) {
+  send_value(connection_, Request(ReadBytes{id, file, position, bytes.size()}));
   receive_value<std::uint64_t>(connection_);
   connection_.read(bytes);
 }
 
-Manifest Peer::fetch_file(const SnapshotId& id, int rank, Selection selection,
-                          const fs::path& staging) {
-  send_value(connection_, Request(ExportPieces{{id, rank, selection}}));
-  receive_file(connection_, staging / rank_file_name(rank),
-               receive_value<std::uint64_t>(connection_));
-  return receive_value<Manifest>(connection_);
+Manifest Peer::fetch_files(const SnapshotId& id, const std::vector<int>& ranks, Selection selection,
+                           Draft& draft) {
+  send_value(connection_, Request(ExportPieces{{id, ranks, selection}}));
+  for (std::string file; !(file = receive_value<std::string>(connection_)).empty();) {
+    const std::optional<StoredFile> reused = draft.reuse(file);
+    send_value(connection_, reused);
+    if (reused) continue;
+    receive_file(connection_, draft.path() / draft.place().name_for(file),
+                 receive_value<std::uint64_t>(connection_));
+  }
+  auto index = receive_value<Manifest>(connection_);
+  for (auto& [file, stored] : index.files) {
+    if (stored.path.empty()) stored.path = draft.place().name_for(file);
+  }
+  return index;
 }
 
 std::uint32_t Peer::identify(const HeldCheckpoint& checkpoint) {
@@ -264,20 +302,20 @@ std::uint32_t Peer::identify(const HeldCheckpoint& checkpoint) {
   return crc32_of(receive_value<std::string>(connection_));
 }
 
-void Peer::fetch_checkpoint(const HeldCheckpoint& checkpoint, const CheckpointFolder& folder) {
+void Peer::fetch_checkpoint(const HeldCheckpoint& checkpoint, const CheckpointFolder& folder,
+                            const std::shared_ptr<FrozenChecks>& checks) {
   send_value(connection_, Request(ReadCheckpoint{checkpoint}));
   Manifest manifest = parse_manifest(receive_value<std::string>(connection_));
-  // The names are our own: a file that is not a rank's has no place here.
-  std::map<std::string, std::uint64_t> files;
-  for (int rank = 0; std::cmp_less(rank, manifest.files.size()); ++rank) {
-    const auto file = manifest.files.find(rank_file_name(rank));
-    if (file == manifest.files.end()) throw ConnectionError("its checkpoint has a foreign file");
-    files[rank_file_name(rank)] = file->second.bytes;
+  Draft draft(folder, manifest.info.step, checks);
+  std::vector<std::string> wanted;
+  for (auto& [id, file] : manifest.files) {
+    const std::optional<StoredFile> reused = draft.reuse(id);
+    file.path = reused ? reused->path : draft.place().name_for(wanted.emplace_back(id));
   }
-  folder.write(manifest.info.step, [&](const fs::path& staging) {
-    for (const auto& [name, bytes] : files) receive_file(connection_, staging / name, bytes);
-    return manifest;
-  });
+  send_value(connection_, wanted);
+  for (const std::string& id : wanted)
+    receive_file(connection_, draft.path() / manifest.files[id].path, manifest.files[id].bytes);
+  draft.commit(manifest);
 }
 
 std::string Peer::fetch_metrics(const std::string& folder) {

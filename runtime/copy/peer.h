@@ -3,7 +3,7 @@
 #include <optional>
 #include <stop_token>
 
-#include "runtime/checkpoint/folder.h"
+#include "runtime/checkpoint/draft.h"
 #include "runtime/checkpoint/rank_file.h"
 #include "runtime/copy/shelf.h"
 
@@ -30,15 +30,18 @@ class Peer {
   /// seconds that the other node has spent.
   double leave_copy(const SnapshotPart& part, bool with_shared, const Shelf& shelf);
 
-  /// Places the selected pieces of a rank's file, and describes their snapshot.
-  Manifest index(const SnapshotId& id, int rank, Selection selection);
-  void read(const SnapshotId& id, int rank, std::uint64_t position, std::span<char> bytes);
-  /// Writes the selected pieces into `staging`, and returns that file's part of a manifest.
-  Manifest fetch_file(const SnapshotId& id, int rank, Selection selection, const fs::path& staging);
+  /// Places the selected pieces of those ranks' files, and describes their snapshot.
+  Manifest index(const SnapshotId& id, const std::vector<int>& ranks, Selection selection);
+  void read(const SnapshotId& id, const std::string& file, std::uint64_t position,
+            std::span<char> bytes);
+  /// Adds those pieces to `draft`, and returns their part of its manifest.
+  Manifest fetch_files(const SnapshotId& id, const std::vector<int>& ranks, Selection selection,
+                       Draft& draft);
 
   /// What `identify_checkpoint` says of it there.
   std::uint32_t identify(const HeldCheckpoint& checkpoint);
-  void fetch_checkpoint(const HeldCheckpoint& checkpoint, const CheckpointFolder& folder);
+  void fetch_checkpoint(const HeldCheckpoint& checkpoint, const CheckpointFolder& folder,
+                        const std::shared_ptr<FrozenChecks>& checks);
   std::string fetch_metrics(const std::string& folder);
 
  private:

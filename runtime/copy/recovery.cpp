@@ -20,44 +20,46 @@ const Source& source_of_shared(const Recovery::Snapshot& snapshot, const CopyEnd
 class RecoveredFiles final : public CheckpointFiles {
  public:
   explicit RecoveredFiles(const RecoveryOffer& offer)
-      : id_(offer.recovery.snapshot.value().id), key_(offer.key) {
+      : id_(offer.recovery.snapshot.value().id),
+        key_(offer.key),
+        paths_(offer.files_here),
+        here_(paths_) {
     for (const Source& source : offer.recovery.snapshot.value().sources) {
-      for (const int rank : source.ranks) {
-        const bool is_here = source.node == offer.own_node && offer.files_here.contains(rank);
-        if (is_here) paths_[rank_file_name(rank)] = offer.files_here.at(rank);
-        places_[rank_file_name(rank)] = {source.node, rank};
-      }
+      for (const int rank : source.ranks) nodes_[rank] = source.node;
     }
-    here_.emplace(paths_);
+    // A part that is here may also have ranks that are to be read from another node.
+    std::erase_if(paths_, [&](const auto& file) { return node_of(file.first) != offer.own_node; });
   }
 
   void read(const std::string& file, std::uint64_t position, std::span<char> bytes) override {
-    if (paths_.contains(file)) return here_->read(file, position, bytes);
-    const auto& [node, rank] = places_.at(file);
+    if (paths_.contains(file)) return here_.read(file, position, bytes);
+    const CopyEndpoint& node = node_of(file);
     peers_.try_emplace({node.host, node.port}, node, key_)
-        .first->second.read(id_, rank, position, bytes);
+        .first->second.read(id_, file, position, bytes);
   }
 
   // The memory is used again later, so it must not be mapped.
   std::optional<fs::path> path_of(const std::string& /*file*/) const override { return {}; }
 
  private:
+  const CopyEndpoint& node_of(const std::string& file) const {
+    return nodes_.at(FileName::parse(file).value().rank);
+  }
+
   SnapshotId id_;
   std::string key_;
   std::map<std::string, fs::path> paths_;
-  std::optional<LocalFiles> here_;
-  std::map<std::string, std::pair<CopyEndpoint, int>> places_;
+  LocalFiles here_;
+  std::map<int, CopyEndpoint> nodes_;
   std::map<std::pair<std::string, std::uint16_t>, Peer> peers_;
 };
 
 void add_pieces(Manifest& manifest, const RecoveryOffer& offer, const Source& source,
                 Selection selection) {
-  Peer peer(source.node, offer.key);
-  for (const int rank : source.ranks) {
-    const Manifest index = peer.index(offer.recovery.snapshot.value().id, rank, selection);
-    if (rank == 0) manifest.info = index.info;
-    manifest.merge(index);
-  }
+  Manifest index = Peer(source.node, offer.key)
+                       .index(offer.recovery.snapshot.value().id, source.ranks, selection);
+  if (source.ranks.at(0) == 0) manifest.info = index.info;
+  manifest.merge(std::move(index));
 }
 
 }  // namespace
@@ -94,19 +96,16 @@ void bring_metrics_home(const RecoveryOffer& offer, const CopyEndpoint& from) {
 void save_recovered(const Recovery::Snapshot& snapshot, const std::string& key,
                     const CheckpointFolder& folder, const std::stop_token& stop) {
   const Source& shared = source_of_shared(snapshot, source_of_metrics(snapshot));
-  folder.write(snapshot.step, [&](const fs::path& staging) {
-    Manifest manifest;
-    for (const Source& source : snapshot.sources) {
-      Peer peer(source.node, key, stop);
-      const Selection selection = &source == &shared ? Selection::kOwnAndShared : Selection::kOwn;
-      for (const int rank : source.ranks) {
-        const Manifest index = peer.fetch_file(snapshot.id, rank, selection, staging);
-        if (rank == 0) manifest.info = index.info;
-        manifest.merge(index);
-      }
-    }
-    return manifest;
-  });
+  Draft draft(folder, snapshot.step);
+  Manifest manifest;
+  for (const Source& source : snapshot.sources) {
+    Peer peer(source.node, key, stop);
+    const Selection selection = &source == &shared ? Selection::kOwnAndShared : Selection::kOwn;
+    Manifest index = peer.fetch_files(snapshot.id, source.ranks, selection, draft);
+    if (source.ranks.at(0) == 0) manifest.info = index.info;
+    manifest.merge(std::move(index));
+  }
+  draft.commit(manifest);
 }
 
 }  // namespace dtrain::runtime

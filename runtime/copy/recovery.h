@@ -14,8 +14,8 @@ struct RecoveryOffer {
   Recovery recovery;
   std::string key;
   CopyEndpoint own_node;
-  std::map<int, fs::path> files_here;  ///< By rank.
-  fs::path metrics;                    ///< Where the folder's belong on this node.
+  std::map<std::string, fs::path> files_here;  ///< By id.
+  fs::path metrics;                            ///< Where the folder's belong on this node.
 };
 
 /// Places the pieces that are not shared. One rank does that for all, as it asks every source.

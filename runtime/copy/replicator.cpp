@@ -64,7 +64,9 @@ std::optional<RecoveryOffer> Replicator::on_open(const std::string& key, const f
                           ? shelf_->find(found->snapshot->id, source.ranks.at(0))
                           : std::nullopt;
     if (!part) continue;
-    for (const auto& [rank, memory] : part->files) offer.files_here[rank] = memory->path();
+    for (const auto& [rank, files] : part->files) {
+      for (const auto& [id, memory] : files) offer.files_here[id] = memory->path();
+    }
   }
   return offer;
 }
@@ -127,7 +129,7 @@ void Replicator::handle(const CopySnapshot& copy) {
 }
 
 void Replicator::handle(const CopyCheckpoint& copy) {
-  transfer(copy.ticket, {}, [copy, shelf = shelf_, key = key_](const std::stop_token& stop) {
+  transfer(copy.ticket, {}, [copy, shelf = shelf_, key = key_, checks = checks_](const auto& stop) {
     const auto& [folder_key, step] = copy.checkpoint;
     Peer home(copy.from, key, stop);
     const auto seen = shelf->ranks_folder(folder_key);
@@ -140,7 +142,7 @@ void Replicator::handle(const CopyCheckpoint& copy) {
     shelf->extend_metrics(folder_key, metrics);
     fs::create_directories(folder.root());
     keep_metrics_beside(folder, *shelf, metrics);
-    home.fetch_checkpoint(copy.checkpoint, folder);
+    home.fetch_checkpoint(copy.checkpoint, folder, checks);
     folder.keep_only(step);
     return CopyEnded{};
   });

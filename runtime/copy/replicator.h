@@ -63,6 +63,7 @@ class Replicator {
   int cores_;
   std::function<void(const CopyReport&)> report_;
   std::shared_ptr<Shelf> shelf_ = std::make_shared<Shelf>();
+  std::shared_ptr<FrozenChecks> checks_ = std::make_shared<FrozenChecks>();
   std::optional<Listener> listener_;
   CopyEndpoint endpoint_;
   std::vector<Recovery> recoveries_;

@@ -80,11 +80,13 @@ std::optional<SnapshotPart> Shelf::find(const SnapshotId& id, int rank) const {
 std::vector<SnapshotId> Shelf::remove_if(const std::function<bool(const SnapshotId&)>& matches) {
   const std::scoped_lock lock(mutex_);
   std::vector<SnapshotId> own;
-  std::map<int, std::shared_ptr<MemoryFile>> freed;
+  MemoryFiles freed;
   std::erase_if(parts_, [&](const SnapshotPart& part) {
     if (!matches(part.id)) return false;
     if (part.is_own) own.push_back(part.id);
-    if (!part.is_own) freed.insert(part.files.begin(), part.files.end());
+    for (const auto& [rank, files] : part.files) {
+      if (const std::string id = FileName{rank}.id(); !part.is_own) freed[id] = files.at(id);
+    }
     return true;
   });
   if (!freed.empty()) used_memory_ = std::move(freed);
@@ -109,9 +111,23 @@ std::vector<HeldPart> Shelf::list_parts() const {
   return listed;
 }
 
-std::shared_ptr<MemoryFile> Shelf::take_memory(int rank) {
+std::shared_ptr<MemoryFile> Shelf::find_frozen(const SnapshotPart& part,
+                                               const std::string& id) const {
+  const FileName name = FileName::parse(id).value();
   const std::scoped_lock lock(mutex_);
-  const auto used = used_memory_.extract(rank);
+  for (const SnapshotPart& earlier : parts_) {
+    const auto files = earlier.files.find(name.rank);
+    if (!name.frozen.empty() && !earlier.is_own && earlier.has_shared == part.has_shared &&
+        earlier.id.folder() == part.id.folder() && files != earlier.files.end() &&
+        files->second.contains(id))
+      return files->second.at(id);
+  }
+  return nullptr;
+}
+
+std::shared_ptr<MemoryFile> Shelf::take_memory(const std::string& id) {
+  const std::scoped_lock lock(mutex_);
+  const auto used = used_memory_.extract(id);
   // Another owner is a thread that still serves the earlier content.
   if (used && used.mapped().use_count() == 1) return used.mapped();
   return std::make_shared<MemoryFile>("dtrain-copy", "");
@@ -164,7 +180,7 @@ std::vector<HeldCheckpoint> Shelf::list_checkpoints() const {
 std::optional<fs::path> Shelf::find_checkpoint(const HeldCheckpoint& checkpoint) const {
   for (const fs::path& folder : folders_of(checkpoint.folder)) {
     fs::path path = CheckpointFolder(folder).path_of(checkpoint.step);
-    if (is_present(path)) return path;
+    if (is_present(path / kManifestName)) return path;
   }
   return std::nullopt;
 }

@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "runtime/checkpoint/manifest.h"
+#include "runtime/checkpoint/rank_file.h"
 #include "runtime/copy/messages.h"
 
 namespace dtrain::runtime {
@@ -22,7 +22,7 @@ struct SnapshotPart {
   SnapshotId id;
   int attempt = 0;
   CheckpointInfo info;
-  std::map<int, std::shared_ptr<MemoryFile>> files;  ///< By rank.
+  std::map<int, MemoryFiles> files;  ///< By rank.
   bool has_shared = true;
   bool is_own = true;
   std::chrono::steady_clock::time_point taken_at;
@@ -48,8 +48,11 @@ class Shelf {
   std::vector<SnapshotId> remove_if(const std::function<bool(const SnapshotId&)>& matches);
   std::vector<HeldPart> list_parts() const;
 
+  /// The copy of a frozen file that an earlier part has brought, or null.
+  std::shared_ptr<MemoryFile> find_frozen(const SnapshotPart& part, const std::string& id) const;
+
   /// Memory for a copy of a rank's file. Filling used memory is several times faster.
-  std::shared_ptr<MemoryFile> take_memory(int rank);
+  std::shared_ptr<MemoryFile> take_memory(const std::string& id);
 
   /// Where this node keeps copies of the folder's checkpoints. Throws std::invalid_argument unless
   /// `key` is a key, so that no peer can choose a path.
@@ -92,7 +95,7 @@ class Shelf {
   std::map<std::string, Folder> folders_;
   std::map<fs::path, fs::path> metrics_folders_;
   std::vector<SnapshotPart> parts_;
-  std::map<int, std::shared_ptr<MemoryFile>> used_memory_;
+  MemoryFiles used_memory_;
   std::map<std::string, Metrics> metrics_;
 };
 

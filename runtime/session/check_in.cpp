@@ -31,6 +31,7 @@ void CheckIn::Vote::merge(const Vote& other) {
                     : std::min(stop_signal, other.stop_signal);
   is_asked_to_save = is_asked_to_save || other.is_asked_to_save;
   can_snapshot = can_snapshot && other.can_snapshot;
+  is_busy = is_busy || other.is_busy;
   nanoseconds = std::min(nanoseconds, other.nanoseconds);
   place = std::max(place, other.place);
   all_end_pass = all_end_pass && other.all_end_pass;
@@ -45,6 +46,8 @@ void CheckIn::Copies::merge(const Copies& other) {
   if (other.not_finite && (!not_finite || other.not_finite->rank < not_finite->rank))
     not_finite = other.not_finite;
   balance += other.balance;
+  if (!shortage) shortage = other.shortage;
+  is_live = is_live || other.is_live;
   steps.merge(other.steps);
 }
 
@@ -83,12 +86,13 @@ CheckIn::Decision CheckIn::decide(const Vote& all, Time now) {
   check_in_cost_ += (cost - check_in_cost_) / 4;
   note_delay(cost);
   const std::chrono::duration<double> between_saves(options_.every_seconds);
-  const bool is_old = options_.every_seconds > 0 && now - saved_at_ >= between_saves;
+  const bool is_old =
+      options_.every_seconds > 0 && now - saved_at_ >= between_saves && !all.is_busy;
   const int signal = stop_signal_ != 0 ? stop_signal_ : all.stop_signal;
   const Decision wanted{
       .stop_signal = signal,
       .save = is_save_due_ || is_save_owed_ || signal != 0 || all.is_asked_to_save || is_old,
-      .snapshot = now >= next_snapshot_ && all.can_snapshot && options_.snapshot_share > 0,
+      .snapshot = now >= next_snapshot_ && all.can_snapshot,
       .was_asked_to_save = all.is_asked_to_save,
       .steps_to_next = steps_until_next_check_in(),
       .nanoseconds = all.nanoseconds,
@@ -159,7 +163,6 @@ void CheckIn::note_snapshot(Time began, Time ended, bool is_for_disk, Duration c
 }
 
 void CheckIn::note_delay(Duration time) {
-  if (options_.snapshot_share == 0) return;
   next_snapshot_ += std::chrono::duration_cast<Duration>(time / options_.snapshot_share);
 }
 

@@ -20,7 +20,7 @@ class CheckIn {
   struct Options {
     std::int64_t every_steps = 0;  ///< For both, 0 is never.
     double every_seconds = 0;
-    double snapshot_share = 1.0 / 150;  ///< Of the time, at most. With 0 there are only saves.
+    double snapshot_share = 1.0 / 150;  ///< Of the time, at most.
     /// The program checks its loss, which names the step at which things went wrong. So a weight
     /// that is not finite only ends the job when it is about to be saved.
     bool watches_loss = false;
@@ -48,6 +48,8 @@ class CheckIn {
     bool is_asked_to_save = false;
     /// It has a free slot, in memory that a restart would find.
     bool can_snapshot = false;
+    /// A save would have to wait for the one before.
+    bool is_busy = false;
     /// Of the last check-in. The rank that came last did not wait, so the least is the true cost.
     std::int64_t nanoseconds = 0;
     Place place = Place::kGood;
@@ -91,6 +93,9 @@ class CheckIn {
     std::optional<NotFinite> not_finite;  ///< Of the lowest rank that has one.
     std::uint64_t balance = 0;            ///< See `Share::Copied`.
     Steps steps;
+    /// Why a rank cannot have the memory for two snapshots.
+    std::optional<std::string> shortage;
+    bool is_live = false;  ///< A rank has made no copy, and waits while its state is written.
   };
 
   enum class Judgement { kKeep, kDrop, kDivideNothing, kRefuse, kRefuseSteps };

@@ -6,6 +6,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "runtime/digest.h"
 #include "runtime/rank_environment.h"
 #include "runtime/session/claim.h"
 
@@ -37,6 +38,11 @@ struct AnyRank {
   bool holds = false;
 };
 
+struct Names {
+  void merge(const Names& other) { all.insert(other.all.begin(), other.all.end()); }
+  std::map<std::string, bool> all;
+};
+
 struct Outcome {
   std::string result;
   std::optional<std::string> refusal;
@@ -61,6 +67,17 @@ void Ranks::tell_agent(const Json& message) {
 bool Ranks::any(bool condition, std::string lines) {
   return agree("a save", Tree::Wait::kForDisks, AnyRank{condition}, std::move(lines),
                [](const AnyRank& all) { return all.holds; });
+}
+
+std::optional<std::set<std::string>> Ranks::unite(const std::set<std::string>& names) {
+  Names own;
+  for (const std::string& name : names) own.all[name] = true;
+  const std::string digest = digest_of(wire::encode(own));
+  if (!any(tree_.broadcast(digest) != digest)) return std::nullopt;
+  std::set<std::string> united;
+  for (const auto& name : agree("a restore", Tree::Wait::kForDisks, own, "", std::identity()).all)
+    united.insert(name.first);
+  return united;
 }
 
 std::string Ranks::on_rank_0(const std::function<std::string()>& action) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "runtime/channel.h"
 #include "runtime/session/state.h"
 #include "runtime/tree.h"
@@ -40,6 +42,9 @@ class Ranks {
 
   /// Whether `condition` holds on any rank. It waits for disks.
   bool any(bool condition, std::string lines = "");
+
+  /// All the names that any rank gives, unless all ranks give the same.
+  std::optional<std::set<std::string>> unite(const std::set<std::string>& names);
 
   /// Runs `action` on rank 0, and gives all ranks its result, or throws its InputError on all.
   std::string on_rank_0(const std::function<std::string()>& action);

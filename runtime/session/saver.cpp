@@ -1,7 +1,5 @@
 #include "runtime/session/saver.h"
 
-#include <algorithm>
-
 #include "dtrain/log/logger.h"
 #include "dtrain/runtime/liveness.h"
 #include "dtrain/text.h"
@@ -28,91 +26,62 @@ CheckIn::Duration in_ticks(std::chrono::duration<double> seconds) {
 
 }  // namespace
 
-Share::Memory Saver::list(const CheckpointStorage& storage) {
-  auto [tensors, memory] = state_.list(divides_);
-  if (tensors && (!share_ || *tensors != share_->tensors())) {
-    state_.forget_slots();
-    share_.emplace(std::move(*tensors), storage.peers());
-  }
-  return memory;
-}
-
 void Saver::try_out(const CheckpointStorage& storage) {
-  if (share_ || !storage.is_enabled()) return;
-  list(storage);
-  state_.release();
+  if (capture_.has_listed() || !storage.is_enabled()) return;
+  capture_.list(storage.peers(), divides_);
+  capture_.release();
 }
 
 void Saver::take(CheckpointStorage& storage, const CheckpointInfo& info, bool is_for_disk) {
   finish();
   const Clock::time_point began = Clock::now();
   const Taking taking = copy(storage, info, is_for_disk);
+  const Capture::Result& taken = taking.taken;
   // The first one shows whether the ranks hold alike what they should, so it is waited for.
-  if (has_agreed_ && taking.is_on_device && state_.overlaps()) {
+  if (may_overlap_ && taken.is_on_device && state_.overlaps()) {
     is_concluding_for_disk_ = is_for_disk;
     concluding_ = std::async(std::launch::async, &Saver::conclude, this, std::ref(storage), taking);
-  } else if (!conclude(storage, taking)) {
-    return take(storage, info, is_for_disk);
-  } else if (taking.is_on_device) {
-    state_.end_device_copy();
+  } else {
+    const bool is_concluded = conclude(storage, taking);
+    if (taken.is_on_device) state_.end_device_copy();
+    if (!is_concluded) return take(storage, info, is_for_disk);
   }
   const Clock::time_point now = Clock::now();
   detail::report_saving(now - began);
-  // Mapping a slot happens once, and waiting for the disk is not the snapshot's doing.
-  check_in_.note_snapshot(began + taking.setting_up, now, is_for_disk, taking.comparing);
+  // Taking memory happens once, and waiting for the disk is not the snapshot's doing.
+  check_in_.note_snapshot(began + taken.waiting, now, is_for_disk, taken.comparing);
 }
 
 Saver::Taking Saver::copy(CheckpointStorage& storage, const CheckpointInfo& info,
                           bool is_for_disk) {
-  Taking taking{info, is_for_disk, {.alike = 0}};
-  std::optional<std::string> not_finite;
+  Taking taking{info, is_for_disk};
   held_.reset();
-  if (storage.is_enabled()) {
-    const Share::Memory memory = list(storage);
-    const Saving saving;
-    const Clock::time_point began = Clock::now();
-    is_saved_in_places_ = false;
-    const auto places = storage.begin(share_->pieces(), info.step, is_for_disk);
-    taking.setting_up = Clock::now() - began;
-    taking.copies = {places.has_value(), share_->alike()};
-    if (is_for_disk) not_finite = share_->check_the_rest(memory);
-    if (places) {
-      places_ = *places;
-      taking.is_on_device = std::ranges::count(memory, nullptr) > 0;
-      if (taking.is_on_device) {
-        taking.setting_up +=
-            in_ticks(state_.begin_device_copy(*share_, places_, storage.slot_memory()));
-      }
-      const Share::Copied copied = share_->copy(memory, places_);
-      if (!not_finite) not_finite = copied.not_finite;
-      taking.copies.balance = copied.balance;
-      comparing_ += taking.comparing = copied.comparing;
-    }
-    state_.release();
-  } else {
-    not_finite = state_.find_not_finite();
+  if (!storage.is_enabled()) {
+    taking.taken.not_finite = state_.find_not_finite();
+    return taking;
   }
-  if (not_finite) taking.copies.not_finite = {job_rank_, *not_finite};
+  capture_.list(storage.peers(), divides_);
+  const Saving saving;
+  // The one slot that there is memory for is free again after the last save.
+  if (!keeps_snapshots_) storage.wait_for_disk();
+  is_saved_in_places_ = false;
+  taking.taken = capture_.take(storage.client(), is_for_disk, options_.takes_memory);
+  comparing_ += taking.taken.comparing;
+  if (taking.taken.live_files.empty()) capture_.release();
   return taking;
-}
-
-void Saver::await_device(Taking& taking) {
-  if (!std::exchange(taking.is_on_device, false)) return;
-  const auto [not_finite, is_whole, balance] = state_.await_device_copy();
-  taking.copies.balance += balance;
-  taking.copies.are_whole = is_whole;
-  if (not_finite && !taking.copies.not_finite) taking.copies.not_finite = {job_rank_, *not_finite};
 }
 
 /// Returns false if the snapshot must be taken again.
 bool Saver::conclude(CheckpointStorage& storage, Taking taking) {
   using Judgement = CheckIn::Judgement;
-  await_device(taking);
-  taking.copies.steps = {taking.info.step, taking.info.step};
+  capture_.await_device(taking.taken);
+  CheckIn::Copies& own = taking.taken.copies;
+  own.steps = {taking.info.step, taking.info.step};
+  if (const auto& tensor = taking.taken.not_finite) own.not_finite = {options_.job_rank, *tensor};
   // A step's lines must be in the file before a restart can go on from that step.
   const CheckIn::Copies all =
       ranks_.agree("a snapshot", taking.is_for_disk ? Tree::Wait::kForDisks : Tree::Wait::kForRanks,
-                   taking.copies, state_.take_lines(/*all=*/false), std::identity());
+                   own, state_.take_lines(/*all=*/false), std::identity());
   const Judgement judgement = check_in_.judge(all, taking.is_for_disk,
                                               all.are_whole && divides_ && state_.can_keep_apart());
   if (judgement == Judgement::kRefuseSteps) {
@@ -138,8 +107,13 @@ bool Saver::conclude(CheckpointStorage& storage, Taking taking) {
     }
     return false;
   }
-  has_agreed_ = true;
-  if (judgement == Judgement::kKeep) storage.submit(taking.info, taking.is_for_disk);
+  may_overlap_ = !all.is_live;
+  if (all.shortage) note_shortage(*all.shortage);
+  if (judgement == Judgement::kKeep && all.is_live) return save_live(storage, std::move(taking));
+  // Without an agent no restart could use it.
+  const bool is_transient = !keeps_snapshots_ || !storage.has_agent();
+  if (judgement == Judgement::kKeep)
+    storage.client().submit(taking.info, taking.is_for_disk, is_transient);
   if (!taking.is_for_disk) return true;
   saved_fingerprint_.reset();
   is_saved_in_places_ = judgement == Judgement::kKeep;
@@ -147,6 +121,36 @@ bool Saver::conclude(CheckpointStorage& storage, Taking taking) {
     saved_step_ = taking.info.step;
   } else {
     storage.note_not_taken();
+  }
+  return true;
+}
+
+void Saver::note_shortage(const std::string& reason) {
+  if (!std::exchange(keeps_snapshots_, false) || ranks_.tree().rank() != 0) return;
+  log_warning("cannot get memory for a snapshot: ", reason,
+              ". From now on only checkpoints are kept, so a crash will cost ",
+              options_.cost_of_crash,
+              ". One that does not fit in memory is written while the training waits");
+}
+
+/// All ranks wait, so that none runs into the program's timeout for the one that has to.
+bool Saver::save_live(CheckpointStorage& storage, Taking taking) {
+  saved_fingerprint_ = capture_.fingerprint_of_taken();
+  {
+    const Saving saving;
+    if (taking.taken.live_files.empty()) {
+      storage.client().submit(taking.info, /*is_for_disk=*/true, /*is_transient=*/true);
+      storage.wait_for_disk();
+    } else {
+      storage.client().save_live(taking.info, std::move(taking.taken.live_files));
+      capture_.release();
+    }
+  }
+  // Nothing is left to try again from, but the state itself.
+  if (ranks_.any(ranks_.tree().rank() == 0 && storage.has_lost_last_save())) {
+    saved_fingerprint_.reset();
+  } else {
+    saved_step_ = taking.info.step;
   }
   return true;
 }
@@ -160,19 +164,20 @@ void Saver::finish() {
 
 void Saver::hold(CheckpointStorage& storage, const CheckpointInfo& info) {
   held_step_ = info.step;
-  if (info.step <= saved_step_) return;
+  if (info.step <= saved_step_ || !options_.takes_memory) return;
   Taking taking = copy(storage, info, /*is_for_disk=*/true);
-  if (taking.is_on_device) {
-    await_device(taking);
+  if (taking.taken.is_on_device) {
+    capture_.await_device(taking.taken);
     state_.end_device_copy();
   }
-  held_ = std::move(taking);
+  capture_.release();
+  if (taking.taken.live_files.empty()) held_ = std::move(taking);
 }
 
 void Saver::take_for_disk(CheckpointStorage& storage, const CheckpointInfo& info) {
   finish();
   if (std::exchange(held_step_, {}) == info.step && info.step > saved_step_) {
-    const Taking failed{info, true, {.alike = share_ ? share_->alike() : 0}};
+    const Taking failed{info, true};
     conclude(storage, std::exchange(held_, {}).value_or(failed));
   }
   // A copy from a GPU can come to nothing, and the second try does not overlap.
@@ -218,14 +223,15 @@ void Saver::insist(CheckpointStorage& storage, const CheckpointInfo& info) {
 }
 
 void Saver::remember_saved() {
-  if (std::exchange(is_saved_in_places_, false)) saved_fingerprint_ = Share::fingerprint(places_);
+  if (std::exchange(is_saved_in_places_, false))
+    saved_fingerprint_ = capture_.fingerprint_of_taken();
 }
 
 bool Saver::has_changed(const CheckpointStorage& storage) {
   remember_saved();
-  const Share::Memory memory = list(storage);
-  const std::optional<std::uint64_t> now = share_->fingerprint(memory);
-  state_.release();
+  capture_.list(storage.peers(), divides_);
+  const std::optional<std::uint64_t> now = capture_.fingerprint_of_state();
+  capture_.release();
   return ranks_.any(!now || now != saved_fingerprint_);
 }
 

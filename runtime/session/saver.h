@@ -2,9 +2,8 @@
 
 #include <future>
 
-#include "runtime/session/check_in.h"
+#include "runtime/session/capture.h"
 #include "runtime/session/ranks.h"
-#include "runtime/snapshot/storage.h"
 
 namespace dtrain::runtime {
 
@@ -14,9 +13,23 @@ namespace dtrain::runtime {
 /// Unless a method says otherwise it is a collective.
 class Saver {
  public:
-  /// All three must outlive it. `job_rank` is for messages.
-  Saver(State& state, Ranks& ranks, CheckIn& check_in, int job_rank)
-      : state_(state), ranks_(ranks), check_in_(check_in), job_rank_(job_rank) {}
+  struct Options {
+    int job_rank = 0;  ///< For messages.
+    bool takes_memory = true;
+    std::string cost_of_crash;  ///< Without snapshots, as in "up to 60 s of training".
+  };
+
+  /// All three must outlive it.
+  Saver(State& state, Ranks& ranks, CheckIn& check_in, Options options)
+      : state_(state),
+        ranks_(ranks),
+        check_in_(check_in),
+        options_(std::move(options)),
+        capture_(state),
+        keeps_snapshots_(options_.takes_memory) {}
+
+  /// Otherwise it takes only those that are meant for the disk. It is no collective.
+  bool keeps_snapshots() const { return keeps_snapshots_; }
 
   /// Refuses what cannot be stored now, and not at the end of the run. It does so only once.
   void try_out(const CheckpointStorage& storage);
@@ -57,25 +70,22 @@ class Saver {
   struct Taking {
     CheckpointInfo info;
     bool is_for_disk = false;
-    CheckIn::Copies copies;
-    bool is_on_device = false;
-    Clock::duration setting_up{};
-    Clock::duration comparing{};
+    Capture::Result taken;
   };
 
-  Share::Memory list(const CheckpointStorage& storage);
   Taking copy(CheckpointStorage& storage, const CheckpointInfo& info, bool is_for_disk);
-  void await_device(Taking& taking);
   bool conclude(CheckpointStorage& storage, Taking taking);
+  void note_shortage(const std::string& reason);
+  bool save_live(CheckpointStorage& storage, Taking taking);
 
   State& state_;
   Ranks& ranks_;
   CheckIn& check_in_;
-  int job_rank_;
+  Options options_;
+  Capture capture_;
+  bool keeps_snapshots_;
   bool divides_ = true;
-  bool has_agreed_ = false;
-  std::optional<Share> share_;
-  Share::Places places_;
+  bool may_overlap_ = false;
   std::optional<Taking> held_;
   std::optional<std::int64_t> held_step_;  // It is set even if the copy has failed.
   std::int64_t saved_step_ = 0;

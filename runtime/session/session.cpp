@@ -3,10 +3,22 @@
 #include <algorithm>
 
 #include "dtrain/log/logger.h"
+#include "dtrain/text.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/progress.h"
+#include "runtime/rank_environment.h"
 
 namespace dtrain::runtime {
+namespace {
+
+std::string cost_of_crash(const CheckIn::Options& pace) {
+  if (pace.every_steps > 0) return "up to " + count_of(pace.every_steps, "step");
+  if (pace.every_seconds > 0)
+    return strf("up to {} of training", format_seconds(pace.every_seconds));
+  return "all the training since the program last saved";
+}
+
+}  // namespace
 
 Session::Session(Options options, State& state)
     : options_(std::move(options)), state_(state), check_in_(options_.pace, Clock::now()) {}
@@ -19,9 +31,14 @@ Session::~Session() {
   }
 }
 
+Ranks& Session::ranks() { return ranks_ ? *ranks_ : ranks_.emplace(options_.ranks, state_); }
+
+std::optional<std::set<std::string>> Session::unite(const std::set<std::string>& names) {
+  return ranks().unite(names);
+}
+
 void Session::make_claim() {
-  if (!ranks_) ranks_.emplace(options_.ranks, state_);
-  ClaimRequest request{options_.folder.value_or(""), options_.has_metrics, ranks_->keeper(),
+  ClaimRequest request{options_.folder.value_or(""), options_.has_metrics, ranks().keeper(),
                        ranks_->recall()};
   request.fits = [this](const fs::path& folder) {
     try {
@@ -42,7 +59,10 @@ void Session::make_claim() {
     ranks_->report_refusal();
     throw;
   }
-  saver_.emplace(state_, *ranks_, check_in_, options_.job_rank);
+  const bool takes_memory =
+      options_.takes_snapshots && value_of(current_environment(), kNoSnapshotsVariable).empty();
+  saver_.emplace(state_, *ranks_, check_in_,
+                 Saver::Options{options_.job_rank, takes_memory, cost_of_crash(options_.pace)});
 }
 
 std::unique_ptr<CheckpointStorage> Session::open(const fs::path& folder, std::int64_t keep) {
@@ -130,7 +150,8 @@ CheckIn::Decision Session::check_in(CheckIn::Place place, bool has_left) {
   const CheckIn::Vote vote =
       check_in_.vote({.stop_signal = StopSignals::pending(),
                       .is_asked_to_save = signals_ && signals_->take_request_to_save(),
-                      .can_snapshot = kept.can_snapshot(),
+                      .can_snapshot = kept.can_snapshot() && saver_->keeps_snapshots(),
+                      .is_busy = kept.is_busy(),
                       .place = place,
                       .any_has_left = has_left},
                      began);

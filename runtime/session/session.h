@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "runtime/session/claim.h"
 #include "runtime/session/saver.h"
 #include "runtime/session/step_timer.h"
@@ -23,6 +25,8 @@ class Session {
     std::int64_t keep = 2;
     std::string config;
     CheckIn::Options pace;
+    /// Without them it takes no memory. `--no-snapshots` overrules this.
+    bool takes_snapshots = true;
   };
 
   /// It is no collective. `state` must outlive it.
@@ -53,6 +57,9 @@ class Session {
   bool end_step(std::int64_t step);
   void note_counting(CheckIn::Duration time) { check_in_.note_counting(time); }
   void owe_save() { check_in_.owe_save(); }
+
+  /// All the names that any rank gives, unless all ranks give the same.
+  std::optional<std::set<std::string>> unite(const std::set<std::string>& names);
 
   /// Whether `condition` holds on any rank.
   bool any(bool condition);
@@ -99,6 +106,7 @@ class Session {
  private:
   using Clock = std::chrono::steady_clock;
 
+  Ranks& ranks();
   void make_claim();
   CheckpointStorage& storage();
   std::unique_ptr<CheckpointStorage> open(const fs::path& folder, std::int64_t keep);

@@ -32,15 +32,24 @@ class State {
   virtual void release() = 0;
   virtual bool can_keep_apart() const { return false; }
 
-  /// Begins to copy the pieces that are on a GPU. Returns the time that went into setting that up,
-  /// which later copies will not need.
-  virtual std::chrono::duration<double> begin_device_copy(const Share& share,
-                                                          const Share::Places& places,
-                                                          std::span<char> slot) = 0;
+  // The next methods are for tensors on a GPU, which go by their places in the listing.
+  struct Inspection {
+    std::vector<std::uint64_t> fingerprints;
+    std::optional<std::string> not_finite;
+    std::chrono::duration<double> waiting{};  ///< For the work that the GPU had before.
+  };
+  /// Only with `checks` does it look for one that is not finite.
+  virtual Inspection inspect_on_device(const std::vector<std::size_t>& tensors, bool checks) = 0;
+  virtual void read_from_device(Share::Origin from, std::span<char> bytes) = 0;
+
+  /// Begins to copy the pieces that have places, and to take the fingerprints of `replicas`.
+  virtual void begin_device_copy(const Share& share, const Share::Places& places,
+                                 std::span<char> slot,
+                                 const std::vector<std::size_t>& replicas) = 0;
   struct DeviceCopy {
     std::optional<std::string> not_finite;
     bool is_whole = true;
-    std::uint64_t balance = 0;  ///< As `Share::Copied`, for the tensors on the device.
+    std::vector<std::uint64_t> fingerprints;
   };
   /// If `overlaps`, this comes from another thread while the program goes on.
   virtual DeviceCopy await_device_copy() = 0;

@@ -1,7 +1,6 @@
 #include "runtime/snapshot/client.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,44 +10,6 @@
 #include "runtime/wire.h"
 
 namespace dtrain::runtime {
-
-/// A slot stays mapped between snapshots, since faulting its pages in costs more than filling them.
-struct SnapshotClient::Slot {
-  explicit Slot(fs::path file) : path(std::move(file)) {}
-  ~Slot() { unmap(); }
-  Slot(const Slot&) = delete;
-  Slot& operator=(const Slot&) = delete;
-
-  void unmap() {
-    if (!memory.empty()) ::munmap(memory.data(), memory.size());
-    memory = {};
-  }
-
-  void make_room_for(std::uint64_t bytes) {
-    constexpr const char* kFailure = "cannot get memory for a snapshot";
-    if (bytes <= memory.size()) return;
-    unmap();
-    if (!may_grow_file_to(bytes)) throw std::system_error(EFBIG, std::generic_category(), kFailure);
-    const UniqueFd file = open_file(path, O_RDWR);
-    // Allocating now turns a shortage into an error, where a page fault would give SIGBUS.
-    while (::fallocate(file.get(), 0, 0, static_cast<off_t>(bytes)) != 0) {
-      if (errno != EINTR) throw_errno(kFailure);
-    }
-    void* const mapped =
-        ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file.get(), 0);
-    if (mapped == MAP_FAILED) throw_errno(kFailure);
-    ::madvise(mapped, bytes, MADV_DONTDUMP);
-    ::madvise(mapped, bytes, MADV_DONTFORK);  // a data loader forks, and has no use for it
-    memory = {static_cast<char*>(mapped), bytes};
-  }
-
-  fs::path path;
-  std::span<char> memory;
-};
-
-SnapshotClient::SnapshotClient(Channel& channel) : channel_(channel) {}
-
-SnapshotClient::~SnapshotClient() = default;
 
 SnapshotClient::Home SnapshotClient::open_as_home(Home home, const Place& place,
                                                   const Json& listen) {
@@ -67,6 +28,7 @@ void SnapshotClient::open(const Home& home, const Place& place) {
 }
 
 Json SnapshotClient::exchange_opening(Json request, const Home& home, const Place& place) {
+  rank_ = place.rank;
   request.update({{"type", "open"},
                   {"folder", encode_path(home.folder)},
                   {"metrics", encode_path(home.metrics)},
@@ -90,8 +52,8 @@ Json SnapshotClient::exchange_opening(Json request, const Home& home, const Plac
                  .world_size = found.at("world_size"),
                  .step_seconds = found.at("step_seconds"),
                  .config = found.at("config")}};
-  for (const Json& file : found.at("files"))
-    committed_->files[file.at("rank")] = file.at("path").get<std::string>();
+  for (const auto& [id, path] : found.at("files").items())
+    committed_->files[id] = path.get<std::string>();
   committed_->is_saved = found.at("saved") == true || found.at("saving") == true;
   last_snapshot_ = {committed_->number, committed_->info.step};
   if (found["saved"] == true) saved_step_ = committed_->info.step;
@@ -125,34 +87,101 @@ bool SnapshotClient::has_free_slot() {
   return !free_slots_.empty();
 }
 
-std::vector<std::span<char>> SnapshotClient::begin(const std::vector<Piece>& pieces) {
+bool SnapshotClient::has_two_slots() const {
+  return frozen_ && std::ranges::count_if(slots_, [this](const auto& slot) {
+                      return slot.second->capacity() >= layout_.bytes;
+                    }) >= 2;
+}
+
+Json SnapshotClient::ask_for_frozen(const std::vector<std::string>& ids) {
+  channel_.send({{"type", "frozen"}, {"ids", ids}});
+  while (true) {
+    const std::optional<Json> message = channel_.receive(/*waits=*/true);
+    if (message && message->at("type") == "frozen") return message->at("files");
+    if (message) handle(*message);
+  }
+}
+
+/// It fills none unless `more_bytes` would fit too.
+void SnapshotClient::keep_frozen(const std::vector<LiveFile>& files, std::uint64_t more_bytes) {
+  constexpr std::uint64_t kBytesThatStayInTheCache = 1 << 20;
+  std::vector<std::string> ids;
+  std::ranges::transform(files, std::back_inserter(ids), &LiveFile::id);
+  if (frozen_ == ids) return;
+  frozen_.reset();
+  const Json places = ask_for_frozen(ids);
+  const auto is_missing = [&](std::size_t at) { return places.at(at).at("filled") != true; };
+  for (std::size_t at = 0; at < files.size(); ++at)
+    more_bytes += is_missing(at) ? files[at].bytes : 0;
+  try {
+    room_.require(more_bytes);
+    for (std::size_t at = 0; at < files.size(); ++at) {
+      if (!is_missing(at)) continue;
+      const UniqueFd memory = open_file(places[at].at("path").get<std::string>(), O_RDWR);
+      room_.grow(memory.get(), files[at].bytes);
+      ::lseek(memory.get(), 0, SEEK_SET);
+      std::string block;
+      for (std::uint64_t done = 0; done < files[at].bytes; done += block.size()) {
+        block.resize(std::min(files[at].bytes - done, kBytesThatStayInTheCache));
+        files[at].read(done, block);
+        if (const auto error = write_all(memory.get(), block)) throw NoRoom(error.message());
+      }
+    }
+  } catch (const NoRoom&) {
+    ask_for_frozen({});
+    throw;
+  }
+  frozen_ = ids;
+}
+
+std::vector<std::span<char>> SnapshotClient::begin(const std::vector<Piece>& pieces,
+                                                   const std::vector<LiveFile>& frozen,
+                                                   const std::function<void()>& before_moving) {
   while (!has_free_slot()) wait_for_message();
   if (pieces != pieces_ || layout_.header.empty()) {
     layout_ = lay_out(pieces);
     pieces_ = pieces;
   }
-  filled_slot_ = free_slots_.back();
+  filled_slot_ =
+      std::ranges::max(free_slots_, {}, [this](int one) { return slots_.at(one)->capacity(); });
   Slot& slot = *slots_.at(filled_slot_);
-  slot.make_room_for(layout_.bytes);
-  std::ranges::copy(layout_.header, slot.memory.begin());
+  keep_frozen(frozen, layout_.bytes - std::min(layout_.bytes, slot.capacity()));
+  slot.make_room_for(layout_.bytes, room_, before_moving);
+  std::ranges::copy(layout_.header, slot.memory().begin());
   std::vector<std::span<char>> places;
   places.reserve(pieces.size());
   for (std::size_t i = 0; i < pieces.size(); ++i) {
     places.push_back(
-        slot.memory.subspan(layout_.positions[i], count_bytes(pieces[i].type, pieces[i].region)));
+        slot.memory().subspan(layout_.positions[i], count_bytes(pieces[i].type, pieces[i].region)));
   }
   return places;
 }
 
-std::span<char> SnapshotClient::slot_memory() const { return slots_.at(filled_slot_)->memory; }
+std::span<char> SnapshotClient::slot_memory() const { return slots_.at(filled_slot_)->memory(); }
 
-void SnapshotClient::submit(const CheckpointInfo& info, bool is_for_disk) {
-  Json message{{"type", "snapshot"},
-               {"slot", filled_slot_},
-               {"number", ++last_number_},
-               {"step", info.step},
-               {"step_seconds", info.step_seconds},
-               {"save", is_for_disk}};
+void SnapshotClient::submit(const CheckpointInfo& info, bool is_for_disk, bool is_transient) {
+  send_snapshot({{"transient", is_transient}}, info, is_for_disk);
+}
+
+void SnapshotClient::save_live(const CheckpointInfo& info, std::vector<LiveFile> files) {
+  while (!has_free_slot()) wait_for_message();
+  filled_slot_ = free_slots_.back();
+  LiveServer server(std::move(files));
+  send_snapshot({{"transient", true}, {"live", server.name()}}, info, /*is_for_disk=*/true);
+  last_snapshot_.reset();
+  while (is_saving()) {
+    server.serve();
+    if (const std::optional<Json> message = channel_.receive(/*waits=*/false)) handle(*message);
+  }
+}
+
+void SnapshotClient::send_snapshot(Json message, const CheckpointInfo& info, bool is_for_disk) {
+  message.update({{"type", "snapshot"},
+                  {"slot", filled_slot_},
+                  {"number", ++last_number_},
+                  {"step", info.step},
+                  {"step_seconds", info.step_seconds},
+                  {"save", is_for_disk}});
   if (const auto& score = info.score) {
     message["score"] = {{"name", score->name},
                         {"value", score->value},
@@ -167,10 +196,6 @@ void SnapshotClient::submit(const CheckpointInfo& info, bool is_for_disk) {
 void SnapshotClient::save_last() {
   if (!last_snapshot_ || !saves_.insert(*last_snapshot_).second) return;
   channel_.send({{"type", "save"}, {"number", last_snapshot_->first}});
-}
-
-void SnapshotClient::report_missed(std::int64_t step, const std::string& warning) {
-  channel_.send({{"type", "missed"}, {"step", step}, {"warning", warning}});
 }
 
 void SnapshotClient::wait_for_saves() {

@@ -6,6 +6,8 @@
 #include "runtime/checkpoint/rank_file.h"
 #include "runtime/checkpoint/server.h"
 #include "runtime/copy/recovery.h"
+#include "runtime/snapshot/live.h"
+#include "runtime/snapshot/slot.h"
 
 namespace dtrain::runtime {
 
@@ -39,13 +41,14 @@ class SnapshotClient {
   struct Committed {
     std::int64_t number = 0;
     CheckpointInfo info;
-    std::map<int, fs::path> files;  ///< By rank.
-    bool is_saved = false;          ///< It is on the disk, or on its way there.
+    std::map<std::string, fs::path> files;  ///< By id.
+    bool is_saved = false;                  ///< It is on the disk, or on its way there.
   };
 
   /// `channel` must outlive it.
-  explicit SnapshotClient(Channel& channel);
-  ~SnapshotClient();
+  /// `ranks_here` share the node's memory.
+  SnapshotClient(Channel& channel, int ranks_here) : channel_(channel), room_(ranks_here) {}
+  ~SnapshotClient() = default;
   SnapshotClient(const SnapshotClient&) = delete;
   SnapshotClient& operator=(const SnapshotClient&) = delete;
 
@@ -59,22 +62,28 @@ class SnapshotClient {
   const std::optional<KnownCheckpoint>& known_checkpoint() const { return known_; }
   const std::optional<RecoveryOffer>& recovery() const { return recovery_; }
 
+  int rank() const { return rank_; }
   bool has_free_slot();
+  bool is_saving() const { return !saves_.empty(); }
+  /// Whether it has the memory to take one snapshot like the last while it keeps another.
+  bool has_two_slots() const;
 
-  /// Waits for a free slot, and returns the memory for each of the pieces. Throws std::system_error
-  /// if there is not enough.
-  std::vector<std::span<char>> begin(const std::vector<Piece>& pieces);
+  /// Waits for a free slot, and returns the memory for each of the pieces. The snapshot also has
+  /// the `frozen` files, which are read only if the store lacks them. Throws NoRoom.
+  std::vector<std::span<char>> begin(const std::vector<Piece>& pieces,
+                                     const std::vector<LiveFile>& frozen,
+                                     const std::function<void()>& before_moving);
 
   /// All the memory of the slot that `begin` has returned parts of.
   std::span<char> slot_memory() const;
 
-  /// Hands over what has been copied since `begin`. Call it only if all ranks do.
-  void submit(const CheckpointInfo& info, bool is_for_disk);
+  /// Hands over what has been copied since `begin`. Call it only if all ranks hand over theirs.
+  void submit(const CheckpointInfo& info, bool is_for_disk, bool is_transient);
+  /// In place of both, has the store read these files. Returns when that save has ended.
+  void save_live(const CheckpointInfo& info, std::vector<LiveFile> files);
 
   /// Asks for the last snapshot to be saved, if there is one.
   void save_last();
-  /// Tells the store of a checkpoint for which there was no snapshot.
-  void report_missed(std::int64_t step, const std::string& warning);
 
   /// Returns once every save that was asked for has succeeded or failed.
   void wait_for_saves();
@@ -88,13 +97,17 @@ class SnapshotClient {
   void close();
 
  private:
-  struct Slot;
-
   Json exchange_opening(Json request, const Home& home, const Place& place);
   void handle(const Json& message);
   void wait_for_message();
+  Json ask_for_frozen(const std::vector<std::string>& ids);
+  void keep_frozen(const std::vector<LiveFile>& files, std::uint64_t more_bytes);
+  void send_snapshot(Json message, const CheckpointInfo& info, bool is_for_disk);
 
   Channel& channel_;
+  int rank_ = 0;
+  Room room_;
+  std::optional<std::vector<std::string>> frozen_;  // the ids that the store holds, all filled
   std::optional<Committed> committed_;
   std::optional<KnownCheckpoint> known_;
   std::optional<RecoveryOffer> recovery_;

@@ -40,14 +40,8 @@ class InProcessChannel final : public Channel {
         store_({.send = [this](int, const Json& message) { replies_.push_back(message); },
                 .on_ready = [this](const SnapshotReady& ready) { save(ready.id); },
                 .on_save_ended =
-                    [this](const SaveEnded& ended) {
-                      note_result(ended.is_saved, ended.warning);
-                      // One that has failed stays, to be tried again.
-                      if (ended.is_saved && ended.ticket == last_ticket_) store_.release(last_);
-                    },
+                    [this](const SaveEnded& ended) { note_result(ended.is_saved, ended.warning); },
                 .on_save_wanted = [this](const SaveWanted& wanted) { save(wanted.id); },
-                .on_save_missed =
-                    [this](const SaveMissed& missed) { note_result(false, missed.warning); },
                 .post =
                     [this](std::function<void()> action) {
                       const std::scoped_lock lock(mutex_);
@@ -75,7 +69,6 @@ class InProcessChannel final : public Channel {
  private:
   // The ranks have agreed among themselves that all of them have this snapshot.
   void save(const SnapshotId& id) {
-    last_ = id;
     store_.execute(CommitSnapshot{id});
     store_.execute(SaveSnapshot{id, ++last_ticket_});
   }
@@ -89,7 +82,6 @@ class InProcessChannel final : public Channel {
 
   std::function<void(const std::string&)> warn_;
   fs::path folder_;
-  SnapshotId last_;
   std::int64_t last_ticket_ = 0;
   std::string last_subject_;
   std::deque<Json> replies_;

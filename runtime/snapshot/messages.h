@@ -29,6 +29,8 @@ struct SnapshotReady {
   int ranks = 0;       ///< On this node.
   int world_size = 0;  ///< On all nodes.
   bool is_for_disk = false;
+  /// The job cannot spare the memory to keep it once it is on the disk, or to copy it.
+  bool is_transient = false;
 };
 
 /// Every node has it, so a restart goes on from it, and earlier ones are no longer needed.
@@ -45,13 +47,6 @@ struct SaveSnapshot {
 /// A rank asks for a snapshot to be saved that was not meant for the disk, or did not get there.
 struct SaveWanted {
   SnapshotId id;
-};
-
-/// A rank could not take a snapshot that was meant for the disk.
-struct SaveMissed {
-  SnapshotId id;
-  std::int64_t step = 0;
-  std::string warning;
 };
 
 /// A node that the save needs has failed.

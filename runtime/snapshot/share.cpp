@@ -32,7 +32,7 @@ Share::Share(std::vector<HeldTensor> tensors, const Peers& peers)
   using enum HeldTensor::Holders;
   std::string alike;
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
-    const auto& [name, type, region, holders, must_be_finite, weight] = tensors_[index];
+    const auto& [name, type, region, holders, must_be_finite, weight, rest] = tensors_[index];
     if (holders == kFirstCounts && peers.index != 0) continue;
     const bool is_spare = holders == kAnotherToo || (holders != kThisRank && !peers.write_to_disk);
     if (holders != kAllAlike) {
@@ -57,10 +57,28 @@ std::string_view Share::bytes_of(std::size_t piece, Memory memory) const {
   return {memory[tensor] + first_byte, count_bytes(pieces_[piece].type, pieces_[piece].region)};
 }
 
-Share::Copied Share::copy(Memory memory, const Places& places) const {
+std::vector<Piece> Share::pieces(const std::vector<std::size_t>& chosen) const {
+  std::vector<Piece> pieces;
+  pieces.reserve(chosen.size());
+  for (const std::size_t piece : chosen) pieces.push_back(pieces_[piece]);
+  return pieces;
+}
+
+std::uint64_t Share::balance_of(const Fingerprints& known) const {
+  std::uint64_t balance = 0;
+  for (std::size_t index = 0; index < tensors_.size(); ++index) {
+    const HeldTensor& tensor = tensors_[index];
+    if (const auto& fingerprint = known[index]; fingerprint && tensor.weight != 0)
+      balance += tensor.weight * scramble(crc32_of(tensor.name) + *fingerprint);
+  }
+  return balance;
+}
+
+Share::Copied Share::copy(Memory memory, const Places& places, const Fingerprints& known) const {
   // What has just been copied is still in the cache for its fingerprint.
   constexpr std::size_t kPart = 256 << 10;
   Copied copied;
+  Fingerprints found = known;
   std::size_t next_piece = 0;
   for (std::size_t index = 0; index < tensors_.size(); ++index) {
     const HeldTensor& tensor = tensors_[index];
@@ -70,20 +88,22 @@ Share::Copied Share::copy(Memory memory, const Places& places) const {
     if (memory[index] == nullptr) continue;
     const std::string_view all(memory[index], count_bytes(tensor.type, tensor.region));
     const auto checked = tensor.must_be_finite ? std::optional(tensor.type.element) : std::nullopt;
-    std::uint64_t sum = crc32_of(tensor.name);
+    const bool compares = tensor.weight != 0 && !known[index];
+    std::uint64_t sum = 0;
     for (std::size_t at = 0; at < all.size(); at += kPart) {
       const std::size_t begin = std::max(at, first);
       const std::size_t end = std::min(at + kPart, first + place.size());
       if (begin < end && !copy_if_finite(all.substr(begin, end - begin),
                                          place.subspan(begin - first, end - begin), checked))
         return {.not_finite = tensor.name};
-      if (tensor.weight == 0) continue;
+      if (!compares) continue;
       const auto began = std::chrono::steady_clock::now();
       sum += fingerprint_of(all.substr(at, kPart), at);
       copied.comparing += std::chrono::steady_clock::now() - began;
     }
-    copied.balance += tensor.weight * scramble(sum);
+    if (compares) found[index] = sum;
   }
+  copied.balance = balance_of(found);
   return copied;
 }
 
@@ -97,9 +117,10 @@ std::optional<std::string> Share::check_the_rest(Memory memory) const {
   return std::nullopt;
 }
 
-std::optional<std::uint64_t> Share::fingerprint(Memory memory) const {
+std::optional<std::uint64_t> Share::fingerprint(Memory memory,
+                                                const std::vector<std::size_t>& pieces) const {
   std::uint64_t sum = 0;
-  for (std::size_t piece = 0; piece < pieces_.size(); ++piece) {
+  for (const std::size_t piece : pieces) {
     const std::string_view bytes = bytes_of(piece, memory);
     if (bytes.size() != count_bytes(pieces_[piece].type, pieces_[piece].region)) return {};
     sum = scramble(sum + fingerprint_of(bytes));
@@ -107,10 +128,10 @@ std::optional<std::uint64_t> Share::fingerprint(Memory memory) const {
   return sum;
 }
 
-std::uint64_t Share::fingerprint(const Places& places) {
+std::uint64_t Share::fingerprint(const Places& places, const std::vector<std::size_t>& pieces) {
   std::uint64_t sum = 0;
-  for (const std::span<char> place : places)
-    sum = scramble(sum + fingerprint_of({place.data(), place.size()}));
+  for (const std::size_t piece : pieces)
+    sum = scramble(sum + fingerprint_of({places[piece].data(), places[piece].size()}));
   return sum;
 }
 

@@ -27,6 +27,9 @@ struct HeldTensor {
     kFirstCounts,  ///< All hold one, and the first rank's is saved.
   };
 
+  /// Whether it is worth finding out that it has not changed.
+  enum class Rest { kChanges, kFrozenParameter, kOther };
+
   std::string name;
   TensorType type;
   Region region;
@@ -34,6 +37,7 @@ struct HeldTensor {
   bool must_be_finite = false;
   /// What its fingerprint counts in the balance. The weights of its replicas add up to 0.
   std::int64_t weight = 0;
+  Rest rest = Rest::kChanges;
 
   bool operator==(const HeldTensor&) const = default;
 };
@@ -43,8 +47,10 @@ class Share {
  public:
   /// Where each tensor's bytes are. It is null for one on a GPU, which these methods leave out.
   using Memory = std::span<const char* const>;
-  /// The memory for each piece.
+  /// The memory for each piece. It is empty for one that is not to be copied.
   using Places = std::vector<std::span<char>>;
+  /// For each tensor, where it is known.
+  using Fingerprints = std::vector<std::optional<std::uint64_t>>;
 
   struct Origin {
     std::size_t tensor = 0;
@@ -58,6 +64,7 @@ class Share {
   /// These two go together.
   const std::vector<Piece>& pieces() const { return pieces_; }
   const std::vector<Origin>& origins() const { return origins_; }
+  std::vector<Piece> pieces(const std::vector<std::size_t>& chosen) const;
 
   /// A checksum of the names and types of the tensors that all ranks should hold alike.
   std::uint32_t alike() const { return alike_; }
@@ -68,15 +75,18 @@ class Share {
     std::uint64_t balance = 0;
     std::chrono::steady_clock::duration comparing{};  ///< The time that went into that.
   };
-  Copied copy(Memory memory, const Places& places) const;
+  Copied copy(Memory memory, const Places& places, const Fingerprints& known) const;
+  /// What those tensors add to it.
+  std::uint64_t balance_of(const Fingerprints& known) const;
 
   /// Checks the small tensors that a peer copies, so that the rank on which one of them has stopped
   /// being finite is named.
   std::optional<std::string> check_the_rest(Memory memory) const;
 
   /// The two are equal if `places` has a copy of what is in `memory`. Nothing if some is on a GPU.
-  std::optional<std::uint64_t> fingerprint(Memory memory) const;
-  static std::uint64_t fingerprint(const Places& places);
+  std::optional<std::uint64_t> fingerprint(Memory memory,
+                                           const std::vector<std::size_t>& pieces) const;
+  static std::uint64_t fingerprint(const Places& places, const std::vector<std::size_t>& pieces);
 
  private:
   std::string_view bytes_of(std::size_t piece, Memory memory) const;

@@ -64,9 +64,10 @@ bool SlotTable::has_pending() const {
       slots_, [this](const auto& entry) { return entry.second.snapshot > committed_; });
 }
 
-void SlotTable::drop(bool also_committed) {
-  if (also_committed) committed_ = 0;
-  free_unless(committed_, committed_);
+void SlotTable::release(std::int64_t snapshot) {
+  if (snapshot != committed_) return;
+  committed_ = 0;
+  free_if_unused(snapshot);
 }
 
 void SlotTable::end_reading(std::int64_t snapshot) {

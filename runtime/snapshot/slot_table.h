@@ -37,8 +37,10 @@ class SlotTable {
   std::int64_t committed() const { return committed_; }
   bool has_pending() const;
 
-  /// Frees every snapshot that was not committed, and with `also_committed` that one too.
-  void drop(bool also_committed);
+  /// Frees every snapshot that was not committed.
+  void drop_pending() { free_unless(committed_, committed_); }
+  /// Frees that one alone, if it is the committed one.
+  void release(std::int64_t snapshot);
 
   /// A snapshot that is being read stays, even after a later one is committed.
   void begin_reading(std::int64_t snapshot) { being_read_.insert(snapshot); }

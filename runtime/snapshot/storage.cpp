@@ -8,11 +8,18 @@
 #include "dtrain/log/logger.h"
 #include "dtrain/text.h"
 #include "runtime/checkpoint/folder.h"
+#include "runtime/rank_environment.h"
 #include "runtime/snapshot/in_process.h"
 #include "runtime/wire.h"
 
 namespace dtrain::runtime {
 namespace {
+
+/// Without an agent, the peers are all of the job's ranks.
+int ranks_on_machine(const Peers& peers) {
+  const auto local = to_integer(value_of(current_environment(), "LOCAL_WORLD_SIZE"));
+  return static_cast<int>(std::min<std::int64_t>(peers.count, local.value_or(peers.count)));
+}
 
 /// Rank 0's way through a folder's checkpoints, from the latest to the earliest.
 class Candidates {
@@ -91,10 +98,11 @@ void CheckpointStorage::open(const SnapshotClient::Home& home, const SnapshotCli
     Json listen;
     if (place.ranks_here < place.world_size)
       listen = {{"address", address.own}, {"host", address.host}};
-    home_ = client_.emplace(*channel_).open_as_home(home, place, listen);
+    home_ = client_.emplace(*channel_, ranks_on_machine(peers_)).open_as_home(home, place, listen);
   }
   home_ = wire::decode<SnapshotClient::Home>(ranks_.broadcast(wire::encode(home_)));
-  if (ranks_.rank() != 0 && !home_.folder.empty()) client_.emplace(*channel_).open(home_, place);
+  if (ranks_.rank() != 0 && !home_.folder.empty())
+    client_.emplace(*channel_, ranks_on_machine(peers_)).open(home_, place);
 }
 
 CheckpointStorage::~CheckpointStorage() {
@@ -111,7 +119,7 @@ CheckpointStorage::~CheckpointStorage() {
 bool CheckpointStorage::can_restore_from_memory() const {
   const auto& committed = client_->committed();
   const bool fits = committed && committed->info.world_size == ranks_.size() &&
-                    committed->files.contains(ranks_.rank());
+                    committed->files.contains(FileName{ranks_.rank()}.id());
   const std::string number = fits ? std::to_string(committed->number) : "";
   return std::ranges::count(ranks_.all_gather(number), number) == ranks_.size() && fits;
 }
@@ -153,14 +161,10 @@ std::optional<CheckpointStorage::Restored> CheckpointStorage::restore(const Load
 CheckpointStorage::Restored CheckpointStorage::restore_from_memory(const Load& load) {
   const SnapshotClient::Committed& committed = *client_->committed();
   Manifest manifest{.info = committed.info};
-  std::map<std::string, fs::path> paths;
-  for (const auto& [rank, path] : committed.files) {
-    manifest.merge(RankFile(rank, path).index());
-    paths[rank_file_name(rank)] = path;
-  }
+  for (const auto& [id, path] : committed.files) manifest.merge(RankFile(id, path).index());
   const std::string name = strf("the snapshot of step {}", committed.info.step);
   const auto damage = load_together(
-      [&] { load({std::move(manifest), std::make_unique<LocalFiles>(paths)}, name); });
+      [&] { load({std::move(manifest), std::make_unique<LocalFiles>(committed.files)}, name); });
   if (damage) throw std::runtime_error(strf("{} is damaged: {}", name, *damage));
   return {committed.info, holds_on_rank_0(committed.is_saved)};
 }
@@ -210,7 +214,8 @@ bool CheckpointStorage::bring_home(bool all_have_offer) const {
   }
   if (!lacks_checkpoint) return false;
   bring_metrics_home(offer, checkpoint->node);
-  Peer(checkpoint->node, offer.key).fetch_checkpoint({key, checkpoint->step}, folder);
+  Peer(checkpoint->node, offer.key)
+      .fetch_checkpoint({key, checkpoint->step}, folder, std::make_shared<FrozenChecks>());
   return false;
 }
 
@@ -218,21 +223,19 @@ std::optional<CheckpointStorage::Restored> CheckpointStorage::restore_from_disk(
   Candidates candidates(home_.folder);
   while (true) {
     Offer offer;
-    std::string manifest_text;
+    std::string told;
     load_together([&] {
       if (ranks_.rank() != 0) return;
       const auto found = candidates.next();
       if (!found) return refuse_if_any_are_missing(candidates.complaints());
       offer = {found->first, identify_checkpoint(found->first).value_or(0)};
-      manifest_text = write_manifest(found->second);
+      told = wire::encode(found->second);
     });
-    manifest_text = ranks_.broadcast(manifest_text);
-    if (manifest_text.empty()) return std::nullopt;
-    const Json place =
-        Json::parse(ranks_.broadcast(to_text({encode_path(offer.path), offer.identity})));
-    offer = {decode_path(place.at(0)), place.at(1)};
+    told = ranks_.broadcast(told);
+    if (told.empty()) return std::nullopt;
+    offer = wire::decode<Offer>(ranks_.broadcast(wire::encode(offer)));
 
-    Manifest manifest = parse_manifest(manifest_text);
+    auto manifest = wire::decode<Manifest>(std::exchange(told, {}));
     const CheckpointInfo info = manifest.info;
     const auto damage = load_together(
         [&] { load({std::move(manifest), files_of(offer)}, name_of_checkpoint(offer.path)); });
@@ -290,24 +293,8 @@ std::optional<std::string> CheckpointStorage::load_together(
 
 bool CheckpointStorage::can_snapshot() { return client_ && client_->has_free_slot() && has_agent_; }
 
-std::optional<CheckpointStorage::Places> CheckpointStorage::begin(const std::vector<Piece>& pieces,
-                                                                  std::int64_t step,
-                                                                  bool is_for_disk) {
-  try {
-    return client_->begin(pieces);
-  } catch (const std::system_error& error) {
-    if (is_for_disk) {
-      client_->report_missed(
-          step, strf("the checkpoint of step {} is not saved: {}", step, error.what()));
-    } else if (!std::exchange(has_warned_of_memory_, true)) {
-      log_warning(error.what(), "; a restart will go back to the last checkpoint");
-    }
-    return std::nullopt;
-  }
-}
-
-void CheckpointStorage::submit(const CheckpointInfo& info, bool is_for_disk) {
-  client_->submit(info, is_for_disk);
+bool CheckpointStorage::is_busy() {
+  return client_ && (!client_->has_free_slot() || client_->is_saving());
 }
 
 void CheckpointStorage::note_not_taken() {

@@ -45,16 +45,11 @@ class CheckpointStorage {
   /// Whether a snapshot could be taken without waiting, into memory that outlives this rank.
   bool can_snapshot();
 
-  /// Waits for a free slot, and returns the memory for each piece. If there is not enough, it warns
-  /// and returns nothing.
-  using Places = Share::Places;
-  std::optional<Places> begin(const std::vector<Piece>& pieces, std::int64_t step,
-                              bool is_for_disk);
+  /// Whether a save would have to wait for an earlier one, or for a slot.
+  bool is_busy();
 
-  std::span<char> slot_memory() const { return client_->slot_memory(); }
-
-  /// Hands over what has been copied since `begin`. Call it only if all ranks do.
-  void submit(const CheckpointInfo& info, bool is_for_disk);
+  /// For taking snapshots. It must be enabled.
+  SnapshotClient& client() { return client_.value(); }
 
   /// The ranks have found that a snapshot which was meant for the disk is of no use.
   void note_not_taken();
@@ -92,7 +87,6 @@ class CheckpointStorage {
   SnapshotClient::Home home_;
   std::int64_t restored_from_disk_ = 0;
   bool is_left_ = false;
-  bool has_warned_of_memory_ = false;
 };
 
 }  // namespace dtrain::runtime

@@ -6,6 +6,7 @@
 #include "dtrain/text.h"
 #include "runtime/channel.h"
 #include "runtime/checkpoint/lock.h"
+#include "runtime/snapshot/live.h"
 
 namespace dtrain::runtime {
 namespace {
@@ -28,6 +29,15 @@ struct SnapshotStore::Series {
     int attempt = 0;
     bool is_saved = false;
     std::chrono::steady_clock::time_point taken_at;
+    bool is_transient = false;
+    std::map<int, MemoryFiles> files;  // by rank
+    std::map<int, std::string> live;   // the server of each rank that had no memory for files
+  };
+
+  /// What a rank's next snapshot is to share with earlier ones. A restart finds it here.
+  struct Frozen {
+    MemoryFiles files;
+    std::set<std::string> filled;
   };
 
   std::string id;
@@ -42,6 +52,7 @@ struct SnapshotStore::Series {
 
   SlotTable table;
   std::map<int, std::shared_ptr<MemoryFile>> slots;
+  std::map<int, Frozen> frozen;  // by rank
   std::map<std::int64_t, Snapshot> snapshots;
   std::multiset<std::int64_t> being_saved;
   std::shared_future<void> last_save;
@@ -50,6 +61,7 @@ struct SnapshotStore::Series {
 
 struct SnapshotStore::Client {
   std::string series;
+  int rank = 0;
   int ranks_here = 1;
   Series::Snapshot pattern;
 };
@@ -67,7 +79,11 @@ void SnapshotStore::begin_attempt(Attempt attempt) {
   attempt_ = std::move(attempt);
   while (!clients_.empty()) on_client_gone(clients_.begin()->first);
   if (!attempt_.keeps_snapshots) series_.clear();
-  for (auto& [id, series] : series_) series->table.drop(/*also_committed=*/false);
+  for (auto& [id, series] : series_) {
+    series->table.drop_pending();
+    series->snapshots.erase(series->snapshots.upper_bound(series->table.committed()),
+                            series->snapshots.end());
+  }
 }
 
 void SnapshotStore::on_message(int client, const Json& message) {
@@ -75,9 +91,7 @@ void SnapshotStore::on_message(int client, const Json& message) {
   if (type == "open") open(client, message);
   if (type == "snapshot") accept_snapshot(client, message);
   if (type == "save") ask_to_save(client, message.at("number"));
-  if (type == "missed")
-    callbacks_.on_save_missed(
-        {{clients_.at(client)->series}, message.at("step"), message.at("warning")});
+  if (type == "frozen") keep_frozen(client, message.at("ids"));
   if (type == "owner") owners_[message.at("folder")] = message.at("owner");
   if (type == "owners") callbacks_.send(client, {{"type", "owners"}, {"owners", owners_}});
   if (type == "close") {
@@ -108,12 +122,13 @@ SnapshotStore::Series& SnapshotStore::find_series(const Json& request) {
 
 void SnapshotStore::open(int client, const Json& request) {
   on_client_gone(client);
+  const int rank = request.at("rank");
   const Client opening{
+      .rank = rank,
       .ranks_here = request.at("ranks_here"),
       .pattern = {{.world_size = request.at("world_size"), .config = request.at("config")},
                   request.at("keep"),
                   attempt_.number}};
-  const int rank = request.at("rank");
   Series& series = find_series(request);
   if (const Json home = request.value("server", Json()); !home.is_null())
     series.home = ServerEndpoint::from_json(home);
@@ -157,9 +172,11 @@ Json SnapshotStore::describe(const Series& series) const {
   // Snapshots are for restarts. A program that restores again means its last checkpoint.
   if (number == 0 || series.snapshots.at(number).attempt == attempt_.number) return reply;
   const Series::Snapshot& snapshot = series.snapshots.at(number);
-  Json files = Json::array();
-  for (const auto& [rank, slot] : series.table.slots_of(number))
-    files.push_back({{"rank", rank}, {"path", series.slots.at(slot)->path()}});
+  if (!snapshot.live.empty()) return reply;
+  Json files = Json::object();
+  for (const auto& [rank, of_rank] : snapshot.files) {
+    for (const auto& [id, memory] : of_rank) files[id] = memory->path();
+  }
   reply["committed"] = {{"number", number},
                         {"step", snapshot.info.step},
                         {"world_size", snapshot.info.world_size},
@@ -169,6 +186,21 @@ Json SnapshotStore::describe(const Series& series) const {
                         {"saving", series.being_saved.contains(number)},
                         {"files", files}};
   return reply;
+}
+
+void SnapshotStore::keep_frozen(int client, const Json& ids) {
+  const Client& sender = *clients_.at(client);
+  Series::Frozen& frozen = series_.at(sender.series)->frozen[sender.rank];
+  Series::Frozen earlier = std::exchange(frozen, {});
+  Json files = Json::array();
+  for (const std::string id : ids) {  // NOLINT(performance-for-range-copy): it is a conversion
+    auto& memory = frozen.files[id] = earlier.files[id];
+    if (!memory) memory = std::make_shared<MemoryFile>(strf("{}-frozen", kSlotFileName), "");
+    if (earlier.filled.contains(id)) frozen.filled.insert(id);
+    files.push_back({{"path", memory->path()}, {"filled", frozen.filled.contains(id)}});
+  }
+  earlier = {};  // The rank is about to look at how much memory is left.
+  callbacks_.send(client, {{"type", "frozen"}, {"files", files}});
 }
 
 void SnapshotStore::accept_snapshot(int client, const Json& message) {
@@ -187,14 +219,24 @@ void SnapshotStore::accept_snapshot(int client, const Json& message) {
 
   // The ranks' clocks differ, and it is the first rank's that a checkpoint records.
   const std::map<int, int> slots = series.table.slots_of(number);
-  if (slots.begin()->second == slot) series.snapshots[number] = snapshot;
+  snapshot.is_transient = message.at("transient");
+  Series::Snapshot& whole = series.snapshots.try_emplace(number, snapshot).first->second;
+  if (slots.begin()->second == slot) whole.info = snapshot.info;
+  if (message.contains("live")) {
+    whole.live[sender.rank] = message["live"];
+  } else {
+    Series::Frozen& frozen = series.frozen[sender.rank];
+    for (const auto& file : frozen.files) frozen.filled.insert(file.first);
+    (whole.files[sender.rank] = frozen.files)[FileName{sender.rank}.id()] = series.slots.at(slot);
+  }
   if (std::ssize(slots) < sender.ranks_here) return;
   callbacks_.on_ready({attempt_.number,
                        {series.id, number},
                        snapshot.info.step,
                        sender.ranks_here,
                        snapshot.info.world_size,
-                       is_for_disk});
+                       is_for_disk,
+                       snapshot.is_transient});
 }
 
 void SnapshotStore::ask_to_save(int client, std::int64_t number) {
@@ -222,17 +264,18 @@ void SnapshotStore::execute(const SaveSnapshot& save) {
     return callbacks_.on_save_ended({save.ticket, false, "a node no longer has its snapshot"});
   Series& series = *found->second;
   const Series::Snapshot& snapshot = series.snapshots.at(save.id.number);
-  SaveRequest request{save.ticket, snapshot.info, series.folder, snapshot.keep,
-                      {},          fence_,        series.lock,   series.launch};
-  std::vector<std::shared_ptr<MemoryFile>> memory;
-  for (const auto& [rank, slot] : series.table.slots_of(save.id.number))
-    request.snapshots[rank] = memory.emplace_back(series.slots.at(slot))->path();
+  SaveRequest request{save.ticket, snapshot.info, series.folder, snapshot.keep, {},
+                      fence_,      series.lock,   series.launch, checks_};
+  for (const auto& [rank, files] : snapshot.files)
+    request.snapshots[rank] = std::bind_front(open_files, files, Selection::kStored);
+  for (const auto& [rank, server] : snapshot.live)
+    request.snapshots[rank] = std::bind_front(open_live_files, server, Selection::kStored);
   series.table.begin_reading(save.id.number);
   series.being_saved.insert(save.id.number);
 
   std::promise<void> done;
   const std::shared_future<void> before = std::exchange(series.last_save, done.get_future());
-  auto write = [request, memory, before, done = std::move(done), is_home = series.is_home,
+  auto write = [request, before, done = std::move(done), is_home = series.is_home,
                 server = series.server, home = series.home,
                 stop = saves_[save.ticket].get_token()]() mutable {
     if (before.valid()) before.wait();
@@ -261,8 +304,13 @@ void SnapshotStore::end_save(const SaveSnapshot& save, const SaveResult& result)
     Series& series = *found->second;
     if (series.is_home) ended.folder = within_run(series.folder, attempt_.run_dir);
     ended.is_home = series.is_home;
-    if (result.is_saved && series.snapshots.contains(save.id.number))
-      series.snapshots[save.id.number].is_saved = true;
+    if (series.snapshots.contains(save.id.number)) {
+      Series::Snapshot& snapshot = series.snapshots[save.id.number];
+      snapshot.is_saved = snapshot.is_saved || result.is_saved;
+      // One in memory that has failed stays, to be tried again.
+      if ((snapshot.is_transient && result.is_saved) || !snapshot.live.empty())
+        series.table.release(save.id.number);
+    }
     series.being_saved.extract(save.id.number);
     series.table.end_reading(save.id.number);
     lend_slots(series);
@@ -274,13 +322,6 @@ void SnapshotStore::end_save(const SaveSnapshot& save, const SaveResult& result)
     tidy(save.id.series);
   }
   callbacks_.on_save_ended(ended);
-}
-
-void SnapshotStore::release(const SnapshotId& id) {
-  const auto found = series_.find(id.series);
-  if (found == series_.end()) return;
-  found->second->table.drop(/*also_committed=*/true);
-  lend_slots(*found->second);
 }
 
 void SnapshotStore::lend_slots(Series& series) {
@@ -297,6 +338,7 @@ void SnapshotStore::tidy(const std::string& id) {
   if (!series.is_closed || series.table.has_clients()) return;
   for (const int slot : series.table.take_free_slots()) series.slots.erase(slot);
   const std::int64_t committed = series.table.committed();
+  series.frozen.clear();
   series.held_lock.reset();
   if (series.table.has_pending() || !series.being_saved.empty() ||
       (committed != 0 && !series.snapshots.at(committed).is_saved))
@@ -324,10 +366,9 @@ std::optional<SnapshotPart> SnapshotStore::hold(const SnapshotId& id) {
   if (found == series_.end() || found->second->table.committed() != id.number) return std::nullopt;
   Series& series = *found->second;
   const Series::Snapshot& snapshot = series.snapshots.at(id.number);
-  SnapshotPart part{id, snapshot.attempt, snapshot.info};
+  if (snapshot.is_transient) return std::nullopt;
+  SnapshotPart part{id, snapshot.attempt, snapshot.info, snapshot.files};
   part.taken_at = snapshot.taken_at;
-  for (const auto& [rank, slot] : series.table.slots_of(id.number))
-    part.files[rank] = series.slots.at(slot);
   series.table.hold(id.number);
   lend_slots(series);
   return part;

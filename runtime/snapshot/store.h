@@ -27,7 +27,6 @@ class SnapshotStore {
     std::function<void(const SnapshotReady&)> on_ready;
     std::function<void(const SaveEnded&)> on_save_ended;
     std::function<void(const SaveWanted&)> on_save_wanted;
-    std::function<void(const SaveMissed&)> on_save_missed;
     Background::Post post;
     /// Returns what else to tell the rank that opens a folder, if anything.
     std::function<std::string(const std::string& key, const fs::path& folder,
@@ -60,9 +59,6 @@ class SnapshotStore {
   void execute(const SaveSnapshot& save);
   void execute(const AbandonSave& abandon);
 
-  /// Frees a committed snapshot that no restart will ask for.
-  void release(const SnapshotId& id);
-
   void abandon_saves();
   void guard_saves_with(std::shared_ptr<const Fence> fence) { fence_ = std::move(fence); }
 
@@ -80,6 +76,7 @@ class SnapshotStore {
   void open(int client, const Json& request);
   Series& find_series(const Json& request);
   Json describe(const Series& series) const;
+  void keep_frozen(int client, const Json& ids);
   void accept_snapshot(int client, const Json& message);
   void ask_to_save(int client, std::int64_t number);
   void end_save(const SaveSnapshot& save, const SaveResult& result);
@@ -93,6 +90,7 @@ class SnapshotStore {
   std::map<std::string, std::string> owners_;       // by folder, as the ranks have encoded both
   std::map<std::int64_t, std::stop_source> saves_;  // by ticket
   std::shared_ptr<const Fence> fence_ = std::make_shared<Fence>();
+  std::shared_ptr<FrozenChecks> checks_ = std::make_shared<FrozenChecks>();
   Background background_;
 };
 

@@ -73,7 +73,7 @@ say_timings() { printf '%s\n' "${timings[@]}" "$(printf '%5d s  in all' "$SECOND
 
 # The tests of several nodes use these, and are skipped aloud without them.
 install_system_packages() {
-  local packages=(openssh-server openssh-client nftables iproute2 openmpi-bin python3-venv)
+  local packages=(openssh-server openssh-client nftables iproute2 openmpi-bin python3-venv "$@")
   if ((EUID == 0)) && command -v apt-get >/dev/null && ! dpkg --status "${packages[@]}" &>/dev/null; then
     apt-get update --quiet
     DEBIAN_FRONTEND=noninteractive apt-get install --quiet --yes --no-install-recommends "${packages[@]}"

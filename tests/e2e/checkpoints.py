@@ -28,9 +28,8 @@ def checkpoint_of(job, step):
 
 
 def saved_steps(job):
-    return sorted(
-        int(path.name[5:]) for path in job.run_dir.glob("checkpoints/step-" + "[0-9]" * 8)
-    )
+    manifests = job.run_dir.glob(f"checkpoints/step-{'[0-9]' * 8}/manifest.json")
+    return sorted(int(one.parent.name[5:]) for one in manifests)
 
 
 def is_intact(folder):

@@ -1,8 +1,11 @@
 """State outlives its node. The nodes share no folder, and a lost one takes its disk with it."""
 
+import contextlib
 import json
+import os
 import signal
 import socket
+from pathlib import Path
 
 import psutil
 import pytest
@@ -176,3 +179,34 @@ def test_a_host_that_keeps_failing_is_left_out(start, tmp_path):
     )
     for node in (coordinator, bad.finish()):
         assert "left out, for being the root cause again and again: lemon" in node.stderr
+
+
+def test_what_is_frozen_goes_to_another_node_once_and_outlives_its_own(start, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import os, time, torch, dtrain\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "# A restart builds other values, so that the right ones can only come from the copy.\n"
+        "own = os.environ['RANK'] + '.' + os.environ['TORCHELASTIC_RESTART_COUNT']\n"
+        "state = {'model': torch.nn.ParameterList([torch.full([1 << 20], float(own))])}\n"
+        "for step in dtrain.Checkpointer(state, every_steps=40).steps(10**9):\n"
+        "    print('holds', state['model'][0].unique().tolist(), flush=True)\n"
+        "    time.sleep(0.02)\n"
+    )
+    fleet = Fleet(start, tmp_path, "--start-method=fork", "script.py")
+    coordinator, member, spare = fleet.add_in_turn(3)
+
+    def frozen_copies():
+        copies = []
+        for one in Path(f"/proc/{coordinator.process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                copies += [one.stat()] if "dtrain-copy" in os.readlink(one) else []
+        return {one.st_ino for one in copies if one.st_size > 1 << 20}
+
+    await_copy(coordinator)
+    first = frozen_copies()
+    coordinator.wait_for(lambda: len(coordinator.events("checkpoint_copied")) > 2, "three copies")
+    assert len(first) == 1
+    assert frozen_copies() == first
+    fleet.lose(member)
+    spare.wait_for_output("holds")
+    assert {line for line in spare.stdout.splitlines() if "holds" in line} == {"holds [1.0]"}

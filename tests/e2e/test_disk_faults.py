@@ -1,10 +1,11 @@
 """Each file operation of a resume and its save fails in turn, and the run must still open whole."""
 
 import itertools
+import re
 import shutil
 
 import pytest
-from checkpoints import content_of, is_intact, saved_steps
+from checkpoints import checkpoint_of, content_of, is_intact, saved_steps
 from harness import BIN, DTRAIN, read_json_lines
 
 TINY = """
@@ -32,7 +33,9 @@ def outcome_of(run):
 def what_a_resume_reads(run):
     """Two runs that are alike in this resume alike, so only one of them has to be tried."""
     lines = len(read_json_lines(run / "metrics.jsonl"))
-    names = [name[:25] + name[42:] if ".partial" in name else name for name in content_of(run)]
+    names = [
+        re.sub(r"(?<=[.-])[0-9a-f]{16}|(?<=\.)[0-9a-f]{8}", "", one) for one in content_of(run)
+    ]
     kept = sorted(name for name in names if not name.startswith(("logs", "tensorboard")))
     return str([lines, kept, (run / "config.yaml").read_text()])
 
@@ -84,7 +87,7 @@ def test_a_run_survives_a_fault_at_any_file_operation(start, tmp_path, fault, pa
         if status == 2:
             assert content_of(run) == content_of(original), context
         assert saved_steps(job), context
-        assert all(map(is_intact, run.glob("checkpoints/step-????????"))), context
+        assert all(is_intact(checkpoint_of(job, one)) for one in saved_steps(job)), context
         assert is_intact(run / "checkpoints" / "best"), context
 
         if (state := what_a_resume_reads(run)) in tried:

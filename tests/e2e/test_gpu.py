@@ -21,7 +21,9 @@ def test_python_ranks_resume_from_a_snapshot_of_gpu_memory(launch, flags):
     assert next(losses) == pytest.approx(next(losses), abs=1e-3)
 
 
-@pytest.mark.parametrize("way", ["ddp", "fsdp", "fused", "capturable", "fp16", "bf16"])
+@pytest.mark.parametrize(
+    "way", ["ddp", "fsdp", "fused", "capturable", "fp16", "bf16", "frozen", "live", "closure"]
+)
 def test_python_checkpoints_and_restarts_are_exact(launch, way):
     unbroken = launch("gpu", LOOP, way, "--steps=400").finish()
     killed = launch("gpu", "--max-restarts=1", LOOP, way, "--steps=400", "--kill-at=390").finish()
@@ -33,6 +35,18 @@ def test_python_checkpoints_and_restarts_are_exact(launch, way):
     checked = launch("gpu", LOOP, way, "--steps=16", "--check").finish()
     assert checked.stdout.splitlines()[:-1] == [f"checkpoint {n} True" for n in (4, 8, 12, 16)]
     assert "warning:" not in killed.stderr + checked.stderr
+
+
+@pytest.mark.parametrize("way", ["ddp", "fsdp"])
+def test_python_never_commits_a_weight_that_changed_during_its_copy(launch, way):
+    job = launch("gpu", LOOP, way, "--steps=16", "--check", "--tear").finish()
+    assert job.stdout.count(" True") >= 4
+    assert "False" not in job.stdout
+
+
+def test_python_passes_verify(start):
+    job = start(DTRAIN, "verify", "--nproc-per-node=gpu", LOOP, "fused").finish()
+    assert "exact" in job.stdout + job.stderr
 
 
 def test_python_finds_one_weight_that_is_not_finite(launch):

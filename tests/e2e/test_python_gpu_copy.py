@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from types import SimpleNamespace
 
 import dtrain
 import pytest
@@ -10,6 +11,7 @@ import torch
 from dtrain import _native
 from dtrain.capture import cuda as _cuda
 from dtrain.capture.fingerprint import fingerprint
+from torch.distributed.fsdp import fully_shard
 
 pytestmark = pytest.mark.usefixtures("in_own_folder")
 
@@ -21,6 +23,7 @@ class FakeCuda:
         self.has_run = threading.Event()
         self.is_held = False
         self.queued, self.registered, self.waits = [], {}, 0
+        self.pins = 0
         self._is_on_side = False
         self._running = threading.Lock()
         enqueue = _cuda._DeviceCopy._enqueue
@@ -48,7 +51,7 @@ class FakeCuda:
         return self
 
     def current_stream(self, _device):
-        return self
+        return SimpleNamespace(wait_event=self.wait_event, synchronize=lambda: None)
 
     def device(self, _device):
         return contextlib.nullcontext()
@@ -82,6 +85,7 @@ class FakeCuda:
 
     def cudaHostRegister(self, address, size, _flags):
         self.registered[address] = size
+        self.pins += 1
         return 0
 
     def cudaHostUnregister(self, address):
@@ -120,18 +124,78 @@ def test_the_copy_overlaps_the_next_step_and_only_the_update_waits(cuda, state):
     assert cuda.registered == {}
 
 
-def test_a_weight_that_changes_during_its_copy_costs_that_snapshot(cuda, state, capfd):
-    checkpoints = dtrain.Checkpointer(state, every_steps=1, keep=9)
-    for step in checkpoints.steps(4):
+@pytest.mark.parametrize("how", ["in place", "through data", "sharded", "and back"])
+def test_a_weight_that_changes_during_its_copy_costs_that_snapshot(
+    cuda, state, capfd, how, request
+):
+    if how == "sharded":
+        torch.distributed.init_process_group(
+            "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
+        request.addfinalizer(torch.distributed.destroy_process_group)
+        fully_shard(state["model"], mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        state["optimizer"] = torch.optim.Adam(state["model"].parameters(), 0.1)
+    weight = state["model"][0].weight
+    for step in dtrain.Checkpointer(state, every_steps=1, keep=9).steps(4):
         with torch.no_grad():
-            state["model"][0].weight.clamp_(-0.1, 0.1)
+            (weight if how in ("in place", "sharded") else weight.data).neg_()
+        if how == "and back":
+            cuda.run_side_stream()
+            weight.data.neg_()
         backward(state)
         state["optimizer"].step()
         cuda.is_held = step == 2
     assert "a parameter changed outside its optimizer's step" in capfd.readouterr().err
     with pytest.raises(dtrain.CheckpointError, match="there is no checkpoint"):
         dtrain.load("checkpoints/step-00000002")
-    assert dtrain.load(".")["model"]["0.weight"].equal(state["model"][0].weight)
+    assert dtrain.load(".")["model"]["0.weight"].equal(
+        weight.to_local() if how == "sharded" else weight
+    )
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_the_copy_overlaps_a_closure_such_as_lightnings(cuda, state, by_name):
+    def closure():
+        backward(state)
+        queued.append(len(cuda.queued))
+
+    queued = []
+    for step in dtrain.Checkpointer(state, every_steps=1).steps(5):
+        state["optimizer"].step(closure=closure) if by_name else state["optimizer"].step(closure)
+        assert not cuda.queued
+        cuda.is_held = 1 < step < 5
+    assert queued == [0, 0, 1, 1, 1]
+
+
+def test_a_log_that_grows_has_no_slot_pinned_again(cuda, state):
+    log = []
+    for step in dtrain.Checkpointer({**state, "log": log}, every_steps=1).steps(40):
+        backward(state)
+        state["optimizer"].step()
+        log.append(b"a line" * step)
+    assert cuda.pins <= 2
+
+
+@pytest.mark.parametrize("snapshots", [True, False])
+def test_frozen_weights_leave_a_device_once_and_no_snapshot_is_needed(
+    cuda, state, snapshots, monkeypatch
+):
+    def read(*arguments):
+        sizes.append(arguments[-1])
+        own_read(*arguments)
+
+    sizes, own_read, teacher = [], _cuda.read, torch.nn.Linear(1024, 1024)
+    monkeypatch.setattr(_cuda, "read", read)
+    checkpoints = dtrain.Checkpointer(
+        {**state, "teacher": teacher}, every_steps=1, snapshots=snapshots
+    )
+    with pytest.raises(dtrain.NonFiniteError, match="'teacher/bias' is not finite after step 5"):
+        for step in checkpoints.steps(9):
+            backward(state)
+            state["optimizer"].step()
+            teacher.bias.data[1] += float("nan") if step == 5 else 0
+    assert teacher.weight.nbytes < sum(sizes) < (2.1 if snapshots else 1.1) * teacher.weight.nbytes
+    assert dtrain.load(".")["teacher"]["weight"].equal(teacher.weight)
 
 
 def test_a_weight_that_is_not_finite_is_found_on_the_device(cuda, state):

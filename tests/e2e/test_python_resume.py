@@ -335,7 +335,10 @@ def test_dtensors_on_a_mesh_of_two_dimensions_come_back_on_another(python):
     """
     first = python(4, source, "--start-method=fork").finish()
     manifest = json.loads((checkpoint_of(first, 1) / "manifest.json").read_text())
-    counts = [len(manifest["tensors"][f"parts/{at}"]["pieces"]) for at in range(4)]
+    counts = [
+        sum(len(group["pieces"]) for group in manifest["groups"] if f"parts/{at}" in group["names"])
+        for at in range(4)
+    ]
     assert counts == [4, 2, 1, 1]
     job = python(3, source, "--resume", "--start-method=fork", run_dir=first.run_dir).finish()
     assert "resuming after step 1" in job.stdout

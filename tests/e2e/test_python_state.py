@@ -372,3 +372,30 @@ def test_the_second_format_of_python_state_still_resumes():
     shutil.copytree(FIXTURES / "checkpoint-python-v2" / "checkpoints", "checkpoints")
     expected = json.loads((FIXTURES / "checkpoint-python-v2" / "expected.json").read_text())
     assert second_fixture(3) == expected
+
+
+def third_fixture(count):
+    """The fixture is of its first three steps, on a file system without links."""
+    torch.manual_seed(0)
+    model = nn.ParameterDict({"base": torch.ones(1 << 18), "scale": torch.ones(2)})
+    model["base"].requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.5)
+    state = {"model": model, "optimizer": optimizer}
+    steps = (
+        dtrain.Checkpointer(state, "checkpoints", every_steps=1, keep=1).steps(count)
+        if count
+        else range(1, 7)
+    )
+    for _ in steps:
+        (
+            model["scale"] * model["base"][torch.randint(9, ())] * torch.randint(9, ())
+        ).sum().backward()
+        optimizer.step(), optimizer.zero_grad()
+    return model.state_dict()
+
+
+def test_the_third_format_still_resumes_with_its_frozen_file(capfd):
+    shutil.copytree(FIXTURES / "checkpoint-python-v3" / "checkpoints", "checkpoints")
+    assert dtrain.load("checkpoints")["model"]["base"].sum() == 1 << 18
+    torch.testing.assert_close(third_fixture(6), third_fixture(None), rtol=0, atol=0)
+    assert "resuming after step 3" in capfd.readouterr().out

@@ -72,7 +72,7 @@ def test_python_reads_a_checkpoint_as_documented(launch, config):
     )
     folder = checkpoint_of(job.finish(), 16)
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["step"], manifest["world_size"]) == (2, 16, 3)
+    assert (manifest["format_version"], manifest["step"], manifest["world_size"]) == (3, 16, 3)
     assert is_intact(folder)
     assert largest_difference(read_checkpoint(folder, "model"), weights(job)) == 0
     state = read_checkpoint(folder, "optimizer")
@@ -84,7 +84,7 @@ def test_python_reads_a_checkpoint_as_documented(launch, config):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_fixture_of_each_format_resumes(start, launch, tmp_path, version, ranks):
     fixture = ROOT / "tests" / "fixtures" / f"checkpoint-v{version}"
     run = shutil.copytree(fixture, tmp_path / "old", symlinks=True)
@@ -194,7 +194,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(launch, resume, confi
     assert "falling back to step 8" in again.stderr
     assert (largest_difference(weights(job), expected), logged(job)) == (0, lines)
 
-    for file in job.run_dir.glob(f"checkpoints/step-????????/{name}"):
+    for file in job.run_dir.glob(f"checkpoints/step-????????/{name.replace('.', '.*')}"):
         file.write_text("")
     assert "there is no earlier one" in resume(job, 2, config).finish(2).stderr
     assert logged(job) == lines
@@ -203,9 +203,9 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(launch, resume, confi
 def test_a_checkpoint_of_a_newer_format_is_refused(launch, resume, config):
     job = launch(1, config).finish()
     manifest = job.run_dir / "checkpoints" / "step-00000016" / "manifest.json"
-    manifest.write_text(json.dumps({"format_version": 3}))
+    manifest.write_text(json.dumps({"format_version": 4}))
     assert (
-        "has format version 3, and this dtrain reads up to 2"
+        "has format version 4, and this dtrain reads up to 3"
         in resume(job, 2, config).finish(2).stderr
     )
 

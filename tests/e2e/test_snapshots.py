@@ -72,10 +72,10 @@ def test_a_save_goes_on_while_its_ranks_are_restarted(launch):
     job = launch(2, "--max-restarts=1", *ENDLESS, env=SLOW_DISK)
     job.wait_for(lambda: job.metrics("train"), "a step")
     job.signal(signal.SIGUSR1)
-    (staging,) = job.wait_for(lambda: list(job.run_dir.glob("checkpoints/*.partial")), "a save")
+    (marker,) = job.wait_for(lambda: list(job.run_dir.glob("checkpoints/*/unfinished-*")), "a save")
     job.kill_rank(0)
     job.wait_for_output("resuming after step")
-    assert job.wait_for(lambda: saved_steps(job), "that save") == [int(staging.name[5:13])]
+    assert job.wait_for(lambda: saved_steps(job), "that save") == [int(marker.parent.name[5:])]
 
 
 def test_no_rank_holds_or_reads_the_state_of_another(launch):

@@ -7,11 +7,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     try {
       // With the right checksum, so that the fuzzer gets past it.
       const runtime::Manifest manifest = runtime::parse_manifest(runtime::with_checksum(body));
-      for (const auto& [name, tensor] : manifest.tensors) {
-        for (const runtime::StoredPiece& piece : tensor.pieces) {
-          const std::uint64_t room = manifest.files.at(piece.file).bytes;
-          if (piece.position > room ||
-              runtime::count_bytes(tensor.type, piece.region) > room - piece.position)
+      for (const auto& [group, placements] : manifest.groups) {
+        for (const auto& [file, region] : placements) {
+          if (!manifest.files.contains(file) || !runtime::is_valid(group.type, region))
             std::abort();
         }
       }

@@ -42,6 +42,8 @@ class CheckInStory final : public launch::scenario::Story {
         {"signal", [&] { rank().vote.stop_signal = event.signal(); }},
         {"ask_to_save", [&] { rank().vote.is_asked_to_save = true; }},
         {"no_slot", [&] { rank().vote.can_snapshot = false; }},
+        {"save_is_slow", [&] { rank().vote.is_busy = true; }},
+        {"save_ends", [&] { rank().vote.is_busy = false; }},
         {"free_slot", [&] { rank().vote.can_snapshot = true; }},
         {"copy_fails", [&] { rank().copies.are_whole = false; }},
         {"holds_other_state", [&] { rank().copies.alike = 1; }},
@@ -207,13 +209,14 @@ TEST(CheckIn, VotesMergeAlikeInAnyOrder) {
   const auto merged = [](const std::vector<CheckIn::Vote>& votes) {
     CheckIn::Vote all = votes[0];
     for (const CheckIn::Vote& vote : votes) all.merge(vote);
-    return std::tuple(all.stop_signal, all.is_asked_to_save, all.can_snapshot, all.nanoseconds);
+    return std::tuple(all.stop_signal, all.is_asked_to_save, all.can_snapshot, all.is_busy,
+                      all.nanoseconds);
   };
   for (int round = 0; round < 200; ++round) {
     std::vector<CheckIn::Vote> votes(1 + dice.below(5));
     for (CheckIn::Vote& vote : votes) {
       vote = {std::array{0, 0, SIGINT, SIGTERM}.at(dice.below(4)), dice.one_in(4), !dice.one_in(4),
-              static_cast<std::int64_t>(dice.below(100))};
+              dice.one_in(4), static_cast<std::int64_t>(dice.below(100))};
     }
     const auto first = merged(votes);
     std::ranges::rotate(votes, votes.begin() + static_cast<int>(dice.below(votes.size())));

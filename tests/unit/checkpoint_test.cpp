@@ -42,9 +42,9 @@ std::unique_ptr<MemoryFile> snapshot_of(const std::vector<Piece>& pieces) {
   return std::make_unique<MemoryFile>("test", content);
 }
 
-Values read(CheckpointReader& reader, const Region& region) {
+Values read(CheckpointReader& reader, const Region& region, const std::string& name = "x") {
   Values values(static_cast<std::size_t>(count_elements(region.shape)));
-  reader.read("x", region, {reinterpret_cast<char*>(values.data()), 4 * values.size()});
+  reader.read(name, region, {reinterpret_cast<char*>(values.data()), 4 * values.size()});
   return values;
 }
 
@@ -80,7 +80,12 @@ class Checkpoint : public testing::Test {
     for (int rank = 0; rank < ranks; ++rank) {
       const Piece spare{"spare", {Element::kI32, {3}}, Region::range(0, 3), /*is_spare=*/true};
       const Piece piece{"x", {Element::kI32, shape}, cut(shape, dim, rank, ranks)};
-      all.snapshots[rank] = memory.emplace_back(snapshot_of({spare, piece}))->path();
+      MemoryFiles files{{FileName{rank}.id(), snapshot_of({spare, piece})}};
+      if (has_frozen) {
+        files[FileName{rank, "f"}.id()] =
+            snapshot_of({{"frozen", piece.type, cut(shape, 0, rank, ranks)}});
+      }
+      all.snapshots[rank] = std::bind_front(open_files, files, Selection::kStored);
     }
     return all;
   }
@@ -92,7 +97,7 @@ class Checkpoint : public testing::Test {
 
   test::TemporaryFolder temporary;
   CheckpointFolder folder{temporary.path() / "checkpoints"};
-  std::vector<std::unique_ptr<MemoryFile>> memory;
+  bool has_frozen = false;
   std::int64_t last_step = 0;
   std::size_t bytes_read = 0;
 };
@@ -104,9 +109,8 @@ TEST_F(Checkpoint, AnyCutCanBeReadAsAnyOther) {
     for (std::int64_t& extent : shape) extent = 1 + static_cast<std::int64_t>(dice.below(7));
     const int ranks = 1 + static_cast<int>(dice.below(4));
     ASSERT_TRUE(save_at_home(request(shape, dice.below(4), ranks), nullptr, {}).is_saved);
-    memory.clear();
     CheckpointReader reader = open_latest();
-    EXPECT_FALSE(reader.manifest().tensors.contains("spare"));
+    EXPECT_EQ(reader.find("spare"), nullptr);
     for (std::size_t dim = 0; dim <= shape.size(); ++dim) {
       for (std::int64_t index = 0; index < 3; ++index) {
         const Region wanted = cut(shape, dim, index, 3);
@@ -123,14 +127,15 @@ TEST_F(Checkpoint, AReaderTakesLittleMoreThanItsOwnBytesAndChecksThoseAll) {
   const Region third = cut(shape, 0, 2, 4);
   CheckpointReader reader = open_latest();
   EXPECT_EQ(read(reader, third), values_of(shape, third));
-  EXPECT_LE(bytes_read, (4 * third.shape[0]) + (64 << 10));
+  EXPECT_LE(bytes_read, (4 * third.shape[0]) + (129 << 10)) << "its header has a block too";
 
-  const fs::path file = folder.path_of(1) / rank_file_name(0);
+  const fs::path file = folder.path_of(1) / FileName{0}.text();
   const std::string intact = read_file(file);
-  EXPECT_EQ(reader.manifest().files.begin()->second.whole, crc32_of(intact));
+  EXPECT_EQ(read_manifest(folder.path_of(1)).files.begin()->second.crc32, crc32_of(intact));
   const std::uint64_t first =
-      reader.manifest().tensors.at("x").pieces[0].position + (4 * third.offset[0]);
-  for (const std::uint64_t at : {first, first + 200'000, first + (4 * third.shape[0]) - 1}) {
+      intact.find(std::string("\0\0\0\0\1\0\0\0\2", 9)) + (4 * third.offset[0]);
+  for (const std::uint64_t at :
+       {first, first + 200'000, first + (4 * third.shape[0]) - 1, 20UL, intact.size() - 1}) {
     std::string altered = intact;
     altered[at] ^= 1;
     replace_file(file, altered, Durability::kProcessCrash);
@@ -141,8 +146,9 @@ TEST_F(Checkpoint, AReaderTakesLittleMoreThanItsOwnBytesAndChecksThoseAll) {
 
 TEST_F(Checkpoint, NodesWithAndWithoutTheFolderDeliverAndReadBack) {
   const Shape shape{30, 1000};
+  has_frozen = true;
   CheckpointServer server(folder.root(), "127.0.0.1", "127.0.0.1");
-  SaveRequest home = request(shape, 1, 3);
+  SaveRequest home;
   const auto from_afar = [&](int rank, const fs::path& seen_as) {
     SaveRequest part = home;
     part.folder = seen_as;
@@ -150,10 +156,17 @@ TEST_F(Checkpoint, NodesWithAndWithoutTheFolderDeliverAndReadBack) {
     return std::async(std::launch::async, save_from_afar, part, server.endpoint(),
                       std::stop_token());
   };
-  auto sharing = from_afar(1, folder.root());
-  auto streaming = from_afar(2, temporary.path() / "elsewhere");
-  EXPECT_TRUE(save_at_home(home, &server, {}).is_saved);
-  EXPECT_TRUE(sharing.get().is_saved && streaming.get().is_saved);
+  for (int save = 0; save < 2; ++save) {
+    home = request(shape, 1, 3);
+    auto sharing = from_afar(1, folder.root());
+    auto streaming = from_afar(2, temporary.path() / "elsewhere");
+    EXPECT_TRUE(save_at_home(home, &server, {}).is_saved);
+    EXPECT_TRUE(sharing.get().is_saved && streaming.get().is_saved);
+  }
+  const auto is_linked = [](const fs::path& file) { return fs::hard_link_count(file) == 2; };
+  EXPECT_EQ(std::ranges::count_if(read_directory(folder.path_of(2)), is_linked), 3);
+  CheckpointReader latest = open_latest();
+  EXPECT_EQ(read(latest, cut(shape, 1, 0, 2), "frozen"), values_of(shape, cut(shape, 1, 0, 2)));
   EXPECT_FALSE(fs::exists(temporary.path() / "elsewhere"));
 
   const std::string name = folder.path_of(1).filename();
@@ -182,6 +195,51 @@ TEST_F(Checkpoint, ASaveThatLacksANodeLeavesTheEarlierOnesAndNothingElse) {
   ++home.ticket;
   EXPECT_FALSE(save_at_home(home, &server, abandoned.get_token()).is_saved);
   EXPECT_THAT(read_directory(folder.root()), testing::ElementsAre(folder.path_of(1)));
+}
+
+TEST_F(Checkpoint, AShardMayBeSeveralBoxesAndAnOverlapDoesNotMakeUpForAGap) {
+  const TensorType type{Element::kI32, {4, 6}};
+  const auto columns = [&](std::int64_t first, std::int64_t count) {
+    return Piece{"x", type, {{0, first}, {4, count}}};
+  };
+  const auto save = [&](const std::vector<Piece>& pieces) {
+    SaveRequest one = request({1}, 0, 1);
+    const MemoryFiles files{{FileName{0}.id(), snapshot_of(pieces)}};
+    one.snapshots[0] = std::bind_front(open_files, files, Selection::kStored);
+    EXPECT_TRUE(save_at_home(one, nullptr, {}).is_saved);
+    return open_latest();
+  };
+  CheckpointReader whole = save({columns(4, 2), columns(0, 1), columns(1, 3)});
+  EXPECT_EQ(read(whole, Region::all_of(type)), values_of(type.shape, Region::all_of(type)));
+  CheckpointReader torn = save({columns(0, 3), columns(2, 3)});
+  EXPECT_THROW(read(torn, Region::all_of(type)), DamagedCheckpoint);
+}
+
+TEST_F(Checkpoint, ARankOpensOnlyItsOwnFileAndTheManifestNamesATensorOnce) {
+  const Shape shape{64, 10};
+  ASSERT_TRUE(save_at_home(request(shape, 0, 64), nullptr, {}).is_saved);
+  CheckpointReader reader = open_latest();
+  EXPECT_EQ(read_manifest(folder.path_of(1)).groups.size(), 1);
+  for (int rank = 0; rank < 63; ++rank) fs::remove(folder.path_of(1) / FileName{rank}.text());
+  EXPECT_EQ(read(reader, cut(shape, 0, 63, 64)), values_of(shape, cut(shape, 0, 63, 64)));
+}
+
+TEST_F(Checkpoint, AStepThatIsSavedAgainStaysWholeAndKeepsTheUsersFiles) {
+  has_frozen = true;
+  ASSERT_TRUE(save_at_home(request({5}, 0, 1), nullptr, {}).is_saved);
+  replace_file(folder.path_of(1) / "notes.txt", "mine", Durability::kProcessCrash);
+  last_step = 0;
+  SaveRequest failing = request({7}, 0, 2);
+  failing.snapshots[1] = []() -> std::vector<RankFile> { throw std::runtime_error("no"); };
+  EXPECT_FALSE(save_at_home(failing, nullptr, {}).is_saved);
+  EXPECT_EQ(open_latest().type_of("x").shape, Shape{5});
+  last_step = 0;
+  ASSERT_TRUE(save_at_home(request({6}, 0, 1), nullptr, {}).is_saved);
+  EXPECT_EQ(open_latest().type_of("x").shape, Shape{6});
+  EXPECT_EQ(read_directory(folder.path_of(1)).size(), 4);
+  for (int more = 0; more < 2; ++more) save_at_home(request({6}, 0, 1), nullptr, {});
+  EXPECT_THAT(read_directory(folder.path_of(1)),
+              testing::ElementsAre(folder.path_of(1) / "notes.txt"));
 }
 
 TEST_F(Checkpoint, TheLinkFollowsTheBestWhichIsNeverPruned) {

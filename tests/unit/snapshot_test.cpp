@@ -2,6 +2,7 @@
 #include <set>
 
 #include "runtime/snapshot/finite.h"
+#include "runtime/snapshot/frozen.h"
 #include "runtime/snapshot/slot_table.h"
 #include "tests/support.h"
 
@@ -29,7 +30,7 @@ class SlotModel {
  private:
   void restart() {
     for (const auto& entry : lent_) table_.remove_client(entry.first);
-    table_.drop(/*also_committed=*/false);
+    table_.drop_pending();
     lent_.clear();
     for (const int rank : {0, 1}) {
       table_.add_client(++last_client_, rank);
@@ -118,6 +119,31 @@ TEST(Finite, AgreesWithTheStandardLibraryWhereverTheNumberLies) {
   EXPECT_TRUE(is_finite(formats::Element::kBf16, "\x7f\x7f"));
   EXPECT_FALSE(is_finite(formats::Element::kBf16, "\x80\x7f"));
   EXPECT_TRUE(is_finite(formats::Element::kI16, "\xff\xff"));
+}
+
+TEST(FrozenSets, WhatChangesThawsAloneAndRestsEverLongerBeforeItFreezesAgain) {
+  const TensorType type{formats::Element::kU8, {1 << 20}};
+  const auto tensor = [&](const char* name, HeldTensor::Rest rest) {
+    return HeldTensor{.name = name, .type = type, .region = Region::all_of(type), .rest = rest};
+  };
+  const Share share({tensor("model/base", HeldTensor::Rest::kFrozenParameter),
+                     tensor("model/head", HeldTensor::Rest::kChanges),
+                     tensor("teacher/weight", HeldTensor::Rest::kFrozenParameter)},
+                    {});
+  FrozenSets frozen;
+  frozen.follow(share);
+  std::string story;
+  std::set<std::string> bases;
+  std::set<std::string> teachers;
+  for (const std::uint64_t teacher : {1, 1, 2, 2, 2, 3, 3, 3, 3}) {
+    frozen.update(share, {7, std::nullopt, teacher}, /*is_for_disk=*/true);
+    story += frozen.changing().size() == 1 ? "F" : "-";
+    bases.insert(frozen.sets().front().digest);
+    if (frozen.sets().size() == 2) teachers.insert(frozen.sets().back().digest);
+  }
+  EXPECT_EQ(story, "FF-FF--FF");
+  EXPECT_EQ(bases.size(), 1);
+  EXPECT_EQ(teachers.size(), 3);
 }
 
 }  // namespace

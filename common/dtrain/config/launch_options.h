@@ -94,6 +94,7 @@ struct LaunchOptions {
   ProgressSource progress_from = ProgressSource::kAuto;
 
   bool no_copies = false;
+  bool no_snapshots = false;
 
   Framework framework = Framework::kAuto;
   std::optional<std::int64_t> world_size;

@@ -184,6 +184,9 @@ void add_failure_options(Table& table, LaunchOptions& o) {
             "The longest pause before a restart, once attempts keep dying young.");
   table.add("no_standby", "", boolean(o.no_standby),
             "Keep no second Python per rank, with its imports done, for the next restart.");
+  table.add("no_snapshots", "", boolean(o.no_snapshots),
+            "Take no memory for snapshots. Each checkpoint is written while the training waits, "
+            "and a restart goes back to the last one.");
   table.add("no_copies", "", boolean(o.no_copies),
             "Keep no copy of each node's snapshots and checkpoints on another node.");
   table.add("hang_timeout", "SECONDS|auto", hang_timeout(o),

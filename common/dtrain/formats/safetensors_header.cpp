@@ -49,13 +49,13 @@ Array read_entry(const std::string& name, const SortedJson& entry, std::uint64_t
 
 }  // namespace
 
-SafetensorsHeader parse_safetensors(std::string_view content, const fs::path& file) {
-  constexpr std::uint64_t kLongestHeader = 100'000'000;  // the format's own limit
+SafetensorsHeader parse_safetensors(std::string_view content, const fs::path& file,
+                                    std::optional<std::uint64_t> file_bytes) {
   std::uint64_t length = 0;
   if (content.size() <= sizeof length || content[sizeof length] != '{')
     refuse(file, "is not a safetensors file; write it with safetensors.torch.save_file");
   std::memcpy(&length, content.data(), sizeof length);
-  if (length > std::min<std::uint64_t>(content.size() - sizeof length, kLongestHeader))
+  if (length > std::min<std::uint64_t>(content.size() - sizeof length, kLongestSafetensorsHeader))
     refuse(file, "is truncated: it ends inside its header; fetch it again");
 
   const std::uint64_t data_start = sizeof length + length;
@@ -66,7 +66,8 @@ SafetensorsHeader parse_safetensors(std::string_view content, const fs::path& fi
       if (name == kMetadataKey) {
         if (!entry.is_null()) entry.get_to(header.metadata);
       } else {
-        header.arrays[name] = read_entry(name, entry, content.size() - data_start, file);
+        header.arrays[name] =
+            read_entry(name, entry, file_bytes.value_or(content.size()) - data_start, file);
         header.arrays[name].offset += data_start;
       }
     }
@@ -76,11 +77,14 @@ SafetensorsHeader parse_safetensors(std::string_view content, const fs::path& fi
   return header;
 }
 
-std::string lay_out_safetensors(SafetensorsHeader& header) {
+std::string lay_out_safetensors(SafetensorsHeader& header, const std::string& last) {
   // The format allows no gaps, so the widest types go first to keep every array aligned.
   std::vector<Array*> ordered;
   ordered.reserve(header.arrays.size());
-  for (auto& entry : header.arrays) ordered.push_back(&entry.second);
+  for (auto& [name, array] : header.arrays) {
+    if (name != last) ordered.push_back(&array);
+  }
+  if (header.arrays.contains(last)) ordered.push_back(&header.arrays[last]);
   std::ranges::stable_sort(ordered, std::greater(),
                            [](const Array* array) { return size_of(array->element); });
   std::uint64_t next = 0;

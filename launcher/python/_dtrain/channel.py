@@ -11,7 +11,7 @@ from _dtrain import TYPE_CHECKING, harmless
 if TYPE_CHECKING:
     from typing import Any
 
-VERSION = 2
+VERSION = 3
 
 
 class Channel:

@@ -130,7 +130,7 @@ class Updates:
         # FSDP2 accumulates where no parameter shows it.
         self._hides_gradients = any(
             tensors.is_distributed(one) for group in groups for one in group["params"][:1]
-        )
+        ) or any(hasattr(one, "hides_gradients") for one in optimizers)
 
     def _announce(self, optimizer: Any, *_: object) -> None:
         if not torch.compiler.is_compiling():
@@ -208,7 +208,7 @@ class Gradients(Part):
 
     def capture(self, capture: Capture) -> dict[str, Any]:
         found = {k: one.grad for k, one in self.parameters.items() if one.grad is not None}
-        may_be_missed = any(one.numbers for one in self.gathered) and not self.updates.clear_them
+        may_be_missed = any(one.units for one in self.gathered) and not self.updates.clear_them
         spent = self.updates.spent() if found and not may_be_missed else set()
         kept = {k: one for k, one in found.items() if id(self.parameters[k]) not in spent}
         if kept and _are_zero([*kept.values()]):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,13 +12,15 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from dtrain import _private
 from dtrain._errors import CheckpointError
-from dtrain.capture import tensors, tree
+from dtrain.capture import subclasses, tensors, tree
 from dtrain.capture.gathered import Gathered
 from dtrain.capture.part import Part, copy_small, is_of_class
-from dtrain.capture.pieces import OWN, Capture, Rules
+from dtrain.capture.pieces import OWN, Capture, Rest, Rules
 from dtrain.capture.saved import Saved
 from dtrain.capture.unlisted import Unlisted
 from dtrain.capture.wrappers import Wrapper
+
+_STATISTICS = ("running_mean", "running_var")
 
 
 def _plain_name(module: Any, key: str) -> str:
@@ -36,7 +40,9 @@ def _plain_name(module: Any, key: str) -> str:
 def _is_finite(tensor: Any) -> bool:
     if not isinstance(tensor, torch.Tensor) or torch.nn.parameter.is_lazy(tensor):
         return True
-    values = tensors.local_part(tensor).detach()
+    values = subclasses.values_of(tensors.local_part(tensor)).detach()
+    if subclasses.is_wrapper(values):
+        return True
     if values.dtype not in tensors.ELEMENTS or values.is_meta or not values.is_floating_point():
         return True
     if values.is_xla:
@@ -46,7 +52,19 @@ def _is_finite(tensor: Any) -> bool:
 
 def _is_checked(key: str, value: Any) -> bool:
     """Any other buffer may use NaN or infinity for "not yet"."""
-    return isinstance(value, torch.nn.Parameter) or key.endswith(("running_mean", "running_var"))
+    return isinstance(value, torch.nn.Parameter) or key.endswith(_STATISTICS)
+
+
+def _rest_of(key: str, value: torch.Tensor, is_optimized: bool) -> Rest:
+    if isinstance(value, torch.nn.Parameter):
+        return Rest.CHANGES if is_optimized and value.requires_grad else Rest.FROZEN_PARAMETER
+    is_large = not torch.nn.parameter.is_lazy(value) and value.numel() >= 256
+    return Rest.OTHER if is_large and not key.endswith(_STATISTICS) else Rest.CHANGES
+
+
+@functools.cache
+def _rules_for(rules: Rules, must_be_finite: bool, rest: Rest) -> Rules:
+    return rules._replace(must_be_finite=must_be_finite, rest=rest, is_filled_in_place=True)
 
 
 def _form_of(value: Any) -> Any:
@@ -82,8 +100,10 @@ class ModulePart(Part):
         self._unlisted = Unlisted(module)
         self.gathered = Gathered(module)
         self._gathered_in_snapshot: list[int] | None = None
-        # The Checkpointer sets these: the rules for each parameter, by its id.
+        # The Checkpointer sets these: what holds for each parameter, by its id.
         self.rules: dict[int, Rules] = {}
+        self.optimized: set[int] = set()
+        self.is_stage = False  # Other ranks have other layers.
 
     def find_wrappers(self, candidates: list[Any]) -> None:
         """The program may have tracked the module inside, and not its DistributedDataParallel."""
@@ -121,8 +141,12 @@ class ModulePart(Part):
             names[key] = _plain_name(self.owner, key)
         return {names[key]: value for key, value in state.items()}
 
+    def live(self) -> dict[str, Any]:
+        """Under the keys that the module itself has."""
+        return self.gathered.state_dict()
+
     def state(self) -> dict[str, Any]:
-        return self._named(self.gathered.state_dict())
+        return self._named(self.live())
 
     def capture(self, capture: Capture) -> dict[str, Any]:
         state, grown = {}, []
@@ -132,9 +156,8 @@ class ModulePart(Part):
                 state[key] = capture.encode(path, value)
                 continue
             if id(value) not in capture.known:
-                rules = self.rules.get(id(value), OWN)
-                if rules.must_be_finite != (key in self._checked):
-                    rules = rules._replace(must_be_finite=key in self._checked)
+                rest = _rest_of(key, value, id(value) in self.optimized)
+                rules = _rules_for(self.rules.get(id(value), OWN), key in self._checked, rest)
                 # The tensor is kept, so that no other can get its id.
                 capture.known[id(value)] = capture.add(path, value, rules), value
             state[key] = capture.known[id(value)][0]
@@ -143,6 +166,7 @@ class ModulePart(Part):
         others: dict[str, Any] = {
             "ddp": [one.state_dict() for one in self._wrappers],
             "unlisted": self._unlisted.state_dict(),
+            "is_stage": self.is_stage,
         }
         if self.gathered.numbers:
             others["gathered"] = sorted(self.gathered.numbers)
@@ -171,24 +195,41 @@ class ModulePart(Part):
             form = saved.stored(stored[key])
             if _form_of(now.get(key)) != (form.shape, form.dtype):
                 self._grow(key, saved.fetch(stored[key]))
-        live = self.owner.state_dict(keep_vars=True)
+        live = self.live()
         self._named(live)
+        are_all_filled = True
         for raw_key, value in live.items():
             key = self._plain_names[raw_key]
             if self._is_filled(stored[key], value, saved):
                 saved.fill(stored[key], value, f"{self.name}/{key}")
             else:
                 live[raw_key] = tree.decode(stored[key], saved.fetch, value)
+                are_all_filled = False
         # Most tensors are in place by now, but a module's own hooks may have more to do.
-        try:
-            self.owner.load_state_dict(live)
-        except RuntimeError as error:
-            raise saved.refusal(" ".join(str(error).split())) from None
+        if not are_all_filled or _private.has_own_loading(self.owner):
+            self._load(live, stored, saved)
         for wrapper, state in zip(self._wrappers, entry["ddp"]):
             wrapper.load_state_dict(tree.decode(state, saved.fetch))
         self._gathered_in_snapshot = entry.get("gathered", [])
         if "unlisted" in entry:
             self._unlisted.load_state_dict(tree.decode(entry["unlisted"], saved.fetch))
+
+    def _load(self, live: dict[str, Any], stored: dict[str, Any], saved: Saved) -> None:
+        try:
+            takes_any = "strict" in inspect.signature(self.owner.load_state_dict).parameters
+            result = self.owner.load_state_dict(live, **{"strict": False} if takes_any else {})
+        except RuntimeError as error:
+            raise saved.refusal(" ".join(str(error).split())) from None
+        # As with bitsandbytes, a state_dict may have what no module loads. Most are filled by now.
+        ignored = [key for key in getattr(result, "unexpected_keys", ()) if key in live]
+        now = self.owner.state_dict(keep_vars=True) if ignored else {}
+        for key in ignored:
+            node = stored[self._plain_names[key]]
+            if tree.is_tensor(node) and not torch.equal(now[key].cpu(), saved.whole(node)):
+                raise saved.refusal(
+                    f"'{self.name}/{key}' has other values there, which the module cannot load; "
+                    "build it from the same weights as before"
+                )
 
     def _grow(self, key: str, tensor: torch.Tensor) -> None:
         name = key.rpartition(".")[2]

@@ -10,11 +10,12 @@ import torch
 
 from dtrain import _private
 from dtrain._errors import CheckpointError
+from dtrain._ranks import place_in_job
 from dtrain.capture import tensors, tree
 from dtrain.capture.modules import list_some
 from dtrain.capture.part import Part, is_of_class
 from dtrain.capture.pieces import OWN, Capture, Holders, Rules
-from dtrain.capture.saved import Saved
+from dtrain.capture.saved import Saved, is_wrapper
 from dtrain.capture.settings import unwrapped
 
 
@@ -27,6 +28,14 @@ def state_of_all_ranks(name: str, saved: Saved) -> dict[str, Any]:
 
 def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _has_plain_tensors(values: Any) -> bool:
+    if isinstance(values, (dict, list, tuple)):
+        return any(map(_has_plain_tensors, values.values() if isinstance(values, dict) else values))
+    return (
+        isinstance(values, torch.Tensor) and values.dim() > 0 and not tensors.is_distributed(values)
+    )
 
 
 class OptimizerPart(Part):
@@ -95,11 +104,13 @@ class OptimizerPart(Part):
         local = self._local.state_dict()
         parameters = self._numbered(local)
         is_shared_out = self._is_shared_out()
-        state = {}
+        state, unsharded = {}, []
         for key, values in local["state"].items():
             name, rules = f"{key}", OWN
             if key in parameters:
                 name, rules = self.names[id(parameters[key])], self.rules[id(parameters[key])]
+                if tensors.is_distributed(parameters[key]) and _has_plain_tensors(values):
+                    unsharded.append(name)
             if self._is_zero:
                 holders = Holders.ONE_RANK if is_shared_out else Holders.EACH_ITS_OWN
                 rules = rules._replace(holders=holders)
@@ -130,13 +141,14 @@ class OptimizerPart(Part):
             "is_shared_out": is_shared_out,
             "parameters": loose,
             "first_count": self._first_count,
+            "unsharded": unsharded,
         }
 
     def _joined(self, entry: dict[str, Any]) -> list[list[torch.Tensor]] | None:
         """The saved groups, if they are the program's with parameters that joined in mid-run."""
         own = self.parameters()
         names = [group["params"] for group in entry["state"]["param_groups"]]
-        if not entry.get("first_count", -1) <= len(own) < sum(map(len, names)):
+        if not 0 <= entry.get("first_count", -1) <= len(own) < sum(map(len, names)):
             return None
         if len(own) != entry["first_count"] and self._first_count != entry["first_count"]:
             return None
@@ -164,6 +176,7 @@ class OptimizerPart(Part):
     def check(self, entry: dict[str, Any], saved: Saved) -> None:
         if entry["class"] != self._class:
             raise saved.refusal(f"'{self.name}' is {entry['class']} there and {self._class} here")
+        self._check_cut(entry, saved)
         if self._joined(entry) is not None:
             return
         groups = entry["state"]["param_groups"]
@@ -195,8 +208,11 @@ class OptimizerPart(Part):
         for parameter in self.loose:
             if node := entry.get("parameters", {}).get(name := self.names[id(parameter)]):
                 saved.fill(node, parameter, f"{self.name}/parameters/{name}")
+        unsharded = set(entry.get("unsharded", ()))
         state = {
-            key: tree.decode(nodes[name], _fetcher(saved, parameter), local["state"].get(key))
+            key: tree.decode(
+                nodes[name], _fetcher(saved, parameter, name in unsharded), local["state"].get(key)
+            )
             for key, parameter in parameters.items()
             if (name := self.names[id(parameter)]) in nodes
         }
@@ -238,6 +254,13 @@ class OptimizerPart(Part):
             raise saved.refusal(
                 f"each of the {saved.world_size} ranks that saved '{self.name}' had state for "
                 "other parameters, so resume it on as many"
+            )
+
+    def _check_cut(self, entry: dict[str, Any], saved: Saved) -> None:
+        if entry.get("unsharded") and saved.world_size != place_in_job()[1]:
+            raise saved.refusal(
+                f"each of the {saved.world_size} ranks that saved '{self.name}' had state of its "
+                f"own for its shard of {list_some(entry['unsharded'])}, so resume it on as many"
             )
 
     def bookmark(self) -> Callable[[], object]:
@@ -296,7 +319,7 @@ def _update(live: dict[Any, Any], loaded: dict[Any, Any]) -> dict[Any, Any]:
     return live
 
 
-def _fetcher(saved: Saved, parameter: torch.Tensor) -> tree.Fetch:
+def _fetcher(saved: Saved, parameter: torch.Tensor, has_plain_tensors: bool) -> tree.Fetch:
     """A fresh optimizer has no state to load into, so its tensors are modelled on the parameter."""
 
     def fetch(node: Any, live: Any) -> torch.Tensor:
@@ -305,9 +328,11 @@ def _fetcher(saved: Saved, parameter: torch.Tensor) -> tree.Fetch:
         if is_there and (live.shape, live.dtype) == (stored.shape, stored.dtype):
             saved.fill(node, live, stored.name)
             return live
-        if stored.shape == parameter.shape and stored.shape:
-            return saved.fetch(node, parameter.detach())
         cuts = node.get("cuts") if type(node) is dict else None
+        if has_plain_tensors and cuts is None:
+            return saved.fetch(node)
+        if (stored.shape == parameter.shape and stored.shape) or is_wrapper(node):
+            return saved.fetch(node, parameter.detach())
         if not tensors.is_distributed(parameter) or (cuts is None and not stored.shape):
             return saved.fetch(node)
         from torch.distributed.tensor import Replicate, Shard, empty

@@ -47,7 +47,7 @@ class Part:
 
     def read(self, entry: dict[str, Any], saved: Saved) -> None:
         """It must make no collective, since other ranks may have met an error by now."""
-        state = tree.decode(entry["state"], saved.fetch, self.state())
+        state = tree.decode(entry["state"], saved.fetch_in_place, self.state())
         try:
             self.put(state)
         except (KeyError, ValueError, RuntimeError) as error:

@@ -22,13 +22,14 @@ from dtrain.capture.part import is_of_class
 # These choose a kernel, and the saved state is laid out for the one that they chose then.
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 _DECIDE_THE_STATE = ("amsgrad", "centered")
+_WRAPPERS = ("AcceleratedOptimizer", "LightningOptimizer", "DeepSpeedOptimizer", "EngineOptimizer")
 _BASE_RATES = ("base_lrs", "base_values")
 _PROGRESS = ("last_epoch", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter")
 
 
 def unwrapped(value: Any) -> Any:
-    """Accelerate and Lightning wrap the optimizer or scheduler that does the work."""
-    while is_of_class(value, "AcceleratedOptimizer") or is_of_class(value, "LightningOptimizer"):
+    """Accelerate, Lightning and DeepSpeed wrap the optimizer or scheduler that does the work."""
+    while any(is_of_class(value, name) for name in _WRAPPERS) and hasattr(value, "optimizer"):
         value = value.optimizer
     return value.scheduler if is_of_class(value, "AcceleratedScheduler") else value
 

@@ -15,7 +15,7 @@ import re
 import struct
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -306,6 +306,19 @@ class Inventory:
     def epochs_in(states: States) -> dict[str, int]:
         named = (path for path in states if _EPOCH.fullmatch(path.rpartition(".")[2]))
         return {path: json.loads(states[path][1:]) for path in named}
+
+    def watch_epochs(self) -> Callable[[], bool]:
+        """Returns what says once whether `set_epoch` has been called since, which 0 cannot show."""
+        owners = [one.epoch_owner for one in self._holders.values() if one.epoch_owner is not None]
+        owners = [one for one in owners if "set_epoch" not in vars(one)]
+
+        def set_epoch(owner: Any, *given: Any, **named: Any) -> Any:
+            vars(owner).pop("set_epoch", None)
+            return owner.set_epoch(*given, **named)
+
+        for owner in owners:
+            owner.set_epoch = functools.partial(set_epoch, owner)
+        return lambda: None in [vars(one).pop("set_epoch", None) for one in owners]
 
     def set_epochs(self, epochs: dict[str, int]) -> None:
         self.write({path: b"#%d" % epoch for path, epoch in epochs.items()})

@@ -27,7 +27,14 @@ class OwnLoader(LoaderPart):
         self._foreign: list[tuple[Any, int]] = []
         # What the program calls the pass that was restored, what that was, and the passes since.
         self._shift: tuple[dict[str, int], dict[str, int], int] | None = None
+        self._has_named_epoch: Callable[[], bool] | None = None
         super().__init__(name, loader)
+
+    def begin(self) -> None:
+        assert self.follower is not None
+        position = self.position()
+        if position and position[0] == position[1] and not any(self.epochs().values()):
+            self._has_named_epoch = self._has_named_epoch or self.follower.inventory.watch_epochs()
 
     def unused(self) -> int:
         assert self.follower is not None
@@ -55,6 +62,9 @@ class OwnLoader(LoaderPart):
         assert self.follower is not None
         is_generator = self._is_for_generator = self.habits.note_iter()
         inventory = self.follower.inventory
+        watch, self._has_named_epoch = self._has_named_epoch, None
+        # A generator that names epoch 0 again is to find the end of that epoch.
+        self.counts_from_step &= not (watch and watch() and is_generator)
         goes_on = super().on_iter()
         named = self.epochs() if self.follower.waiting or self._shift else {}
         if self.follower.is_unclaimed and self._loaded and self.shifts_epochs:

@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     every_steps: int | None
     every_seconds: float | None
     keep: int
+    snapshots: bool
 
 
 def log(values: Mapping[str, Any], split: str, step: int) -> None:

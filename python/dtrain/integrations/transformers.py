@@ -50,8 +50,6 @@ def attach(
     _loop.require("Transformers", transformers.__version__, OLDEST)
     if _is_of_trl(trainer):
         _loop.require("TRL", sys.modules["trl"].__version__, OLDEST_TRL)
-    if trainer.is_deepspeed_enabled:
-        raise CheckpointError("dtrain cannot save the state of DeepSpeed; use DDP or FSDP2")
     # The other callbacks are to find the restored step when the training begins.
     trainer.callback_handler.callbacks.insert(0, _Callback(trainer, dict(state or {}), attachment))
 

@@ -68,7 +68,7 @@ def with_kills(program, ticks):
             signal.raise_signal(signal.SIGKILL if how == "at once" else signal.SIGTERM)
 
     # A program that does not seed itself cannot draw again what a lost first attempt drew.
-    has_state = any(Path(f"{program}.killed").glob("step-*[0-9]"))
+    has_state = any(Path(f"{program}.killed").glob("step-*/manifest.json"))
     outcome = run(program, "killed", at_tick, seed=kills * has_state)
     signal.setitimer(signal.ITIMER_REAL, 0)
     return {**outcome, "kills": kills}

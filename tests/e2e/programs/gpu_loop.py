@@ -4,6 +4,7 @@ It prints a checksum of its last state. With --check, it says whether each check
 """
 
 import argparse
+import functools
 import hashlib
 import os
 import signal
@@ -16,7 +17,8 @@ import torch.distributed as dist
 from torch import nn
 
 parser = argparse.ArgumentParser()
-parser.add_argument("way", choices=["ddp", "fsdp", "fused", "capturable", "fp16", "bf16"])
+parser.add_argument("way", help="ddp, fsdp, fused, capturable, fp16, bf16, frozen, live or closure")
+parser.add_argument("--tear", action="store_true")
 parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--kill-at", type=int)
 parser.add_argument("--spoil-at", type=int)
@@ -33,6 +35,8 @@ blocks = [
 ]
 dtype = torch.bfloat16 if given.way == "bf16" else torch.float32
 model = nn.Sequential(*blocks).to("cuda", dtype)
+if given.way in ("frozen", "live"):
+    model[:2].requires_grad_(False)
 if given.way == "fsdp":
     from torch.distributed.fsdp import fully_shard
 
@@ -40,8 +44,9 @@ if given.way == "fsdp":
         fully_shard(part)
 else:
     model = nn.parallel.DistributedDataParallel(model)
+trained = [one for one in model.parameters() if one.requires_grad]
 flags = {given.way: True} if given.way in ("fused", "capturable") else {}
-optimizer = torch.optim.AdamW(model.parameters(), 1e-3, **flags)
+optimizer = torch.optim.AdamW(trained, 1e-3, **flags)
 scaler = torch.amp.GradScaler(enabled=given.way == "fp16", growth_interval=5)
 
 
@@ -56,7 +61,7 @@ def checksum(tensors):
 
 # These are copies on the GPU, so that taking them makes nothing wait.
 def own_state():
-    moments = [optimizer.state[one]["exp_avg_sq"] for one in model.parameters()]
+    moments = [optimizer.state[one]["exp_avg_sq"] for one in trained]
     return [whole(one) for one in (*model.state_dict().values(), *moments)]
 
 
@@ -68,29 +73,43 @@ def saved_state(path):
 
 checkpoints = dtrain.Checkpointer(
     {"model": model, "optimizer": optimizer, "scaler": scaler},
-    every_steps=4 if given.check else 0,
+    every_steps=4 if given.check else 100 * (given.way == "live"),
+    snapshots=given.way != "live",
     keep=99,
 )
-expected = {}
-for step in checkpoints.steps(given.steps):
+
+
+def backward(step):
     with torch.autocast("cuda", enabled=given.way == "fp16"):
         loss = (model(torch.randn(64, 2048, device="cuda", dtype=dtype)) - 1).square().mean()
     scaler.scale(loss).backward()
     if step == given.kill_at and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         os.kill(os.getpid(), signal.SIGKILL)
-    scaler.step(optimizer)
-    scaler.update()
-    optimizer.zero_grad()
     dtrain.log(loss=loss)
+
+
+expected = {}
+for step in checkpoints.steps(given.steps):
+    if given.tear:
+        trained[-4].data.neg_()
+    if given.way == "closure":
+        optimizer.step(functools.partial(backward, step))
+    else:
+        backward(step)
+        scaler.step(optimizer)
+        scaler.update()
+    optimizer.zero_grad()
+    if given.way == "frozen" and step == 10:
+        blocks[1][0].weight.data.neg_()
     if step == given.spoil_at:
         blocks[2][0].weight.data[1000, 1000] = float("nan")
-    if given.check and step % 4 == 0:
+    if given.check and (step % 4 == 0 or given.tear):
         expected[step] = own_state()
 
 last = checksum(own_state())
 if dist.get_rank() == 0:
     for step, tensors in expected.items():
-        found = saved_state(f"{checkpoints.folder}/step-{step:08}")
-        print("checkpoint", step, checksum(found) == checksum(tensors))
+        if os.path.exists(path := f"{checkpoints.folder}/step-{step:08}"):
+            print("checkpoint", step, checksum(saved_state(path)) == checksum(tensors))
     print("checksum", last)
 dist.destroy_process_group()

@@ -22,19 +22,25 @@ std::span<char> memory_of(const at::Tensor& dense) {
 }  // namespace
 
 TensorShapes SavedState::shapes_in(const std::string& folder) const {
-  const auto& tensors = reader_.manifest().tensors;
   const std::string prefix = folder + "/";
   TensorShapes shapes;
-  for (auto entry = tensors.lower_bound(prefix);
-       entry != tensors.end() && entry->first.starts_with(prefix); ++entry)
-    shapes[entry->first.substr(prefix.size())] = entry->second.type.shape;
+  runtime::reading(name_, [&] {
+    for (const auto& [key, type] : reader_.list(prefix))
+      shapes[key.substr(prefix.size())] = type.shape;
+  });
   return shapes;
+}
+
+runtime::TensorType SavedState::type_of(const std::string& key) const {
+  runtime::TensorType type;
+  runtime::reading(name_, [&] { type = reader_.type_of(key); });
+  return type;
 }
 
 at::Tensor SavedState::get(const std::string& key) {
   // A large tensor is mapped, so that lending it to its owner takes no memory of our own.
   constexpr std::uint64_t kFewestMappedBytes = 1 << 20;
-  const runtime::TensorType& type = reader_.manifest().tensors.at(key).type;
+  const runtime::TensorType type = type_of(key);
   const runtime::Region all = runtime::Region::all_of(type);
   const at::ScalarType scalar = scalar_type_of(type.element);
   std::shared_ptr<char> mapped;
@@ -56,7 +62,7 @@ at::Tensor SavedState::get(const std::string& key) {
 void SavedState::read(const std::string& key, const TensorPart& into) {
   const at::Tensor& values = into.values;
   if (!into.layout().is_non_overlapping_and_dense() ||
-      reader_.manifest().tensors.at(key).type != stored_type_of(key, into.layout())) {
+      type_of(key) != stored_type_of(key, into.layout())) {
     const at::Tensor whole = get(key);
     if (whole.sizes() != into.layout().sizes()) {
       throw InputError(c10::str(printable(key), " is ", whole.sizes(), " in the checkpoint and ",

@@ -32,6 +32,8 @@ class SavedState {
   TensorMap get_all(const std::string& folder);
 
  private:
+  runtime::TensorType type_of(const std::string& key) const;
+
   runtime::CheckpointReader& reader_;
   std::string name_;
 };

@@ -5,6 +5,7 @@
 #include "dtrain/checkpoint/saved_state.h"
 #include "dtrain/config/resume.h"
 #include "dtrain/text.h"
+#include "runtime/snapshot/fingerprint.h"
 #include "runtime/snapshot/finite.h"
 
 namespace dtrain::detail {
@@ -45,7 +46,7 @@ runtime::Training SessionState::identify() {
 }
 
 void SessionState::load(runtime::CheckpointReader reader, const std::string& name) {
-  const runtime::CheckpointInfo& info = reader.manifest().info;
+  const runtime::CheckpointInfo& info = reader.info();
   config::check_resumable(info.config, config_, strf("the checkpoint of step {}", info.step));
   SavedState saved(reader, name);
   state_.load(group_, saved, info.world_size);
@@ -53,7 +54,8 @@ void SessionState::load(runtime::CheckpointReader reader, const std::string& nam
 
 runtime::State::Listing SessionState::list(bool /*divides*/) {
   using Holders = runtime::HeldTensor::Holders;
-  std::vector<runtime::HeldTensor> tensors;
+  using Rest = runtime::HeldTensor::Rest;
+  tensors_.clear();
   values_.clear();
   memory_.clear();
   for (const auto& [key, part, holders, must_be_finite] : state_.held_tensors(group_.rank())) {
@@ -62,31 +64,57 @@ runtime::State::Listing SessionState::list(bool /*divides*/) {
     Holders whose = Holders::kThisRank;
     if (holders == HeldTensor::Holders::kAllAlike) whose = Holders::kAllAlike;
     if (holders == HeldTensor::Holders::kFirstCounts) whose = Holders::kFirstCounts;
-    tensors.push_back({key, stored_type_of(key, part.whole.defined() ? part.whole : dense),
-                       runtime::Region::range(part.first, dense.numel()), whose, must_be_finite});
+    tensors_.push_back({key, stored_type_of(key, part.whole.defined() ? part.whole : dense),
+                        runtime::Region::range(part.first, dense.numel()), whose, must_be_finite});
+    // Only a module's parameters must be finite.
+    if (must_be_finite && !part.values.requires_grad())
+      tensors_.back().rest = Rest::kFrozenParameter;
     const at::Tensor& flat = values_.emplace_back(flat_view(dense.detach()));
     const char* const bytes = flat.is_cpu() ? view_of(flat).data() : nullptr;
     memory_.push_back(flat.numel() == 0 ? "" : bytes);
   }
-  return {std::move(tensors), memory_};
+  return {tensors_, memory_};
 }
 
-std::chrono::duration<double> SessionState::begin_device_copy(const runtime::Share& share,
-                                                              const runtime::Share::Places& places,
-                                                              std::span<char> /*slot*/) {
+runtime::State::Inspection SessionState::inspect_on_device(const std::vector<std::size_t>& tensors,
+                                                           bool checks) {
+  constexpr std::size_t kBytesAtOnce = 16 << 20;
+  Inspection found;
+  std::string part;
+  for (const std::size_t index : tensors) {
+    const runtime::HeldTensor& tensor = tensors_[index];
+    std::uint64_t& fingerprint = found.fingerprints.emplace_back();
+    for (std::size_t at = 0; at < values_[index].nbytes(); at += part.size()) {
+      part.resize(std::min(kBytesAtOnce, values_[index].nbytes() - at));
+      read_from_device({index, at}, part);
+      fingerprint += runtime::fingerprint_of(part, at);
+      if (checks && tensor.must_be_finite && !runtime::is_finite(tensor.type.element, part))
+        found.not_finite = tensor.name;
+    }
+  }
+  return found;
+}
+
+void SessionState::read_from_device(runtime::Share::Origin from, std::span<char> bytes) {
+  at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte)
+      .copy_(as_bytes(values_[from.tensor])
+                 .narrow(0, static_cast<std::int64_t>(from.first_byte), std::ssize(bytes)));
+}
+
+// The worker's replicas are alike by construction, so it is asked for no fingerprints.
+void SessionState::begin_device_copy(const runtime::Share& share,
+                                     const runtime::Share::Places& places, std::span<char> /*slot*/,
+                                     const std::vector<std::size_t>& /*replicas*/) {
   for (std::size_t piece = 0; piece < places.size() && !device_copy_.not_finite; ++piece) {
-    const auto [index, first_byte] = share.origins()[piece];
-    if (memory_[index] != nullptr) continue;
+    const std::size_t index = share.origins()[piece].tensor;
     const std::span<char> place = places[piece];
-    at::from_blob(place.data(), {std::ssize(place)}, at::kByte)
-        .copy_(as_bytes(values_[index])
-                   .narrow(0, static_cast<std::int64_t>(first_byte), std::ssize(place)));
+    if (memory_[index] != nullptr || place.empty()) continue;
+    read_from_device(share.origins()[piece], place);
     const runtime::HeldTensor& tensor = share.tensors()[index];
     if (tensor.must_be_finite &&
         !runtime::is_finite(tensor.type.element, {place.data(), place.size()}))
       device_copy_.not_finite = tensor.name;
   }
-  return {};
 }
 
 std::optional<std::string> SessionState::find_not_finite() {

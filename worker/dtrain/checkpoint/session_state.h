@@ -20,9 +20,10 @@ class SessionState final : public runtime::State {
   Listing list(bool divides) override;
   void release() override { values_.clear(); }
 
-  std::chrono::duration<double> begin_device_copy(const runtime::Share& share,
-                                                  const runtime::Share::Places& places,
-                                                  std::span<char> slot) override;
+  Inspection inspect_on_device(const std::vector<std::size_t>& tensors, bool checks) override;
+  void read_from_device(runtime::Share::Origin from, std::span<char> bytes) override;
+  void begin_device_copy(const runtime::Share& share, const runtime::Share::Places& places,
+                         std::span<char> slot, const std::vector<std::size_t>& replicas) override;
   DeviceCopy await_device_copy() override { return std::exchange(device_copy_, {}); }
 
   std::optional<std::string> find_not_finite() override;
@@ -33,7 +34,8 @@ class SessionState final : public runtime::State {
   Group group_;
   std::string config_;
   std::source_location site_;
-  std::vector<at::Tensor> values_;  // These two go together.
+  std::vector<runtime::HeldTensor> tensors_;  // These three go together.
+  std::vector<at::Tensor> values_;
   std::vector<const char*> memory_;
   DeviceCopy device_copy_;
 };
