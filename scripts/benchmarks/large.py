@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measure import DTRAIN, ENVIRONMENT, ROOT, Kind, Row, interleave
-from benchmarks.python_recovery import FRAMEWORKS
 
 BIN = ROOT / "build" / "bin"
 SCRIPT = Path(__file__).with_name("large_steps.py")
@@ -25,7 +24,9 @@ def report_of(*command: object, **variables: object) -> dict[str, float]:
 
 
 def run(rounds: int) -> Iterator[Row]:
-    lora = report_of(*DTRAIN, SCRIPT, "lora", PYTHON_EXEC=FRAMEWORKS / "python")
+    python = ROOT / ".cache" / "frameworks-models" / "bin" / "python"
+    model = ROOT / ".cache" / "distilgpt2"
+    lora = report_of(*DTRAIN, SCRIPT, "lora", PYTHON_EXEC=python, MODEL=model, HF_HUB_OFFLINE=1)
     written, held, changing, frozen = (size / 1e6 for size in lora.values())
     work = "A later LoRA checkpoint of distilgpt2, beside the state that changes"
     yield cost(work, "MB", 1.2, [written], [changing])

@@ -25,7 +25,7 @@ def lora() -> dict[str, float]:
     import peft
     import transformers
 
-    base = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    base = transformers.AutoModelForCausalLM.from_pretrained(os.environ["MODEL"])
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, fan_in_fan_out=True))
     trained = [one for one in model.parameters() if one.requires_grad]
     optimizer = torch.optim.AdamW(trained)

@@ -7,7 +7,6 @@
 // The tensors have their true rows but a thousandth of their columns, which no bookkeeping depends
 // on. Only rank 0's file has content.
 
-#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -19,6 +18,7 @@
 #include <latch>
 
 #include "dtrain/text.h"
+#include "runtime/cgroups.h"
 #include "runtime/checkpoint/draft.h"
 #include "runtime/checkpoint/rank_file.h"
 #include "runtime/checkpoint/reader.h"
@@ -36,11 +36,7 @@ thread_local std::size_t bytes_sent = 0;
 
 double cpu_seconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
 
-std::int64_t peak_kibibytes() {
-  rusage usage{};
-  ::getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss;
-}
+std::int64_t peak_kibibytes() { return number_after(read_file("/proc/self/status"), "VmHWM:"); }
 
 std::vector<Piece> pieces_of(int rank, int ranks) {
   std::map<std::string, Shape> weights{
@@ -147,7 +143,7 @@ void check_in(int ranks) {
         [&] {
           return rank == 0 ? wire::encode(CheckIn::Decision()) : wire::encode(CheckIn::Vote());
         });
-    const std::pair found(bytes_sent, descriptors() - before);
+    const std::pair found(bytes_sent, rank == 0 ? descriptors() - before : 0);
     rank == 0 ? counted.count_down() : counted.wait();
     return found;
   };

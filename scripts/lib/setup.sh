@@ -62,6 +62,27 @@ install_frameworks() {
     --requirement <(sed "${DTRAIN_TEST_NEWEST:+s/==.*//}" "$root/tests/frameworks.txt") >&2
 }
 
+# Transformers and Accelerate import these wherever they find them, which would slow every other test.
+models=$frameworks-models
+install_models() {
+  local packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+  install_frameworks
+  "$deps/bin/python" -m venv --system-site-packages "$models"
+  "$frameworks/bin/python" -c "$packages" >"$("$models/bin/python" -c "$packages")/frameworks.pth"
+  "$models/bin/python" -m pip install --quiet ${DTRAIN_TEST_NEWEST:+--upgrade} \
+    --requirement <(sed "${DTRAIN_TEST_NEWEST:+s/==.*//}" "$root/tests/models.txt") >&2
+}
+
+fetch_language_model() {
+  "$frameworks/bin/python" - "$root/.cache/distilgpt2" <<'EOF'
+import sys
+from huggingface_hub import snapshot_download
+
+files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+snapshot_download("distilbert/distilgpt2", local_dir=sys.argv[1], allow_patterns=files)
+EOF
+}
+
 # Runs a command, and notes its time in $timings: timed NAME COMMAND...
 timings=()
 timed() {

@@ -30,11 +30,11 @@ ADAPTER = """
     def held():
         "The sizes of the files in memory that the launcher holds."
         import psutil
-        launcher = [one for one in psutil.Process().parents() if one.name().startswith("dtrain")][-1]
-        folder = f"/proc/{{launcher.pid}}/fd"
+        above = [one for one in psutil.Process().parents() if one.name().startswith("dtrain")]
+        folder = f"/proc/{{above[-1].pid}}/fd"
         paths = [f"{{folder}}/{{one}}" for one in os.listdir(folder)]
         ours = [one for one in paths if "dtrain-snapshot" in os.path.realpath(one)]
-        return sorted({{os.stat(one).st_ino: os.stat(one).st_blocks * 512 for one in ours}}.values())
+        return [*{{one.st_ino: one.st_blocks * 512 for one in map(os.stat, ours)}}.values()]
 
     def die_once():
         if not restarts:
@@ -160,7 +160,8 @@ def test_a_node_that_runs_short_of_memory_does_with_one_snapshot_and_says_so(ada
     (tmp_path / "meminfo").write_text("MemTotal: 1048576 kB\nMemAvailable: 1048576 kB\n")
     short = ["unshare", "-Urm", "sh", "-c", 'mount --bind meminfo /proc/meminfo && exec "$@"', "-"]
     shrink = "open('meminfo', 'w').write('MemTotal: 1048576 kB\\nMemAvailable: 1000 kB\\n')"
-    within = f"step == 2 and {shrink}; step == 7 and print('held', [*filter(None, held())]); step == 7 and die_once()"
+    within = f"step == 2 and {shrink}; step == 7 and print('held', [*filter(None, held())])"
+    within += "; step == 7 and die_once()"
     job = adapter(
         1, "--max-restarts=1", options="every_steps=1", within=within, prefix=short
     ).finish()
@@ -224,7 +225,8 @@ ip link set lo up
 echo +memory > /sys/fs/cgroup/cgroup.subtree_control
 mkdir /sys/fs/cgroup/job; echo 900M > /sys/fs/cgroup/job/memory.max
 cd {folder}
-(echo 0 > /sys/fs/cgroup/job/cgroup.procs; PYTHON_EXEC={python} {command}; echo "status $?") > output 2>&1
+export PYTHON_EXEC={python}
+(echo 0 > /sys/fs/cgroup/job/cgroup.procs; {command}; echo "status $?") > output 2>&1
 cat /sys/fs/cgroup/job/memory.events >> output
 sync; echo o > /proc/sysrq-trigger; sleep 60
 """

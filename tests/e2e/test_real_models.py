@@ -8,7 +8,6 @@ import dtrain
 import pytest
 import torch
 from harness import PROGRAMS
-from tracked import needing
 
 # torchao would compile its optimizer's step.
 ENVIRONMENT = {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1"}
@@ -16,7 +15,7 @@ ENVIRONMENT = {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1"}
 
 def kinds(words, *packages):
     return pytest.param(
-        words.split(), packages, marks=needing(*packages) if packages else (), id=words
+        words.split(), packages, marks=[pytest.mark.models] * bool(packages), id=words
     )
 
 
@@ -56,7 +55,8 @@ def test_it_resumes_exactly_and_loads_whole(launch, tmp_path, names, packages):
             assert loaded["optimizer"]["state"]["0.weight"]["exp_avg"].shape == (128, 128)
 
 
-@pytest.mark.parametrize("stage", [pytest.param(one, marks=needing("deepspeed")) for one in (2, 3)])
+@pytest.mark.models
+@pytest.mark.parametrize("stage", [2, 3])
 def test_deepspeed_under_the_trainer_keeps_its_bits(python, tmp_path, stage):
     source = f"""
         import os, sys, torch, dtrain, deepspeed, transformers
@@ -73,7 +73,8 @@ def test_deepspeed_under_the_trainer_keeps_its_bits(python, tmp_path, stage):
         texts = torch.randint(50, (48, 9), generator=torch.Generator().manual_seed(0))
         for name in ["plain", "tracked"][restarts:]:
             config = {{"zero_optimization": {{"stage": {stage}, "reduce_bucket_size": 10000}},
-                      "train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}}
+                      "train_micro_batch_size_per_gpu": "auto",
+                      "gradient_accumulation_steps": "auto"}}
             arguments = transformers.TrainingArguments(
                 "unused", use_cpu=True, ddp_backend="gloo", max_steps=9, deepspeed=config,
                 per_device_train_batch_size=2, gradient_accumulation_steps=2, optim="adamw_torch",

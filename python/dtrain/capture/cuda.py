@@ -175,7 +175,7 @@ class Copier:
         self._hooks = [optimizer.register_step_pre_hook(hook) for optimizer in optimizers]
 
     def _before_update(self, _: object, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        """Lightning passes its whole forward and backward pass as a closure, which need not wait."""
+        """Lightning passes its forward and backward pass as a closure, which need not wait."""
         closure = named.get("closure", given[1] if len(given) > 1 else None)
         if not self._copies or not callable(closure):
             self._hold_update()

@@ -1,6 +1,7 @@
 """FSDP2 keeps some parameters gathered after an evaluation, and `state_dict` shards them again.
 
-A program can tell, since `model.zero_grad()` then misses their gradients. So they are gathered anew.
+A program can tell, since `model.zero_grad()` then misses their gradients. So they are gathered
+anew.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ class Gathered:
     def state_dict(self) -> dict[str, Any]:
         """The module's own, with its shards."""
         before = {*self._module.parameters()} if self.units else set()
-        state = self._module.state_dict(keep_vars=True)
+        state: dict[str, Any] = self._module.state_dict(keep_vars=True)
         swapped = {*self._module.parameters()} - before if self.units else set()
         # An inner unit comes after the one that holds it, and has the first claim to a parameter.
         for number in reversed(range(len(self.units))) if swapped else ():

@@ -32,7 +32,7 @@ def join(stages: list[Entries], saved: Saved) -> Entries | None:
     """None if the stages use one name for different tensors, and so not the whole model's names."""
     whole = dict(stages[0])
     for name, entry in (each for stage in stages[1:] for each in stage.items()):
-        ours = whole.setdefault(name, entry)
+        ours: dict[str, Any] = whole.setdefault(name, entry)
         if ours is entry or ours["kind"] != entry["kind"]:
             continue
         first, second = ours["state"], entry["state"]
