@@ -148,7 +148,7 @@ std::string Draft::commit(const Manifest& manifest) {
   // The files' names must be on the disk before the manifest's is.
   sync_directory(path_);
   const std::vector<fs::path> replaced = files_of_format_1(path_);
-  fs::remove(path_ / kDamagedName);
+  if (is_present(path_ / kDamagedName)) fs::remove(path_ / kDamagedName);
   replace_file(path_ / kManifestName, text, Durability::kPowerLoss);
   sync_directory(path_);
   sync_directory(folder_.root());

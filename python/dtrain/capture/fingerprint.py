@@ -15,14 +15,8 @@ _BLOCKS_AT_ONCE = 2048  # This bounds the device's memory for the products to 16
 _ALL = 2**64 - 1
 
 
-def scramble(number: int) -> int:
-    number = (number + 1) * 0x9E3779B97F4A7C15 & _ALL
-    number = (number ^ number >> 32) * 0xD6E8FEB86659FD93 & _ALL
-    return number ^ number >> 32
-
-
 def _odd_factors(first: int, count: int, device: torch.device) -> torch.Tensor:
-    """`scramble` of each number from `first` on, in signed integers that wrap around."""
+    """The runtime's `scramble` of each number from `first` on, in integers that wrap around."""
     numbers = torch.arange(first + 1, first + count + 1, dtype=torch.int64, device=device)
     for factor in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93):
         numbers *= factor - 2**64

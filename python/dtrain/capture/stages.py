@@ -7,7 +7,7 @@ from typing import Any
 
 from dtrain.capture.saved import Saved
 
-Entries = dict[str, Any]
+Entries = dict[str, dict[str, Any]]
 
 
 def _keys_of(entries: Entries) -> frozenset[tuple[str, str]]:
@@ -32,7 +32,7 @@ def join(stages: list[Entries], saved: Saved) -> Entries | None:
     """None if the stages use one name for different tensors, and so not the whole model's names."""
     whole = dict(stages[0])
     for name, entry in (each for stage in stages[1:] for each in stage.items()):
-        ours: dict[str, Any] = whole.setdefault(name, entry)
+        ours = whole.setdefault(name, entry)
         if ours is entry or ours["kind"] != entry["kind"]:
             continue
         first, second = ours["state"], entry["state"]
