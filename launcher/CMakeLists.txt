@@ -30,6 +30,7 @@ dtrain_library(dtrain_policy
   process/keeper_core.cpp
   supervisor/attempt.cpp
   supervisor/blame.cpp
+  supervisor/checks.cpp
   supervisor/collectives.cpp
   supervisor/commits.cpp
   supervisor/copies.cpp
@@ -138,6 +139,7 @@ dtrain_executable(dtrain
   cli/run_commands.cpp
   cli/store_command.cpp
   cli/track_command.cpp
+  cli/replay_command.cpp
   cli/verify_command.cpp
   doctor/checks.cpp
   job/detach.cpp

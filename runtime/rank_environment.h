@@ -15,6 +15,8 @@ Environment current_environment();
 std::string value_of(const Environment& environment, const std::string& name);
 
 /// Variables that dtrain sets beyond torchrun's.
+/// Has a Python Checkpointer watch its steps. python/dtrain/replay/course.py reads it.
+inline constexpr const char* kReplayVariable = "DTRAIN_REPLAY";
 inline constexpr const char* kRunDirVariable = "DTRAIN_RUN_DIR";
 inline constexpr const char* kNoSnapshotsVariable = "DTRAIN_NO_SNAPSHOTS";
 

@@ -10,6 +10,7 @@ dtrain_executable(unit-tests
   unit/canvas_test.cpp
   unit/check_in_test.cpp
   unit/checkpoint_test.cpp
+  unit/checks_test.cpp
   unit/collectives_test.cpp
   unit/config_test.cpp
   unit/frameworks_test.cpp

@@ -13,6 +13,7 @@
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/resolve.h"
 #include "runtime/channel.h"
+#include "runtime/rank_environment.h"
 #include "runtime/session/claim.h"
 #include "runtime/wire.h"
 
@@ -159,6 +160,8 @@ void Agent::on_rank_message(int client, int local_rank, const Json& message) {
   const int attempt = core_.placement().attempt;
   if (type == "restored")
     return report_soon(runtime::RestoreEnded{attempt, message.at("accepted")});
+  if (auto report = report_in(message, attempt, core_.placement().first_rank + local_rank))
+    return report_soon(std::move(*report));
   snapshots_.on_message(client, message);
   if (ranks_.empty()) return;
   LocalRank& rank = rank_at(local_rank);
@@ -185,9 +188,6 @@ void Agent::on_rank_message(int client, int local_rank, const Json& message) {
     report_profile(local_rank, message.value("file", ""), message.value("problem", ""));
   } else if (type == "framework") {
     send_variables(client, local_rank, message.at("name"));
-  } else if (type == "world") {
-    report_soon(WorldMismatch{attempt, rank.plan().rank, message.at("runtime"), message.at("size"),
-                              message.at("remedy")});
   } else if (type == "preemptible") {
     core_.on_sigterm_swallowed();
   }
@@ -247,6 +247,7 @@ void Agent::perform(const agent::Launch& launch) {
   store_ = route_for(reach_, start);
   next_placement_ = start.placement;
   ++next_placement_.attempt;
+  next_placement_.replay_until = 0;
   copies_.begin_attempt(start.recoveries);
   standbys_.begin_attempt(start.may_restart);
   channels_.begin_attempt(attempt, own_address(reach_, start.outside_address));
@@ -307,6 +308,8 @@ PlannedRank Agent::plan(const Placement& placement, int local_rank) const {
   plan.variables[runtime::kChannelVariable] = channels_.variable_for(placement.attempt, local_rank);
   plan.variables[runtime::kLaunchVariable] =
       strf("{}:{:08x}", placement.launch, runtime::crc32_of(join(job_.request.target, "\n")));
+  if (placement.replay_until > 0)
+    plan.variables[kReplayVariable] = to_text({{"until", placement.replay_until}});
   const bool has_probe = job_.has_probe() && python_;
   if (has_probe) plan.variables["DTRAIN_STACKS_FILE"] = plan.stacks_file();
   if (has_probe && job_.keeps_standby())

@@ -80,11 +80,8 @@ RankEnd LocalRank::with_evidence(RankEnd end) {
   end.error_file = try_read_file(plan_.error_file(), kMaxEvidenceBytes)
                        .value_or(ending.error ? ending.error->to_json() : error_);
   if (!probes_.was_present()) return end;
-  end.probed = {ending.exit_message,
-                output_.tail(Stream::kOut),
-                {},
-                ending.collectives,
-                probes_.ending().has_value()};
+  end.probed = {ending.exit_message, output_.tail(Stream::kOut),   {},
+                ending.collectives,  probes_.ending().has_value(), ending.incident};
   const Time last_step(std::chrono::nanoseconds(progress_.last_step_ended.load()));
   for (const Stream stream : kStreams)
     end.probed->stepped_after_output[stream] = output_.last_write(stream) < last_step;
@@ -100,7 +97,8 @@ RankProgress LocalRank::inspect(Depth depth, bool cpu_counts) {
                     .taken_at = to_seconds(now.time_since_epoch()),
                     .seconds_on_its_own = seconds_of(progress_.time_on_its_own),
                     .is_training = activity_.is_training(),
-                    .is_checking_in = progress_.check_ins_under_way > 0};
+                    .is_checking_in = progress_.check_ins_under_way > 0,
+                    .data_wait = probes_.data_wait()};
   if (depth != Depth::kProgress)
     seen.memory_bytes = resident_bytes(probes_.pid() != 0 ? probes_.pid() : pid_);
   const std::int64_t steps = seen.phases_entered == 0 ? steps_in(progress_).count : 0;

@@ -26,7 +26,18 @@ std::optional<CollectiveLog> collectives_in(const Json& message) {
                                          call.at("is_done")});
     }
   }
+  if (fields.contains("peer")) log.exchange = {fields.at("exchange"), fields.at("peer")};
   return log;
+}
+
+Incident incident_in(const Json& message) {
+  return {
+      message.contains("step") ? std::optional(message["step"].get<std::int64_t>()) : std::nullopt,
+      message.value("samples", std::vector<std::int64_t>()),
+      message.value("is_repeatable", false),
+      message.value("is_not_finite", false),
+      message.value("origin", ""),
+      message.value("advice", "")};
 }
 
 std::optional<std::size_t> size_of(const fs::path& file) {
@@ -61,10 +72,44 @@ void Probes::on_message(int client, int pid, const Json& message) {
     question_->collectives = collectives_in(message);
     question_->exception = message.value("exception", "");
   } else if (type == "ending") {
-    ending_ = {client, message.at("status"), message.at("exit_message"),
+    ending_ = {client,
+               message.at("status"),
+               message.at("exit_message"),
                message.contains("stack") ? std::optional(runtime::error_in(message)) : std::nullopt,
-               collectives_in(message)};
+               collectives_in(message),
+               incident_in(message)};
+  } else if (type == "pace") {
+    data_wait_ = message.at("data_wait");
   }
+}
+
+std::optional<NodeReport> report_in(const Json& message, int attempt, int rank) {
+  const Json& type = message.at("type");
+  if (type == "world") {
+    return WorldMismatch{attempt,
+                         rank,
+                         message.at("runtime"),
+                         message.at("size"),
+                         message.at("remedy"),
+                         message.at("is_unserved")};
+  }
+  if (type == "notice") return RankNotice{attempt, rank, message.at("subject"), message.at("text")};
+  if (type == "finding")
+    return RankFinding{attempt, rank, message.at("kind"), message.at("step"),
+                       message.at("message")};
+  if (type != "fingerprints") return std::nullopt;
+  return RankFingerprints{attempt,
+                          rank,
+                          message.at("kind"),
+                          message.at("subject"),
+                          message.at("members"),
+                          message.at("number"),
+                          message.at("collectives"),
+                          message.at("step"),
+                          message.at("values"),
+                          message.at("rates"),
+                          message.at("names"),
+                          message.at("advice")};
 }
 
 std::optional<int> Probes::on_gone(int client) {

@@ -24,12 +24,13 @@ class Probes {
     std::string exit_message;
     std::optional<RecordedError> error;
     std::optional<CollectiveLog> collectives;
+    Incident incident;
   };
 
   Probes(fs::path stacks_file, Send send)
       : stacks_file_(std::move(stacks_file)), send_(std::move(send)) {}
 
-  /// Takes `probe`, `listening`, `inspected` and `ending`. Throws if the message is malformed.
+  /// Takes `probe`, `listening`, `pace`, `inspected` and `ending`. Throws if it is malformed.
   void on_message(int client, int pid, const Json& message);
 
   /// Returns the process, if the client was one of these probes.
@@ -39,6 +40,8 @@ class Probes {
   /// 0 if no probe is there now.
   int pid() const { return asked() == pythons_.end() ? 0 : asked()->second.pid; }
   const std::optional<Ending>& ending() const { return ending_; }
+
+  std::optional<double> data_wait() const { return data_wait_; }
 
   /// Returns whether an answer may come. A process that is stopped gives none.
   bool ask(Depth depth);
@@ -82,6 +85,10 @@ class Probes {
   bool was_present_ = false;
   std::optional<Ending> ending_;
   std::optional<Question> question_;
+  std::optional<double> data_wait_;
 };
+
+/// What the supervisor is to hear of a probe's message, if anything. Throws if it is malformed.
+std::optional<NodeReport> report_in(const Json& message, int attempt, int rank);
 
 }  // namespace dtrain::launch

@@ -22,6 +22,7 @@ std::vector<Subcommand> subcommands();
 
 Subcommand launch_command();
 Subcommand verify_command();
+Subcommand replay_command();
 Subcommand evaluate_command();
 Subcommand predict_command();
 Subcommand status_command();

@@ -41,6 +41,35 @@ tell("ok", f"all-reduce on {dist.get_world_size()} ranks over gloo")
 dist.destroy_process_group()
 )";
 
+constexpr const char* kPartsOfProbe = R"(
+import importlib.util, sys
+if importlib.util.find_spec("torch") and "_dtrain.notices" in sys.modules:
+    import torch
+    off = sys.modules["_dtrain.notices"].parts_off
+    for text in off.values():
+        print("warning", text, "use a release of PyTorch that the manual names, or a later dtrain", sep="\t")
+    if not off:
+        print("ok", f"every part of the probe works with PyTorch {torch.__version__}", sep="\t")
+)";
+
+[[noreturn]] void become(std::vector<std::string> command) {
+  std::vector<char*> words(command.size() + 1);
+  std::ranges::transform(command, words.begin(), [](std::string& word) { return word.data(); });
+  ::execvp(words[0], words.data());
+  throw_errno("cannot start " + command[0]);
+}
+
+void check_probe(const Machine& machine) {
+  const pid_t child = ::fork();
+  if (child < 0) throw_errno("cannot fork");
+  if (child > 0) return void(::waitpid(child, nullptr, 0));
+  try {
+    become({find_python(machine), "-uc", kPartsOfProbe});
+  } catch (const std::exception&) {
+    std::_Exit(EXIT_SUCCESS);  // A machine for the built-in worker needs no Python.
+  }
+}
+
 int run_as_rank() {
   const Machine machine = Machine::detect();
   std::vector<Finding> findings = check_machine(machine);
@@ -56,10 +85,8 @@ int run_as_rank() {
     if (value_of(machine.environment, "LOCAL_RANK") == "0")
       print(strf("{}\t{}\t{}\n", level, text, remedy));
   }
-  std::vector<char*> words(probe.size() + 1);
-  std::ranges::transform(probe, words.begin(), [](std::string& word) { return word.data(); });
-  ::execvp(words[0], words.data());
-  throw_errno("cannot start " + probe[0]);
+  if (value_of(machine.environment, "LOCAL_RANK") == "0") check_probe(machine);
+  become(probe);
 }
 
 /// What `dtrain launch` with these arguments prints on both streams, and whether it succeeded.

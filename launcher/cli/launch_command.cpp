@@ -117,6 +117,21 @@ JobRequest request_from_config(const std::vector<std::string>& target,
           .data_path = config.data.format == DataFormat::kGenerated ? "" : config.data.path};
 }
 
+/// These are seldom a script's own.
+void warn_of_late_options(const std::vector<std::string>& target, const Given& given) {
+  for (const std::string& word : std::span(target).subspan(1)) {
+    const std::string flag = replace_all(word.substr(0, word.find('=')), "_", "-");
+    for (const std::string name : {"nproc-per-node", "nnodes", "max-restarts", "hang-timeout",
+                                   "rdzv-endpoint", "standalone"}) {
+      if (flag != "--" + name || given.value(name)) continue;
+      warn(
+          strf("warning: {} stands after {}, so the program gets it and dtrain does not. If it "
+               "is meant for dtrain, put it before that name",
+               flag, in_quotes(target[0])));
+    }
+  }
+}
+
 int run_launch(const std::vector<std::string>& arguments) {
   const std::vector<Option> options = launch_options();
   std::vector<Flag> flags{{"help", false, 'h'}, {"print-completion"}};
@@ -132,6 +147,8 @@ int run_launch(const std::vector<std::string>& arguments) {
     throw InputError("nothing to launch; name a config, a script or a program\n" +
                      usage().synopsis);
 
+  if (!names_a_config(target[0]) && !given->value("no-python"))
+    warn_of_late_options(target, *given);
   const std::vector<Setting> settings = launch_settings(options, *given);
   JobRequest request = names_a_config(target[0])
                            ? request_from_config(target, settings)

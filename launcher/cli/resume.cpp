@@ -138,6 +138,11 @@ JobRequest request_for_program(const std::vector<std::string>& target,
   return request;
 }
 
+JobRequest request_for_recorded(const fs::path& file) {
+  const Config config = load_config(file, {});
+  return {.options = config.launch, .target = config.launch.command, .name = config.name};
+}
+
 std::optional<std::string> enter_working_directory(const LaunchOptions& options) {
   const fs::path& wanted = options.working_dir;
   if (std::error_code ignored; wanted.empty() || fs::equivalent(wanted, ".", ignored)) return {};

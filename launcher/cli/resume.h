@@ -30,6 +30,9 @@ JobRequest request_for_program(const std::vector<std::string>& target,
                                const std::vector<config::Setting>& settings,
                                const std::optional<fs::path>& recorded_options);
 
+/// The request that a run's command.yaml or config.yaml stands for. Throws InputError.
+JobRequest request_for_recorded(const fs::path& file);
+
 /// Goes to the directory in which the recorded command ran. Returns what to tell the user, if that
 /// is not possible.
 std::optional<std::string> enter_working_directory(const LaunchOptions& options);

@@ -364,12 +364,15 @@ void Coordinator::place_rank_zero(NodeId node) {
 }
 
 // Where no probe sees the ranks' world, the store still knows whether they came.
-Verdict Coordinator::with_warning(Verdict verdict) const {
+Verdict Coordinator::with_world_checked(Verdict verdict) const {
   const bool needs_us = job_.framework == Framework::kMpi || job_.framework == Framework::kHorovod;
   if (needs_us && verdict.status == Verdict::Status::kSucceeded && verdict.world_size > 1 &&
       verdict.warning.empty() && !store_.has_served_mpi_or_horovod()) {
-    verdict.warning = strf(
-        "WARNING: none of the {} ranks asked for its peers, so each worked alone. Builds for Open "
+    verdict.status = Verdict::Status::kFailed;
+    verdict.exit_code = 1;
+    verdict.failure = {.kind = FailureKind::kRendezvous, .rank = std::nullopt};
+    verdict.failure->how = strf(
+        "none of the {} ranks asked for its peers, so each worked alone. Builds for Open "
         "MPI are not served; use one for MPICH, or Horovod's Gloo controller",
         verdict.world_size);
   }
@@ -386,7 +389,7 @@ void Coordinator::perform(const Dismiss& dismiss) {
 }
 
 void Coordinator::perform(const Foretell& foretell) {
-  const Verdict verdict = with_warning(admission_.judge(foretell.verdict));
+  const Verdict verdict = with_world_checked(admission_.judge(foretell.verdict));
   if (!verdict.is_refused) record().write_summary(verdict);
   tell(verdict);
 }
@@ -398,7 +401,7 @@ void Coordinator::tell(const Verdict& verdict) {
 }
 
 void Coordinator::perform(const Finish& finish) {
-  const Verdict& verdict = verdict_.emplace(with_warning(admission_.judge(finish.verdict)));
+  const Verdict& verdict = verdict_.emplace(with_world_checked(admission_.judge(finish.verdict)));
   if (node_.agent) node_.agent->release_output();
   if (verdict.is_refused) record().withdraw();
   record().write_summary(verdict);

@@ -76,7 +76,7 @@ class Coordinator {
   void tell(const Verdict& verdict);
   void perform(const Finish& finish);
   void place_rank_zero(NodeId node);
-  Verdict with_warning(Verdict verdict) const;
+  Verdict with_world_checked(Verdict verdict) const;
 
   void keep_beating();
   void wait_for_nodes();

@@ -58,7 +58,8 @@ SupervisorOptions supervisor_options(const Job& job, const EarlierJobs& earlier)
           .known_checkpoints = earlier.checkpoints,
           .keeps_copies = has_peers && !rendezvous.secret.empty() && !options.no_copies,
           .may_be_taken_over = may_be_taken_over(job),
-          .launch = random_id()};
+          .launch = random_id(),
+          .fails_on_finding = options.checks == CheckMode::kFail};
 }
 
 }  // namespace dtrain::launch

@@ -47,6 +47,8 @@ Json to_json(const Failure& failure) {
           {"host", failure.host},
           {"kind", name_of(failure.kind)},
           {"detail", failure.detail()},
+          {"step", failure.step ? Json(*failure.step) : Json()},
+          {"samples", failure.samples},
           {"pid", failure.pid},
           {"quote", failure.quote},
           {"context", failure.context},
@@ -293,6 +295,11 @@ void RunRecord::write_summary(const Verdict& verdict) {
   if (!verdict.left_out.empty()) summary["left_out"] = verdict.left_out;
   if (!verdict.warning.empty()) summary["warning"] = verdict.warning;
   summary.update(to_json(verdict.accounts));
+  summary["findings"] = Json::array();
+  for (const auto& [kind, step, ranks, message] : verdict.findings) {
+    summary["findings"].push_back(
+        {{"kind", kind}, {"step", step}, {"ranks", ranks}, {"message", masked(message)}});
+  }
   summary["lost_saves"] = Json::array();
   for (const auto& [step, detail] : verdict.lost_saves)
     summary["lost_saves"].push_back(with_quotes_masked({{"step", step}, {"detail", detail}}));

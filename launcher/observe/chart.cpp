@@ -33,6 +33,11 @@ class Axis {
     return std::lerp(first_pixel_, last_pixel_, ((value / tick_) - first_) / count_);
   }
 
+  /// A value beyond the axis is drawn at its end.
+  double clipped_pixel(double value) const {
+    return pixel(std::clamp(value, first_ * tick_, (first_ + count_) * tick_));
+  }
+
   std::vector<double> ticks() const {
     std::vector<double> values;
     for (int i = 0; i <= count_; ++i) values.push_back((first_ + i) * tick_);
@@ -51,16 +56,32 @@ std::string label_at(double x, double y, std::string_view anchor, const std::str
   return strf(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor, text);
 }
 
+/// The range of the values, less the few that lie so far out that the rest would be a flat line.
+std::pair<double, double> usual_range(const std::vector<Point>& points) {
+  constexpr double kFarOut = 10;
+  std::vector<double> values;
+  std::ranges::transform(points, std::back_inserter(values), &Point::y);
+  std::ranges::sort(values);
+  const std::size_t few = values.size() < 8 ? 0 : std::max<std::size_t>(values.size() / 20, 1);
+  const double low = values[few];
+  const double high = values[values.size() - 1 - few];
+  const double reach = kFarOut * (high > low ? high - low : std::abs(high));
+  if (reach == 0) return {values.front(), values.back()};
+  return {*std::ranges::lower_bound(values, low - reach),
+          *std::prev(std::ranges::upper_bound(values, high + reach))};
+}
+
 std::string draw(const Series& line, Over over, const Axis& across, const Axis& up) {
   constexpr std::size_t kMostDots = 40;
   std::string path;
   std::string dots;
   for (const auto& [x, y] : line.points) {
-    path += strf("{:.1f},{:.1f} ", across.pixel(x), up.pixel(y));
-    if (line.points.size() > kMostDots) continue;
+    path += strf("{:.1f},{:.1f} ", across.pixel(x), up.clipped_pixel(y));
+    const bool is_clipped = std::abs(up.pixel(y) - up.clipped_pixel(y)) > 1;
+    if (line.points.size() > kMostDots && !is_clipped) continue;
     dots +=
         strf(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5"><title>{}: {:.5g} at {}</title></circle>)",
-             across.pixel(x), up.pixel(y), escape_html(line.label), y,
+             across.pixel(x), up.clipped_pixel(y), escape_html(line.label), y,
              over == Over::kSteps ? strf("step {:.0f}", x) : format_seconds(x));
   }
   return strf(R"(<g style="color:{}"><polyline points="{}"><title>{}</title></polyline>{}</g>)",
@@ -90,14 +111,19 @@ std::string line_chart(const std::string& title, Over over, const std::vector<Se
   std::vector<Point> all;
   for (const Series& line : lines) all.insert(all.end(), line.points.begin(), line.points.end());
   if (all.empty()) return "";
-  const auto [lowest, highest] = std::ranges::minmax(all, {}, &Point::y);
+  const auto [lowest, highest] = usual_range(all);
+  const auto [least, most] = std::ranges::minmax(all, {}, &Point::y);
+  const double beyond = most.y > highest ? most.y : least.y;
+  const std::string note = beyond > highest || beyond < lowest
+                               ? strf(" <small>(cut off: reaches {:.3g})</small>", beyond)
+                               : "";
   const Axis across(0, std::max(std::ranges::max(all, {}, &Point::x).x, 4.0), 56, 460);
   // A steady rate would look wild on an axis that spans only its jitter.
-  const Axis up(over == Over::kSeconds ? std::min(lowest.y, 0.0) : lowest.y, highest.y, 200, 10);
+  const Axis up(over == Over::kSeconds ? std::min(lowest, 0.0) : lowest, highest, 200, 10);
 
   std::string svg = strf(
-      R"(<figure><figcaption>{0}</figcaption><svg viewBox="0 0 480 240" role="img" aria-label="{0}">)",
-      escape_html(title));
+      R"(<figure><figcaption>{0}{1}</figcaption><svg viewBox="0 0 480 240" role="img" aria-label="{0}">)",
+      escape_html(title), note);
   for (const double tick : up.ticks()) {
     svg += strf(R"(<path class="grid" d="M56 {:.1f}H460"/>)", up.pixel(tick)) +
            label_at(50, up.pixel(tick) + 4, "end", strf("{:g}", tick));

@@ -40,6 +40,16 @@ void note_rank(const std::string& kind, const Json& event, RunHistory::Rank& ran
   rank.is_paused = kind == "worker_paused";
 }
 
+void note_finding(const Json& fields, const char* message, RunHistory& history) {
+  CheckFinding finding{
+      text_in(fields, "kind"), integer_in(fields, "step"), {}, text_in(fields, message)};
+  for (const Json& rank : fields.contains("ranks") ? fields["ranks"] : Json::array()) {
+    if (rank.is_number_integer()) finding.ranks.push_back(rank);
+  }
+  if (std::ranges::count(history.findings, finding.kind, &CheckFinding::kind) == 0)
+    history.findings.push_back(std::move(finding));
+}
+
 /// An event of the attempt that runs.
 void note_progress(const std::string& kind, const Json& event, RunHistory& history) {
   RunHistory::Attempt& attempt = history.attempts.back();
@@ -72,6 +82,8 @@ bool read_events(const RunDirectory& run, RunHistory& history) {
     } else if (kind == "checkpoint_saved") {
       std::erase_if(history.lost_saves,
                     [&](const LostSave& lost) { return lost.step == integer_in(event, "step"); });
+    } else if (kind == "finding") {
+      note_finding(event, "detail", history);
     } else if (kind == "world_mismatch") {
       history.warning = text_in(event, "detail");
     } else if (kind == "attempt_started") {
@@ -118,9 +130,13 @@ void read_summary(const RunDirectory& run, bool has_open_job, RunHistory& histor
   if (summary.contains("lost_saves")) history.lost_saves.clear();
   for (const Json& lost : summary.value("lost_saves", Json::array()))
     history.lost_saves.push_back({integer_in(lost, "step"), text_in(lost, "detail")});
+  for (const Json& finding : summary.value("findings", Json::array()))
+    note_finding(finding, "message", history);
   const Json cause = summary.value("root_cause", Json());
   if (!cause.is_object()) return;
   history.root_cause = describe_failure(cause);
+  history.failing_rank = integer_in(cause, "rank");
+  if (number_in(cause, "step")) history.failing_step = integer_in(cause, "step");
   for (const Json& line : cause.value("quote", Json::array())) {
     if (line.is_string()) history.root_cause_quote.push_back(line);
   }

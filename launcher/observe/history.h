@@ -56,8 +56,11 @@ struct RunHistory {
   std::int64_t earlier_restarts = 0;   ///< Of the jobs that it resumed.
   std::optional<double> goodput;
   std::string warning;
-  std::vector<LostSave> lost_saves;  ///< Of the last job.
+  std::vector<LostSave> lost_saves;    ///< Of the last job.
+  std::vector<CheckFinding> findings;  ///< Of all jobs, since what they did to the weights stays.
   std::string root_cause;
+  std::optional<std::int64_t> failing_step;
+  std::int64_t failing_rank = 0;
   std::vector<std::string> root_cause_quote;
 
   // These need Detail::kWithSettings.

@@ -73,24 +73,6 @@ std::optional<double> last_of(const RunHistory& run, const std::string& figure) 
   return mean;
 }
 
-std::string overview(const std::vector<RunHistory>& runs) {
-  std::string html = "<table>" + row_of("th", {"Run", "State", "Ranks", "Steps", "Accuracy", "Time",
-                                               "Restarts", "Goodput"});
-  for (std::size_t index = 0; index < runs.size(); ++index) {
-    const RunHistory& run = runs[index];
-    const auto accuracy = last_of(run, "test/accuracy");
-    html +=
-        row_of("td", {name_with_colour(run, index), marked(run.state),
-                      run.attempts.empty() ? "" : std::to_string(run.attempts.back().world_size),
-                      run.last_step ? std::to_string(*run.last_step) : "",
-                      accuracy ? strf("{:.2f}%", 100 * *accuracy) : "",
-                      run.attempts.empty() ? "" : format_seconds(run.seconds()),
-                      std::to_string(run.restarts),
-                      run.goodput ? strf("{:.0f}%", 100 * *run.goodput) : ""});
-  }
-  return html + "</table>\n";
-}
-
 std::string differences(const std::vector<RunHistory>& runs) {
   std::vector<RunSettings> settings;
   std::ranges::transform(runs, std::back_inserter(settings), &RunHistory::settings);
@@ -124,6 +106,54 @@ std::vector<std::pair<std::string, std::string>> figures_of(const std::vector<Ru
   for (const auto& titled : kTitles) others.erase(titled.first);
   for (const std::string& figure : others) figures.emplace_back(figure, figure);
   return figures;
+}
+
+/// The first few figures that any run has. Rates and sizes say little about a result.
+std::vector<std::pair<std::string, std::string>> headline_figures(
+    const std::vector<RunHistory>& runs) {
+  constexpr std::size_t kMost = 4;
+  auto figures = figures_of(runs);
+  std::erase_if(figures, [&](const auto& figure) {
+    return std::ranges::none_of(runs,
+                                [&](const auto& run) { return run.curves.contains(figure.first); });
+  });
+  std::ranges::stable_partition(figures, [](const auto& figure) {
+    return !figure.first.starts_with("train/") || figure.first == "train/loss";
+  });
+  figures.resize(std::min(figures.size(), kMost));
+  return figures;
+}
+
+std::string shown_figure(const RunHistory& run, const std::string& figure) {
+  const auto value = last_of(run, figure);
+  if (!value) return "";
+  const bool is_share = figure.ends_with("/accuracy") && *value <= 1;
+  return is_share ? strf("{:.2f}%", 100 * *value) : strf("{:.4g}", *value);
+}
+
+std::string overview(const std::vector<RunHistory>& runs) {
+  const auto figures = headline_figures(runs);
+  std::vector<std::string> cells{"Run", "State", "Ranks", "Steps"};
+  for (const auto& [figure, title] : figures) cells.push_back(escape_html(title));
+  cells.insert(cells.end(), {"Time", "Restarts", "Goodput", "Findings"});
+  std::string html = R"(<div class="wide"><table>)" + row_of("th", cells);
+  for (std::size_t index = 0; index < runs.size(); ++index) {
+    const RunHistory& run = runs[index];
+    cells = {name_with_colour(run, index), marked(run.state),
+             run.attempts.empty() ? "" : std::to_string(run.attempts.back().world_size),
+             run.last_step ? std::to_string(*run.last_step) : ""};
+    for (const auto& [figure, title] : figures) cells.push_back(shown_figure(run, figure));
+    std::vector<std::string> kinds;
+    std::ranges::transform(run.findings, std::back_inserter(kinds), &CheckFinding::kind);
+    cells.insert(cells.end(), {run.attempts.empty() ? "" : format_seconds(run.seconds()),
+                               std::to_string(run.restarts),
+                               run.goodput ? strf("{:.0f}%", 100 * *run.goodput) : "",
+                               kinds.empty() ? "none"
+                                             : strf(R"(<span class="failed">{}</span>)",
+                                                    escape_html(join(kinds, ", ")))});
+    html += row_of("td", cells);
+  }
+  return html + "</table></div>\n";
 }
 
 std::string name_of_curve(const RunHistory& run, int fold) {
@@ -160,6 +190,7 @@ RunHistory with_secrets_masked(RunHistory run) {
   run.settings.config = without_secrets(run.settings.config, run.settings.secrets);
   mask(run.root_cause);
   std::ranges::for_each(run.lost_saves, mask, &LostSave::detail);
+  std::ranges::for_each(run.findings, mask, &CheckFinding::message);
   std::ranges::for_each(run.root_cause_quote, mask);
   std::ranges::for_each(run.attempts, mask, &RunHistory::Attempt::failure);
   return run;
@@ -177,6 +208,8 @@ std::string story(const RunHistory& run) {
   if (!run.warning.empty()) html += strf(R"(<p class="failed">{}</p>)", escape_html(run.warning));
   for (const LostSave& lost : run.lost_saves)
     html += strf(R"(<p class="failed">{}</p>)", escape_html(lost.detail));
+  for (const CheckFinding& finding : run.findings)
+    html += strf(R"(<p><b class="failed">Found</b> {}</p>)", escape_html(describe(finding)));
   html += timeline(run.attempts);
   if (run.attempts.size() > 1) {
     html +=

@@ -96,6 +96,7 @@ std::string describe_activity(const Movement& movement) {
 void describe_living(RankStatus& rank, const Movement& movement) {
   rank.memory_bytes = movement.now->memory_bytes;
   rank.gpu = movement.now->gpu;
+  rank.data_wait = movement.now->data_wait;
   rank.standby_bytes = movement.now->standby_bytes;
   rank.activity = describe_activity(movement);
   if (movement.now->phases_entered == 0 && movement.now->step == 0) return;
@@ -151,6 +152,7 @@ RunStatus assess(const RunHistory& history, const Survey& before,
                    .root_cause = history.root_cause,
                    .warning = history.warning,
                    .lost_saves = history.lost_saves,
+                   .findings = history.findings,
                    .metrics = history.latest};
   const Movements movements =
       now && now->attempt == status.attempt ? compare(before, *now) : Movements{};
@@ -185,6 +187,7 @@ std::string to_table(const RunStatus& status, bool in_colour) {
   if (!status.warning.empty()) text += printable(status.warning) + '\n';
   for (const LostSave& lost : status.lost_saves)
     text += strf("lost save: {}\n", printable(lost.detail));
+  for (const CheckFinding& finding : status.findings) text += strf("found {}\n", describe(finding));
   if (!status.stall.empty()) text += strf("stalled: {}\n", printable(status.stall));
   if (status.copy) {
     text += strf("copy on other nodes: step {}, {:.1f} s old\n", status.copy->step,
@@ -202,14 +205,17 @@ std::string to_table(const RunStatus& status, bool in_colour) {
       std::ranges::any_of(status.ranks, [](const auto& one) { return one.gpu.has_value(); });
   const bool has_standbys = std::ranges::any_of(
       status.ranks, [](const auto& one) { return one.standby_bytes.has_value(); });
+  const bool has_loaders =
+      std::ranges::any_of(status.ranks, [](const auto& one) { return one.data_wait.has_value(); });
   const auto more = [&](const std::string& memory, const std::string& use,
-                        const std::string& standby) {
-    return (has_gpus ? strf("  {:>10}  {:>7}", memory, use) : "") +
+                        const std::string& standby, const std::string& data_wait) {
+    return (has_loaders ? strf("  {:>9}", data_wait) : "") +
+           (has_gpus ? strf("  {:>10}  {:>7}", memory, use) : "") +
            (has_standbys ? strf("  {:>9}", standby) : "");
   };
   if (!status.ranks.empty())
     text += row("RANK", "HOST", "PID", "STEP", "STEPS/S", "MEMORY",
-                more("GPU MEMORY", "GPU USE", "STANDBY"), "RESTARTS", "STATE") +
+                more("GPU MEMORY", "GPU USE", "STANDBY", "DATA WAIT"), "RESTARTS", "STATE") +
             '\n';
   for (const RankStatus& rank : status.ranks) {
     text +=
@@ -218,7 +224,8 @@ std::string to_table(const RunStatus& status, bool in_colour) {
             in_mebibytes(rank.memory_bytes),
             more(in_mebibytes(gpu_memory_of(rank)),
                  gpu_use_of(rank) ? strf("{:.0f}%", gpu_use_of(rank).value_or(0)) : "-",
-                 in_mebibytes(rank.standby_bytes)),
+                 in_mebibytes(rank.standby_bytes),
+                 rank.data_wait ? strf("{:.0f}%", 100 * *rank.data_wait) : "-"),
             rank.restarts,
             rank.activity.empty()
                 ? rank.state
@@ -240,6 +247,7 @@ std::string to_json_line(const RunStatus& status) {
                      {"step", or_null(rank.step)},
                      {"steps_per_second", or_null(rank.steps_per_second)},
                      {"memory_bytes", or_null(rank.memory_bytes)},
+                     {"data_wait", or_null(rank.data_wait)},
                      {"restarts", rank.restarts},
                      {"straggler", rank.is_straggler},
                      {"gpu_memory_bytes", or_null(gpu_memory_of(rank))},
@@ -249,6 +257,9 @@ std::string to_json_line(const RunStatus& status) {
   Json lost_saves = Json::array();
   for (const auto& [step, detail] : status.lost_saves)
     lost_saves.push_back({{"step", step}, {"detail", detail}});
+  Json findings = Json::array();
+  for (const auto& [kind, step, where, message] : status.findings)
+    findings.push_back({{"kind", kind}, {"step", step}, {"ranks", where}, {"message", message}});
   Json metrics = Json::object();
   for (const auto& [split, latest] : status.metrics) {
     metrics[split] = {{"step", latest.step}};
@@ -261,6 +272,7 @@ std::string to_json_line(const RunStatus& status) {
                   {"root_cause", status.root_cause.empty() ? Json() : Json(status.root_cause)},
                   {"warning", status.warning.empty() ? Json() : Json(status.warning)},
                   {"lost_saves", lost_saves},
+                  {"findings", findings},
                   {"stall", status.stall.empty() ? Json() : Json(status.stall)},
                   {"copy", status.copy ? Json{{"step", status.copy->step},
                                               {"age_seconds", status.copy->age_seconds}}

@@ -23,6 +23,7 @@ struct RankStatus {
   bool is_straggler = false;
   std::optional<GpuUse> gpu;
   std::optional<std::int64_t> standby_bytes;
+  std::optional<double> data_wait;
 };
 
 struct RunStatus {
@@ -33,6 +34,7 @@ struct RunStatus {
   std::string root_cause;
   std::string warning;
   std::vector<LostSave> lost_saves;
+  std::vector<CheckFinding> findings;
   std::vector<RankStatus> ranks;
   std::string stall;
   std::optional<CopyStatus> copy;

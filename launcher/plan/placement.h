@@ -15,6 +15,7 @@ struct Placement {
   int world_size = 1;
   std::vector<int> uneven_ranks;  ///< Of every node, in order; empty if all have as many.
   std::string launch;             ///< The same in all attempts of a job, and another in a resume.
+  std::int64_t replay_until = 0;  ///< The last step to watch for a value that is not finite.
 };
 
 /// How a node got through to the coordinator.

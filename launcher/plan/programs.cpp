@@ -29,6 +29,21 @@ fs::path find_beside_launcher_or_on_path(const std::vector<std::string>& names,
   return {};
 }
 
+/// Nothing if dtrain has an environment of its own, as conda's base is not.
+fs::path find_activated_python(const Machine& machine) {
+  const fs::path prefix = machine.launcher.parent_path().parent_path();
+  std::error_code ignored;
+  if (fs::exists(prefix / "pyvenv.cfg", ignored) ||
+      (fs::exists(prefix / "conda-meta", ignored) && !fs::exists(prefix / "condabin", ignored)))
+    return {};
+  for (const char* const variable : {"VIRTUAL_ENV", "CONDA_PREFIX"}) {
+    const fs::path activated = value_of(machine.environment, variable);
+    if (!activated.empty() && is_executable(activated / "bin/python"))
+      return activated / "bin/python";
+  }
+  return {};
+}
+
 std::string first_line_of(const fs::path& file) {
   std::error_code ignored;
   const std::string start =
@@ -71,8 +86,8 @@ fs::path find_worker(const Machine& machine) {
 
 fs::path find_python(const Machine& machine) {
   const std::string chosen = value_of(machine.environment, "PYTHON_EXEC");
-  fs::path python = chosen.empty() ? find_beside_launcher_or_on_path({"python", "python3"}, machine)
-                                   : fs::path(chosen);
+  fs::path python = chosen.empty() ? find_activated_python(machine) : fs::path(chosen);
+  if (python.empty()) python = find_beside_launcher_or_on_path({"python", "python3"}, machine);
   if (python.empty()) throw NotFoundError("found no python on PATH; name one in PYTHON_EXEC");
   return python;
 }

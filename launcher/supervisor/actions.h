@@ -29,8 +29,8 @@ struct Say {
 
 /// A line for events.jsonl.
 struct Record {
-  using Fields =
-      std::vector<std::pair<std::string, std::variant<std::int64_t, double, std::string>>>;
+  using Fields = std::vector<
+      std::pair<std::string, std::variant<std::int64_t, double, std::string, std::vector<int>>>>;
 
   std::string event;
   int attempt = 0;

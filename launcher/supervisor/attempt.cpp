@@ -330,14 +330,16 @@ void Attempt::check_progress(Time now) {
 }
 
 void Attempt::tell_of_stall() {
-  const Failure cause = find_straggler(ranks_);
+  Failure cause = find_straggler(ranks_);
+  // It may only be evaluating or saving.
+  if (cause.how.starts_with("hangs")) cause.how.replace(0, 5, "shows no progress");
   stall_ = strf("{} {}", cause.subject(), cause.detail());
   stalled_for_ = watchdog_.idle();
   actions_.emplace_back(
       Say{strf("no rank has made progress for {}; {}\n{}", format_seconds(to_seconds(stalled_for_)),
                watchdog_.limit() ? "the attempt will fail if that goes on"
                                  : "the job is left running (--hang-timeout auto would end it)",
-               describe_cause(cause))});
+               describe_cause(cause, ""))});
   record("stall_began", cause.rank.value_or(0), {{"detail", cause.detail()}});
 }
 

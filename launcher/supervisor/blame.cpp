@@ -24,6 +24,15 @@ Role role_of(const RankHistory& rank) {
   return rank.was_asked_to_stop && obeyed ? Role::kStopped : Role::kCulprit;
 }
 
+bool refuses_local_rank(const std::string& line) {
+  return contains(line, "error: ") &&
+         (contains(line, "--local-rank") || contains(line, "--local_rank"));
+}
+
+std::int64_t steps_of(const RankHistory& rank) {
+  return rank.end && rank.end->work && rank.end->work->steps ? rank.end->work->steps->count : 0;
+}
+
 class Inquiry {
  public:
   explicit Inquiry(const History& history) : history_(history) {}
@@ -65,6 +74,10 @@ class Inquiry {
     // A rank that trains inside a handler drags that old exception into the loss of its peer.
     const auto lost_peer_later = [this](int rank) { return diagnosis_of(rank).lost_peer_later; };
     if (!std::ranges::all_of(ranks, lost_peer_later)) std::erase_if(ranks, lost_peer_later);
+    const auto lacks_origin = [this](int rank) {
+      return diagnosis_of(rank).incident.origin.empty();
+    };
+    if (!std::ranges::all_of(ranks, lacks_origin)) std::erase_if(ranks, lacks_origin);
     int first = first_to_end(ranks);
     for (const int rank : ranks) {
       const double time = diagnosis_of(rank).recorded_at;
@@ -84,6 +97,17 @@ class Inquiry {
     failure.permanent = diagnosis.permanent;
     failure.exit_code = std::max(end.status(), 1);
     failure.error_file = end.error_file;
+    const Incident& incident = diagnosis.incident;
+    failure.step = incident.step;
+    failure.samples = incident.samples;
+    failure.is_repeatable = incident.is_repeatable;
+    failure.is_guess = incident.is_not_finite && incident.origin.empty();
+    if (!incident.advice.empty()) failure.context.push_back(printable(incident.advice));
+    if (std::ranges::any_of(diagnosis.quote, refuses_local_rank)) {
+      failure.context.emplace_back(
+          "if the script wants --local_rank, leave --local-rank out and put "
+          "'--local_rank=${local_rank}' after its name, or have it read LOCAL_RANK");
+    }
     return failure;
   }
 
@@ -106,6 +130,7 @@ class Inquiry {
       return with_exception_first(as_seen_by(noticed, find_straggler(history_)));
     if (const auto finished = with_role(Role::kFinished); !finished.empty()) {
       const int rank = first_to_end(finished);
+      if (auto surplus = surplus_collective(noticed, finished)) return *surplus;
       return left_early(at(history_, rank).as_failure(rank), "exited with status 0", noticed);
     }
     if (!culprits.empty()) return own_failure(first_to_fail(culprits));
@@ -117,6 +142,24 @@ class Inquiry {
     Failure failure = noticed;
     failure.how += " after losing a peer, and no rank showed an error of its own";
     return failure;
+  }
+
+  /// The rank that was left waiting is the odd one if most have finished, or if it waited at a
+  /// barrier after as many steps as they took.
+  std::optional<Failure> surplus_collective(Failure waiter,
+                                            const std::vector<int>& finished) const {
+    const RankHistory& rank = at(history_, waiter.rank.value_or(0));
+    const auto call = awaited_call(log_of(rank));
+    const bool is_after_same_steps = call && call->name == "barrier" && steps_of(rank) > 0 &&
+                                     steps_of(rank) == steps_of(at(history_, finished[0]));
+    const std::size_t waiters = history_.size() - finished.size();
+    if (finished.size() < waiters + (is_after_same_steps ? 0 : 1)) return std::nullopt;
+    waiter.kind = FailureKind::kMismatch;
+    waiter.how = strf("is out of step: it called {}, but {} had finished without that",
+                      call ? describe(*call) : "a collective", describe_ranks(finished));
+    waiter.context.emplace_back(
+        "every rank must make the same collective calls, barriers included");
+    return waiter;
   }
 
   static Failure as_seen_by(const Failure& victim, Failure cause) {

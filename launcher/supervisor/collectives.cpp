@@ -11,7 +11,15 @@ namespace dtrain::launch {
 namespace {
 
 using Call = CollectiveLog::Call;
-using GroupKey = std::pair<std::string, std::string>;  // its name and its back end
+
+/// Some releases of PyTorch give sibling groups one name.
+struct GroupKey {
+  std::string name;
+  std::string backend;
+  std::vector<int> members;
+
+  auto operator<=>(const GroupKey&) const = default;
+};
 
 std::string describe_size(const Call& call) {
   if (call.elements < 0) return "a smaller tensor";
@@ -31,24 +39,6 @@ bool takes_equal_tensors(const std::string& name, const std::string& backend) {
          name.ends_with("_tensor") || (name == "all_gather" && backend == "gloo");
 }
 
-/// The collective that a rank failed in is marked as finished, which this undoes.
-std::optional<CollectiveLog> log_of(const RankHistory& rank) {
-  if (rank.outlived_the_trouble() && rank.progress && !rank.progress->stacks.empty())
-    return rank.progress->collectives;
-  if (!rank.end || !rank.diagnosis || rank.diagnosis->kind != FailureKind::kLostPeer)
-    return std::nullopt;
-  std::optional<CollectiveLog> log = rank.diagnosis->collectives;
-  if (!log || log->is_making_group) return log;
-  Call* latest = nullptr;
-  for (CollectiveLog::Group& group : log->groups) {
-    for (Call& call : group.calls) {
-      if (latest == nullptr || call.entered_at >= latest->entered_at) latest = &call;
-    }
-  }
-  if (latest != nullptr) latest->is_done = false;
-  return log;
-}
-
 class Comparison {
  public:
   explicit Comparison(const History& history) : history_(history) {
@@ -56,8 +46,8 @@ class Comparison {
       const auto& log = logs_.emplace_back(log_of(at(history, rank)));
       if (!log) continue;
       for (const CollectiveLog::Group& logged : log->groups) {
-        Group& group = groups_[{logged.name, logged.backend}];
-        if (group.members.empty()) group.members = logged.members;
+        Group& group = groups_[{logged.name, logged.backend, logged.members}];
+        group.members = logged.members;
         group.calls[rank] = logged.calls;
       }
     }
@@ -65,7 +55,7 @@ class Comparison {
       std::erase_if(group.members,
                     [&](int rank) { return rank < 0 || rank >= std::ssize(history); });
       std::ranges::sort(group.members);
-      if (!group.members.empty() || key.first != "0") continue;
+      if (!group.members.empty() || key.name != "0") continue;
       group.members.resize(history.size());
       std::iota(group.members.begin(), group.members.end(), 0);
     }
@@ -75,6 +65,7 @@ class Comparison {
     for (const auto& [key, group] : groups_) {
       if (auto mismatch = find_mismatch(key, group)) return mismatch;
     }
+    if (auto cycle = find_cycle()) return cycle;
     std::vector<Absence> absences;
     for (const auto& [key, group] : groups_) {
       if (auto absence = find_absence(key, group)) absences.push_back(*absence);
@@ -109,9 +100,46 @@ class Comparison {
     return logs_.at(static_cast<std::size_t>(rank));
   }
 
+  std::optional<int> awaited_peer(int rank) const {
+    const auto exchange = log(rank) ? log(rank).value_or(CollectiveLog{}).exchange : std::nullopt;
+    const bool is_known = exchange && exchange->peer >= 0 && exchange->peer < std::ssize(logs_);
+    return is_known ? std::optional(exchange->peer) : std::nullopt;
+  }
+
+  std::string describe_exchange(int rank) const {
+    const auto [name, peer] = log(rank).value().exchange.value();
+    return strf("rank {} waits to {} rank {}", rank, name == "send" ? "send to" : "receive from",
+                peer);
+  }
+
+  /// Ranks that each wait for the next in a send or recv.
+  std::optional<Divergence> find_cycle() const {
+    constexpr std::size_t kMostTold = 8;
+    std::set<int> visited;
+    for (int start = 0; start < std::ssize(logs_); ++start) {
+      std::vector<int> path;
+      std::optional<int> next = start;
+      for (; next && visited.insert(*next).second; next = awaited_peer(*next))
+        path.push_back(*next);
+      path.erase(path.begin(), next ? std::ranges::find(path, *next) : path.end());
+      // A send and the recv that takes it are only slow.
+      const auto name_of = [&](int rank) { return log(rank).value().exchange.value().name; };
+      if (path.empty() || (path.size() == 2 && name_of(path[0]) != name_of(path[1]))) continue;
+      std::vector<std::string> waits;
+      for (std::size_t at = 0; at < std::min(path.size(), kMostTold); ++at)
+        waits.push_back(describe_exchange(path[at]));
+      std::ranges::sort(path);
+      return Divergence{path, /*is_mismatch=*/false,
+                        strf("{} are in a deadlock: {}. Let one of them take its turns the other "
+                             "way round, or use batch_isend_irecv",
+                             describe_ranks(path), join(waits, ", "))};
+    }
+    return std::nullopt;
+  }
+
   std::string place(const GroupKey& key, const Group& group) const {
     if (group.members.size() == history_.size()) return "";
-    return group.members.empty() ? " in group " + printable(key.first)
+    return group.members.empty() ? " in group " + printable(key.name)
                                  : " in the group of " + describe_ranks(group.members);
   }
 
@@ -149,7 +177,7 @@ class Comparison {
       const std::string when = strf(", as collective {}{}", number, place(key, group));
       if (by_name.size() > 1) return odd_ones_out(by_name, "", "", when);
       const std::string& name = by_name.begin()->first;
-      if (by_size.size() > 1 && takes_equal_tensors(name, key.second))
+      if (by_size.size() > 1 && takes_equal_tensors(name, key.backend))
         return odd_ones_out(by_size, name + " with ", "it with ", when);
     }
     return std::nullopt;
@@ -186,7 +214,7 @@ class Comparison {
                          place(key, group))};
       }
       const auto is_held_up = [&](int rank) {
-        return is_making_group(rank) || awaited_call(log(rank));
+        return is_making_group(rank) || awaited_call(log(rank)) || awaited_peer(rank);
       };
       Nearness nearness = Nearness::kDeadlock;
       if (!std::ranges::all_of(absent, is_held_up))
@@ -197,6 +225,7 @@ class Comparison {
                                present.size() == 1 ? "waits" : "wait");
       if (const auto elsewhere = awaited_call(log(absent[0])))
         story += strf(", and waits in {} of another group", describe(*elsewhere));
+      if (awaited_peer(absent[0])) story += "; " + describe_exchange(absent[0]);
       return Absence{{absent, /*is_mismatch=*/false, story}, nearness};
     }
     return std::nullopt;
@@ -219,6 +248,23 @@ class Comparison {
 };
 
 }  // namespace
+
+std::optional<CollectiveLog> log_of(const RankHistory& rank) {
+  if (rank.outlived_the_trouble() && rank.progress && !rank.progress->stacks.empty())
+    return rank.progress->collectives;
+  if (!rank.end || !rank.diagnosis || rank.diagnosis->kind != FailureKind::kLostPeer)
+    return std::nullopt;
+  std::optional<CollectiveLog> log = rank.diagnosis->collectives;
+  if (!log || log->is_making_group || log->exchange) return log;
+  Call* latest = nullptr;
+  for (CollectiveLog::Group& group : log->groups) {
+    for (Call& call : group.calls) {
+      if (latest == nullptr || call.entered_at >= latest->entered_at) latest = &call;
+    }
+  }
+  if (latest != nullptr) latest->is_done = false;
+  return log;
+}
 
 std::optional<Call> awaited_call(const std::optional<CollectiveLog>& log) {
   if (!log) return std::nullopt;
@@ -252,7 +298,7 @@ std::vector<int> find_latecomers(const std::vector<RankProgress>& ranks) {
   for (const RankProgress& rank : ranks) {
     if (!rank.collectives) continue;
     for (const CollectiveLog::Group& logged : rank.collectives->groups) {
-      Arrivals& group = groups[{logged.name, logged.backend}];
+      Arrivals& group = groups[{logged.name, logged.backend, logged.members}];
       group.expected = logged.members.empty() ? ranks.size() : logged.members.size();
       for (const Call& call : logged.calls)
         group.by_number[call.number].emplace(call.entered_at, rank.rank);

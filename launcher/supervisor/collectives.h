@@ -8,6 +8,9 @@
 // What the ranks' flight recorders say when they are laid side by side.
 namespace dtrain::launch {
 
+/// What a rank was last seen to do. The collective that it failed in counts as unfinished.
+std::optional<CollectiveLog> log_of(const RankHistory& rank);
+
 /// The first collective that a rank has entered and not come out of.
 std::optional<CollectiveLog::Call> awaited_call(const std::optional<CollectiveLog>& log);
 

@@ -149,6 +149,21 @@ void note_lost_peer(const RankEnd& end, const Lines& origin, bool was_cut_down, 
     result.kind = FailureKind::kLostPeer;
 }
 
+void note_incident(const RankEnd& end, Diagnosis& result) {
+  if (!end.probed) return;
+  const Incident& incident = result.incident = end.probed->incident;
+  if (incident.is_not_finite) {
+    result.kind = FailureKind::kNotFinite;
+    result.how = incident.origin.empty() ? "has state that is not finite"
+                                         : "made a value that is not finite";
+    result.permanent = true;
+  }
+  if (!incident.origin.empty()) {
+    result.message = printable(incident.origin);
+    result.quote = {result.message};
+  }
+}
+
 }  // namespace
 
 Diagnosis diagnose(const RankEnd& end) {
@@ -205,6 +220,7 @@ Diagnosis diagnose(const RankEnd& end) {
     return result;
   }
   note_lost_peer(end, origin, was_cut_down, result);
+  note_incident(end, result);
   result.lost_peer_later =
       any_line(found.outcome, says_peer_is_silent) || any_line(found.outcome, says_peer_is_gone);
   return result;

@@ -20,6 +20,7 @@ struct Diagnosis {
   bool lost_peer_later = false;  ///< Its own error was followed by the loss of a peer.
   bool was_overrun = false;      ///< For kLostPeer: the peer sent more than it expected.
   std::optional<CollectiveLog> collectives;
+  Incident incident;
 };
 
 /// Reads the status, stderr and error file of a rank that failed.

@@ -115,6 +115,13 @@ struct CollectiveLog {
 
   std::vector<Group> groups;
   bool is_making_group = false;  ///< It is in new_group, which the recorder does not see.
+
+  /// A blocking send or recv that it is in.
+  struct Exchange {
+    std::string name;
+    int peer = 0;
+  };
+  std::optional<Exchange> exchange;
 };
 
 struct LoaderWorker {
@@ -146,6 +153,7 @@ struct RankProgress {
   std::optional<std::int64_t> standby_bytes;
   /// Over the attempt, for steps that are too slow to be counted between two looks.
   std::optional<double> steps_per_second;
+  std::optional<double> data_wait;  ///< The share of its time that goes to waiting for its loader.
 
   // From Depth::kCollectives on.
   std::optional<CollectiveLog> collectives;
@@ -178,6 +186,16 @@ struct WorkDone {
   std::optional<Steps> steps;
 };
 
+/// What a probe knows of the exception that has ended its program.
+struct Incident {
+  std::optional<std::int64_t> step;
+  std::vector<std::int64_t> samples;  ///< Of that step, as indices in their dataset.
+  bool is_repeatable = false;         ///< A restart would give the step the same state and data.
+  bool is_not_finite = false;
+  std::string origin;  ///< Of the value that is not finite, if a replay has found it.
+  std::string advice;
+};
+
 /// How a rank ended, with the evidence that its node could find.
 struct RankEnd {
   int exit_code = 0;
@@ -196,6 +214,7 @@ struct RankEnd {
     PerStream<bool> stepped_after_output;
     std::optional<CollectiveLog> collectives;
     bool has_failed = false;  ///< The program had ended with an error before its process did.
+    Incident incident;
   };
   std::optional<Probed> probed;
   /// Its Checkpointer has said that it waited for another rank in vain.
@@ -246,6 +265,41 @@ struct WorldMismatch {
   std::string runtime;
   std::int64_t size = 0;
   std::string remedy;
+  bool is_unserved = false;  ///< No option of dtrain's could bring its ranks together.
+};
+
+/// A mistake that a rank can see by itself.
+struct RankFinding {
+  int attempt = 0;
+  int rank = 0;
+  std::string kind;
+  std::int64_t step = 0;
+  std::string message;
+};
+
+/// What only a comparison with the other `members` shows: replicas that differ, or equal inputs.
+struct RankFingerprints {
+  int attempt = 0;
+  int rank = 0;
+  std::string kind;          ///< Of the finding that may come of it.
+  std::string subject;       ///< Tells several models apart.
+  std::vector<int> members;  ///< Empty for all ranks.
+  std::int64_t number = 0;   ///< The updates that the process has made.
+  std::int64_t collectives = 0;
+  std::int64_t step = 0;
+  std::vector<std::int64_t> values;
+  std::string rates;
+  // Only the first member sends these.
+  std::vector<std::string> names;  ///< Of the values.
+  std::string advice;
+};
+
+/// Something to tell the user, once in a job for each subject.
+struct RankNotice {
+  int attempt = 0;
+  int rank = 0;
+  std::string subject;
+  std::string text;
 };
 
 struct StandbyReady {
@@ -281,9 +335,10 @@ struct NodeQuiet {
 using SnapshotReport =
     std::variant<runtime::SnapshotReady, runtime::SaveEnded, runtime::SaveWanted>;
 
-using NodeReport = std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,
-                                runtime::RestoreEnded, SnapshotReport, RankFailing, NodePrompting,
-                                RankProfiled, StandbyReady, RankImports, runtime::CopyReport,
-                                WorldMismatch, StillWriting, LeftoversEnded>;
+using NodeReport =
+    std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,
+                 runtime::RestoreEnded, SnapshotReport, RankFailing, NodePrompting, RankProfiled,
+                 StandbyReady, RankImports, runtime::CopyReport, WorldMismatch, StillWriting,
+                 LeftoversEnded, RankFinding, RankFingerprints, RankNotice>;
 
 }  // namespace dtrain::launch

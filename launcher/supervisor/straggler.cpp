@@ -31,6 +31,11 @@ bool is_in_a_collective(const Place& place) {
           contains(place[0], "/horovod/"));
 }
 
+bool is_waiting_for_threads(const Place& place) {
+  return !place.empty() && contains(place.back(), "/threading.py") &&
+         place.back().ends_with(" in _shutdown");
+}
+
 class Suspects {
  public:
   explicit Suspects(const History& history)
@@ -70,7 +75,7 @@ class Suspects {
       failure.how = "hangs: " + divergence_->story;
     } else if (!stands_out(rank)) {
       failure.how =
-          "hangs, as do all other ranks; none stands out, but it has been idle the longest";
+          "hangs, like all other ranks; none stands out, but it has been idle the longest";
       failure.is_guess = true;
     }
     add_whereabouts(rank, failure);
@@ -114,6 +119,15 @@ class Suspects {
       failure.context.insert(failure.context.begin(), strf("rank {}: {}", rank, in_brief(place)));
       place = threads_in(workers[0].stack)[0];
       failure.how += strf("; its {} is stuck", describe(workers[0]));
+    }
+    if (is_waiting_for_threads(place)) {
+      const std::vector<Place> threads = threads_in(suspect.progress.value().stacks);
+      failure.how = "hangs: its script has ended, but a thread that is no daemon holds it";
+      failure.is_guess = false;
+      const auto own = std::find_if(threads.begin() + 1, threads.end(), [](const Place& one) {
+        return find_own_frame(one, /*is_innermost_first=*/true) < one.size();
+      });
+      if (own != threads.end()) place = *own;
     }
     if (!place.empty()) failure.message = in_brief(place);
     failure.quote = abridge(place, kMostQuoted);

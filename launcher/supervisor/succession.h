@@ -22,6 +22,7 @@ struct JobState {
   std::vector<std::string> left_out;
   Ledger::Balance accounts;
   std::string launch;
+  std::vector<CheckFinding> findings;
 };
 
 /// One node's account of how it lost its coordinator.

@@ -89,6 +89,7 @@ void Supervisor::adopt(const Succession& succession, Time now) {
   restarts_ = state.restarts + (costs_restart ? 1 : 0);
   if (state.has_begun) options_.launch = state.launch;
   for (const std::string& name : state.left_out) roster_.leave_out(name);
+  checks_.adopt(state.findings);
   copies_.adopt(next_attempt_);
   commits_.adopt(state.known_checkpoints, next_attempt_);
   ledger_.adopt(state.accounts, now - from_seconds(succession.seconds_since_heard),
@@ -122,7 +123,7 @@ JobState Supervisor::state(Time now) const {
   return {takeover,         has_begun,          attempt_.has_value(),
           next_attempt_,    restarts_,          roster_.size(),
           commits_.known(), roster_.left_out(), ledger_.balance(now),
-          options_.launch};
+          options_.launch,  checks_.found()};
 }
 
 void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
@@ -140,7 +141,7 @@ void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
   if (const auto* const copy = std::get_if<runtime::CopyReport>(&report);
       copy != nullptr && !has_ended_)
     copies_.on_report(node, *copy, now);
-  if (const auto* const mismatch = std::get_if<WorldMismatch>(&report)) warn_of(*mismatch);
+  if (!has_ended_) on_probes_report(report, now);
   if (attempt_) attempt_->on_report(node, report, now);
   on_spares_report(node, report);
   advance(now);
@@ -152,15 +153,51 @@ void Supervisor::on_mpi_abort(int rank, std::int64_t code, Time now) {
   advance(now);
 }
 
-// It is no failure, since some jobs do mean their ranks to work apart, as on the folds of a
-// dataset.
-void Supervisor::warn_of(const WorldMismatch& mismatch) {
-  if (!warning_.empty() || has_ended_) return;
-  warning_ =
-      strf("WARNING: {} has a world of {} in rank {}, but the job has {}{}. {}",
-           printable(mismatch.runtime), mismatch.size, mismatch.rank, count_of(world_size_, "rank"),
+void Supervisor::on_probes_report(const NodeReport& report, Time now) {
+  const auto is_current = [this](const auto* message) {
+    return message != nullptr && attempt_ && message->attempt == attempt_->number();
+  };
+  if (const auto* const mismatch = std::get_if<WorldMismatch>(&report)) warn_of(*mismatch, now);
+  if (const auto* const finding = std::get_if<RankFinding>(&report); is_current(finding))
+    checks_.on_report(*finding, now);
+  if (const auto* const prints = std::get_if<RankFingerprints>(&report); is_current(prints))
+    checks_.on_report(*prints);
+  const auto* const notice = std::get_if<RankNotice>(&report);
+  if (notice == nullptr || !noticed_.insert(notice->subject).second) return;
+  record("notice", {{"rank", notice->rank}, {"detail", notice->text}});
+  actions_.emplace_back(Say{printable(notice->text)});
+}
+
+void Supervisor::tell_findings(Time due, Time now) {
+  for (const CheckFinding& finding : checks_.take_due(due)) {
+    has_state_changed_ = true;
+    record("finding", {{"kind", finding.kind},
+                       {"step", finding.step},
+                       {"ranks", finding.ranks},
+                       {"detail", finding.message}});
+    actions_.emplace_back(Say{"found " + describe(finding), /*to_all_nodes=*/true});
+    if (options_.fails_on_finding)
+      condemn(FailureKind::kFinding, "--checks fail ends it for " + describe(finding), now);
+  }
+}
+
+void Supervisor::condemn(FailureKind kind, std::string how, Time now) {
+  if (condemned_ || !attempt_) return;
+  condemned_ = {.kind = kind, .rank = std::nullopt, .how = std::move(how), .permanent = true};
+  attempt_->stop(SIGTERM, now);
+}
+
+// Where the runtime could be served it is no failure, since some jobs do mean their ranks to work
+// apart, as on the folds of a dataset.
+void Supervisor::warn_of(const WorldMismatch& mismatch, Time now) {
+  if (!warning_.empty()) return;
+  const std::string text =
+      strf("{} has a world of {} in rank {}, but the job has {}{}. {}", printable(mismatch.runtime),
+           mismatch.size, mismatch.rank, count_of(world_size_, "rank"),
            mismatch.size == 1 ? ", so each works alone and nothing is summed" : "",
            printable(mismatch.remedy));
+  if (mismatch.is_unserved) return condemn(FailureKind::kRendezvous, text, now);
+  warning_ = "WARNING: " + text;
   record("world_mismatch", {{"rank", mismatch.rank},
                             {"runtime", mismatch.runtime},
                             {"size", mismatch.size},
@@ -285,7 +322,7 @@ void Supervisor::on_tick(Time now) {
 Time Supervisor::deadline() const {
   if (has_ended_) return kNever;
   const Time copies = std::min(copies_.deadline(), commits_.deadline());
-  if (attempt_) return std::min({attempt_->deadline(), grow_at_, copies});
+  if (attempt_) return std::min({attempt_->deadline(), grow_at_, copies, checks_.deadline()});
   if (saves_due_at_ != kNever || copies != kNever) return std::min(saves_due_at_, copies);
   return has_enough_nodes() ? start_time() : std::min(tell_at_, gathering_ends_at());
 }
@@ -305,7 +342,8 @@ void Supervisor::advance(Time now) {
       attempt_->stop(SIGTERM, now);
     }
   }
-  if (attempt_ && attempt_->awaits_only_writers()) foretell(now);
+  if (attempt_) tell_findings(attempt_->is_over() ? kNever : now, now);
+  if (attempt_ && attempt_->awaits_only_writers() && !condemned_) foretell(now);
   if (attempt_ && attempt_->is_over()) end_attempt(now);
   copies_.advance(now);
   if (!commits_.is_saving() && !copies_.is_writing()) saves_due_at_ = kNever;
@@ -356,12 +394,14 @@ void Supervisor::start_attempt(Time now) {
       {.attempt = number, .launch = options_.launch}, keeps_snapshots, commits_.known()};
   if (std::ranges::min(ranks_by_node) != std::ranges::max(ranks_by_node))
     start.placement.uneven_ranks = std::move(ranks_by_node);
+  start.placement.replay_until = recurrence_.begin_attempt();
   start.recoveries = copies_.begin_attempt(number, nodes, is_first_of_job);
   start.may_restart = may_restart_ =
       restarts_ < options_.max_restarts ||
       options_.membership.min_nodes < std::max(options_.membership.max_nodes, roster_.size());
   attempt_.emplace(std::move(start), nodes, options_.timeouts, watchdog_, actions_, now);
   world_size_ = attempt_->world_size();
+  checks_.begin_attempt(world_size_);
   warm_spares();
 }
 
@@ -415,10 +455,11 @@ void Supervisor::gather(Time now) {
 }
 
 void Supervisor::record_failure(const Failure& failure) {
-  record("attempt_failed", {{"rank", failure.rank.value_or(0)},
-                            {"host", failure.host},
-                            {"kind", name_of(failure.kind)},
-                            {"detail", failure.detail()}});
+  Record::Fields fields{
+      {"host", failure.host}, {"kind", name_of(failure.kind)}, {"detail", failure.detail()}};
+  if (failure.rank) fields.emplace(fields.begin(), "rank", *failure.rank);
+  if (failure.step) fields.emplace_back("step", *failure.step);
+  record("attempt_failed", std::move(fields));
 }
 
 bool Supervisor::is_final(const Failure& failure) const {
@@ -427,7 +468,8 @@ bool Supervisor::is_final(const Failure& failure) const {
 }
 
 void Supervisor::foretell(Time now) {
-  const std::optional<Failure> failure = attempt_->failure();
+  std::optional<Failure> failure = attempt_->failure();
+  if (failure) failure = Recurrence(recurrence_).judge(*failure);
   // A success is not certain before its last checkpoint is on the disk.
   const bool is_success =
       attempt_->has_succeeded() && !commits_.is_saving() && !commits_.last_checkpoint_lost();
@@ -446,8 +488,9 @@ void Supervisor::foretell(Time now) {
 }
 
 void Supervisor::end_attempt(Time now) {
-  std::optional<Failure> failure = attempt_->failure();
-  succeeded_ = attempt_->has_succeeded();
+  std::optional<Failure> failure = condemned_ ? condemned_ : attempt_->failure();
+  if (failure) failure = recurrence_.judge(*failure);
+  succeeded_ = attempt_->has_succeeded() && !condemned_;
   young_deaths_ = failure && now - phase_began_ < kYoung ? young_deaths_ + 1 : 0;
   leftovers_ = attempt_->leftovers();
   const bool is_recorded = foretold_attempt_ == attempt_->number();
@@ -483,6 +526,10 @@ void Supervisor::plan_restart(const Failure& failure, Time now) {
       strf("{} {}; restart {} of {}{}", failure.subject(), failure.detail(), ++restarts_,
            options_.max_restarts, backoff > 0s ? " in " + format_seconds(to_seconds(backoff)) : ""),
       /*to_all_nodes=*/true});
+  if (const std::int64_t step = recurrence_.wanted_until(); step > 0) {
+    actions_.emplace_back(
+        Say{strf("going back to the last good state, to watch the steps up to {}", step)});
+  }
   judge_host();
 }
 
@@ -529,6 +576,7 @@ Verdict Supervisor::judge(const std::optional<Failure>& failure, bool has_succee
   result.failure = failure;
   result.lost_saves = commits_.lost_saves();
   result.leftovers = leftovers_;
+  result.findings = checks_.found();
   return result;
 }
 

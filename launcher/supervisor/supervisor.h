@@ -8,8 +8,10 @@
 
 #include "launcher/supervisor/adoption.h"
 #include "launcher/supervisor/attempt.h"
+#include "launcher/supervisor/checks.h"
 #include "launcher/supervisor/commits.h"
 #include "launcher/supervisor/interrupt.h"
+#include "launcher/supervisor/recurrence.h"
 #include "launcher/supervisor/strikes.h"
 
 namespace dtrain::launch {
@@ -38,6 +40,7 @@ struct SupervisorOptions {
   bool keeps_copies = false;
   bool may_be_taken_over = false;
   std::string launch;
+  bool fails_on_finding = false;
 };
 
 /// The one brain of a job: it holds the nodes, the attempt number, the restart budget and the
@@ -111,7 +114,10 @@ class Supervisor {
   bool save_snapshots(Time now);
   bool secure_state(Time now);
   void warm_spares();
-  void warn_of(const WorldMismatch& mismatch);
+  void on_probes_report(const NodeReport& report, Time now);
+  void warn_of(const WorldMismatch& mismatch, Time now);
+  void tell_findings(Time due, Time now);
+  void condemn(FailureKind kind, std::string how, Time now);
   void on_spares_report(NodeId node, const NodeReport& report);
   void start_attempt(Time now);
   void dismiss_leavers(Time now);
@@ -132,6 +138,10 @@ class Supervisor {
   Commits commits_;
   Ledger ledger_;
   Strikes strikes_;
+  Checks checks_;
+  Recurrence recurrence_;
+  std::set<std::string> noticed_;     // the subjects of the ranks' notices
+  std::optional<Failure> condemned_;  // why the job fails, though its ranks may not
   std::optional<Adoption> adoption_;
   RankImports imports_;
   int next_attempt_;

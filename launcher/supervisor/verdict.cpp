@@ -1,5 +1,8 @@
 #include "launcher/supervisor/verdict.h"
 
+#include <algorithm>
+#include <ranges>
+
 #include "dtrain/text.h"
 
 namespace dtrain::launch {
@@ -30,6 +33,10 @@ const char* name_of(FailureKind kind) {
       return "node_lost";
     case FailureKind::kCheckpointLost:
       return "checkpoint_lost";
+    case FailureKind::kNotFinite:
+      return "not_finite";
+    case FailureKind::kFinding:
+      return "finding";
   }
   return "unknown";
 }
@@ -60,12 +67,27 @@ std::string describe_ranks(const std::vector<int>& ranks) {
   return (ranks.size() == 1 ? "rank " : "ranks ") + join(runs, ", ");
 }
 
-std::string describe_cause(const Failure& failure) {
+std::string describe(const CheckFinding& finding) {
+  return strf("{} at step {}, on {}: {}", printable(finding.kind), finding.step,
+              describe_ranks(finding.ranks), printable(finding.message));
+}
+
+std::string describe_cause(const Failure& failure, std::string_view title) {
+  constexpr std::size_t kMostSamples = 32;
   const std::string pid = failure.pid == 0 ? "" : strf(" (pid {})", failure.pid);
   std::vector<std::string> lines{
-      failure.rank ? strf("  root cause: {}{} {}", failure.subject(), pid, failure.how)
+      failure.rank ? strf("  {}{}{} {}", title, failure.subject(), pid, failure.how)
                    : "  " + failure.how};
   for (const std::string& line : failure.quote) lines.push_back("    | " + line);
+  std::vector<std::string> samples;
+  for (const std::int64_t sample : failure.samples | std::views::take(kMostSamples))
+    samples.push_back(std::to_string(sample));
+  if (failure.samples.size() > kMostSamples)
+    samples.push_back(strf("and {} more in summary.json", failure.samples.size() - kMostSamples));
+  if (failure.step && !failure.is_guess) {
+    lines.push_back(strf("  in step {}{}{}", *failure.step,
+                         samples.empty() ? "" : ", with the samples ", join(samples, ", ")));
+  }
   for (const std::string& line : failure.context) lines.push_back("  " + line);
   return join(lines, "\n");
 }
@@ -90,6 +112,13 @@ std::string describe(const Verdict& verdict) {
   if (!verdict.left_out.empty()) {
     lines.push_back(strf("{}left out, for being the root cause again and again: {}",
                          verdict.failure ? "  " : "", printable(join(verdict.left_out, ", "))));
+  }
+  if (!verdict.findings.empty() &&
+      !(verdict.failure && verdict.failure->kind == FailureKind::kFinding)) {
+    std::vector<std::string> kinds;
+    std::ranges::transform(verdict.findings, std::back_inserter(kinds), &CheckFinding::kind);
+    lines.push_back(strf("{}the checks have found: {} (see above)", lines.empty() ? "" : "  ",
+                         printable(join(kinds, ", "))));
   }
   if (!verdict.warning.empty()) lines.push_back((lines.empty() ? "" : "  ") + verdict.warning);
   return join(lines, "\n");

@@ -19,6 +19,8 @@ enum class FailureKind {
   kRendezvous,
   kMismatch,
   kCheckpointLost,
+  kNotFinite,
+  kFinding,
 };
 
 /// As in summary.json.
@@ -39,12 +41,15 @@ struct Failure {
   int exit_code = 1;
   bool permanent = false;  ///< A restart would end the same way.
 
+  std::optional<std::int64_t> step;
+  std::vector<std::int64_t> samples;
+  bool is_repeatable = false;  ///< A restart gives that step the same state and data.
+
   std::vector<int> also_failed;
   std::vector<int> lost_peer;
   std::vector<int> stopped;
 
-  // These two are for a rank that was still running.
-  bool has_raised = false;  ///< `message` is an exception that it was handling.
+  bool has_raised = false;  ///< It still ran, and `message` is an exception that it was handling.
   bool is_guess = false;    ///< Nothing set it apart from the others.
 
   /// "rank 1 on host".
@@ -69,6 +74,17 @@ struct Accounts {
   std::optional<double> saving_seconds;  ///< Standing still for snapshots and saves.
   std::vector<Loss> losses;
 };
+
+/// A mistake that raises nothing.
+struct CheckFinding {
+  std::string kind;
+  std::int64_t step = 0;
+  std::vector<int> ranks;
+  std::string message;  ///< What was seen, the likely cause and the remedy.
+};
+
+/// "same_data at step 4, on ranks 0-1: ...".
+std::string describe(const CheckFinding& finding);
 
 struct LostSave {
   std::int64_t step = 0;
@@ -95,6 +111,7 @@ struct Verdict {
   std::vector<std::string> left_out;  ///< Hosts that kept being the root cause.
   std::string warning;                ///< That the ranks did not form one world.
   std::vector<LostSave> lost_saves;
+  std::vector<CheckFinding> findings;
   std::vector<Leftover> leftovers;  ///< Of the last attempt.
 };
 
@@ -104,7 +121,7 @@ const char* name_of(Verdict::Status status);
 std::string describe_ranks(const std::vector<int>& ranks);
 
 /// The lines of a report that say who is at fault, and what speaks for that.
-std::string describe_cause(const Failure& failure);
+std::string describe_cause(const Failure& failure, std::string_view title = "root cause: ");
 
 /// What a job ends by saying: why it failed, which hosts it left out, and its warning. It may be
 /// empty.

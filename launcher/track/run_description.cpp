@@ -60,6 +60,9 @@ const std::string& RunDescription::text() {
     if (!attempt.failure.empty())
       failures.push_back(strf("attempt {}: {}", attempt.number, masked(attempt.failure)));
   }
+  std::vector<std::string> findings;
+  for (const CheckFinding& finding : history.findings)
+    findings.push_back(masked(describe(finding)));
   // Every field is there each time, so that a resumed run leaves nothing of an earlier verdict.
   Json summary{{"status", history.state},
                {"attempts", history.attempts.size()},
@@ -67,6 +70,7 @@ const std::string& RunDescription::text() {
                {"world_size", history.attempts.empty() ? 0 : history.attempts.back().world_size},
                {"goodput", history.goodput ? Json(*history.goodput) : Json("")},
                {"failures", join(failures, "\n")},
+               {"findings", join(findings, "\n")},
                {"root_cause", masked(history.root_cause)},
                {"warning", history.warning},
                {"command", without_secrets(settings.command, secrets_)},

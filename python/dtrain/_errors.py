@@ -16,6 +16,8 @@ class CheckpointError(RuntimeError):
 class NonFiniteError(CheckpointError):
     """A weight or the optimizer's state holds an infinity or a NaN. Earlier state is kept."""
 
+    dtrain_incident: dict[str, object]  # The probe passes this on to the launcher.
+
 
 class LostRankError(RuntimeError):
     """Another rank has gone, or has not come to a check-in within the program's timeout."""

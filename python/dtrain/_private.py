@@ -255,3 +255,46 @@ def make_logged_sum(package: str, fields: dict[str, Any], sync: dict[str, Any]) 
     meta = _member("Lightning", module, "_Metadata")(**fields)
     meta.sync = _member("Lightning", module, "_Sync")(_should=sync.pop("should"), **sync)
     return _member("Lightning", module, "_ResultMetric")(meta, True)
+
+
+def dispatch_mode() -> Any:
+    return _member("PyTorch", "torch.utils._python_dispatch", "TorchDispatchMode")
+
+
+def innermost_dispatch_mode() -> Any:
+    return _member("PyTorch", "torch.utils._python_dispatch", "_get_current_dispatch_mode")()
+
+
+@functools.cache
+def is_dispatching_subclass(kind: type) -> bool:
+    """DTensor tries operators out on fake tensors, which have a mode of their own."""
+    plain = _member("PyTorch", "torch", "Tensor").__torch_dispatch__
+    return getattr(kind, "__torch_dispatch__", plain) is not plain and kind.__name__ != "FakeTensor"
+
+
+def written_arguments(operator: Any, given: Any, named: Any) -> tuple[list[Any], list[Any]]:
+    """What an operator writes to, and those of them whose old values it does not read."""
+    schema, written, overwritten = _torch("_schema")(operator), [], []
+    fills = schema.name.endswith(("copy_", "::fill_", "zero_"))
+    for at, argument in enumerate(schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            written.append(given[at] if at < len(given) else named.get(argument.name))
+            overwritten += written[-1:] * (fills or argument.kwarg_only)
+    return written, overwritten
+
+
+def graph_task() -> int:
+    """The number of the backward pass that this thread is in, or -1."""
+    return int(_member("PyTorch", "torch._C", "_current_graph_task_id")())
+
+
+def running_node() -> Any:
+    return _member("PyTorch", "torch._C", "_current_autograd_node")()
+
+
+def latest_node() -> int:
+    return int(_member("PyTorch", "torch.autograd", "_get_sequence_nr")()) - 1
+
+
+def node_number(node: Any) -> int:
+    return int(_torch("_sequence_nr")(node)())

@@ -388,6 +388,14 @@ class TrackedState:
         large = (one for one in plain if one.may_be_large)
         return [*self._modules, *self.optimizers, *self._engines, *large]
 
+    def live_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Those that must stay finite, without a call that would move or gather them."""
+        for module in self._modules:
+            yield from ((f"{module.name}/{key}", one) for key, one in module.checked_tensors())
+        for part in self.optimizers:
+            found = (*part.parameters(), *part.tensors())
+            yield from ((f"{part.name}/{at}", one) for at, one in enumerate(found))
+
     def fingerprints(self) -> list[int]:
         """Of the tensors that a bookmark does not put back."""
         found = [one for part in self._modules for one in part.state().values()]

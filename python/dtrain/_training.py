@@ -6,6 +6,7 @@ import atexit
 import dataclasses
 import enum
 import functools
+import importlib
 import os
 import signal
 import sys
@@ -14,7 +15,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from dtrain import _identity, _metrics, _native, _ranks
+from dtrain import _frames, _identity, _metrics, _native, _ranks
 from dtrain._errors import CheckpointError, NonFiniteError, tell
 from dtrain._exchange import Exchange
 from dtrain._state import TrackedState
@@ -50,6 +51,12 @@ class Options:
         self.likely_folder = _native.place_of_folder(self.folder or "")
         if self.folder and (verify := _verification()):
             self.folder = self.likely_folder = verify.stand_in_for(self.likely_folder)
+        if self.folder and (replay := _replay()):
+            self.folder = self.likely_folder = replay.stand_in_for(self.likely_folder)
+
+
+def _replay() -> Any:
+    return "DTRAIN_REPLAY" in os.environ and importlib.import_module("dtrain.replay.course")
 
 
 def _verification() -> Any:
@@ -81,6 +88,8 @@ class Training:
         self._restored_step = 0
         self._needs_letting_go = self._has_tried_out = False
         self._verify = _verification()
+        self._replay = _replay() and _replay().Replay(state, _frames.weakly(self.say))
+        self._saves = not self._verify and not (self._replay and _replay().is_trial)
         _metrics.current.expect_training()
 
     def _connect(self) -> _native.Object:
@@ -96,17 +105,24 @@ class Training:
             timeout=_ranks.timeout_seconds(),
             folder=_native.encode_path(self.folder if self._options.folder else ""),
             keep=self._options.keep,
-            every_steps=0 if self._verify else self._options.every_steps,
-            every_seconds=0 if self._verify else self._options.every_seconds,
-            snapshots=bool(self._options.snapshots) and not self._verify,
+            every_steps=self._options.every_steps if self._saves else 0,
+            every_seconds=self._options.every_seconds if self._saves else 0,
+            snapshots=bool(self._options.snapshots) and self._saves,
         )
 
     def call(self, name: str, **arguments: object) -> Any:
         assert self._session is not None
         try:
             return self._session.call(name, **arguments)
-        except NonFiniteError:
-            self.close(is_finished=False)
+        except NonFiniteError as error:
+            advice = "a restart (--max-restarts) or `dtrain replay RUN` looks for its origin"
+            error.dtrain_incident = {"is_not_finite": True, "step": self.step}
+            error.dtrain_incident["advice"] = "" if self._replay else advice
+            try:
+                if self._replay:
+                    self._replay.explain()
+            finally:
+                self.close(is_finished=False)
             raise
         finally:
             self._exchange.capture = None
@@ -203,11 +219,15 @@ class Training:
         self.step, self.stop_signal = step, 0
         self.is_open = self.is_stepping = True
         self.state.watch_updates()
+        if self._replay:
+            self._replay.begin(step)
         _metrics.current.begin_steps(self._metrics_folder, step + 1)
 
     def pause(self) -> None:
         """The program has left its loop, so nothing would act on a signal or write the log."""
         self.is_stepping = False
+        if self._replay:
+            self._replay.stop()
         self.state.updates.remove()
         self.call("release_signals")
         _metrics.current.step, _metrics.current.is_gathered = self.step, False
@@ -216,6 +236,8 @@ class Training:
         """Returns whether the ranks are due to check in."""
         assert self._session is not None
         xla.end_step()
+        if self._replay:
+            self._replay.end_step(step)
         self.state.updates.end_step()
         for loader in self.state.loaders:
             loader.end_step()
@@ -279,6 +301,8 @@ class Training:
 
     def finish(self) -> None:
         self.call("finish")
+        if self._replay:
+            self._replay.finish()
         self._close("close", is_finished=True)
 
     def close(self, is_finished: bool = True) -> None:

@@ -65,10 +65,10 @@ install_frameworks() {
 # Transformers and Accelerate import these wherever they find them, which would slow every other test.
 models=$frameworks-models
 install_models() {
-  local packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+  local site='import sysconfig; print(sysconfig.get_path("purelib"))'
   install_frameworks
   "$deps/bin/python" -m venv --system-site-packages "$models"
-  "$frameworks/bin/python" -c "$packages" >"$("$models/bin/python" -c "$packages")/frameworks.pth"
+  "$frameworks/bin/python" -c "$site" >"$("$models/bin/python" -c "$site")/frameworks.pth"
   "$models/bin/python" -m pip install --quiet ${DTRAIN_TEST_NEWEST:+--upgrade} \
     --requirement <(sed "${DTRAIN_TEST_NEWEST:+s/==.*//}" "$root/tests/models.txt") >&2
 }

@@ -133,10 +133,10 @@ def test_both_servers_are_emptied_for_each_attempt(python):
     assert job.stdout.split() == ["rc=-1", "rc=0", "rc=0", "404", "200", "200"] * 2
 
 
-def test_ranks_that_never_ask_for_their_peers_are_pointed_out(shell):
-    job = shell(2, "true", "--framework=mpi").finish()
+def test_ranks_that_never_ask_for_their_peers_fail_the_job(shell):
+    job = shell(2, "true", "--framework=mpi").finish(1)
     assert "none of the 2 ranks asked for its peers" in job.stderr
-    assert job.summary["warning"] in job.stderr
+    assert job.summary["root_cause"]["detail"] in job.stderr
 
 
 @pytest.mark.any_pytorch

@@ -106,8 +106,8 @@ def test_ranks_that_train_alone_are_pointed_out_at_once_and_at_the_end(launch, b
 @pytest.mark.parametrize("flags", [["--env=HOROVOD_CONTROLLER=mpi"], ["--no-probe"]])
 def test_open_mpi_is_said_not_to_be_served(launch, build, flags):
     allowed = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_MCA_ess_singleton_isolated": "1"}
-    job = launch(2, *flags, TRAIN, **inside(build, **allowed)).finish()
-    assert "Builds for Open MPI are not served" in job.summary["warning"]
+    job = launch(2, *flags, TRAIN, **inside(build, **allowed)).finish(1)
+    assert "Builds for Open MPI are not served" in job.summary["root_cause"]["detail"]
 
 
 @with_mpich

@@ -129,6 +129,7 @@ def test_the_run_directory_tells_the_story(shell):
         "useful_seconds": None,
         "goodput": None,
         "failures": [],
+        "findings": [],
         "lost_saves": [],
     }
     assert len(job.events("worker_started")) == 2

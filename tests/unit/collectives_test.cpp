@@ -53,6 +53,26 @@ TEST(Collectives, ARankThatIsHeldUpInAnotherGroupIsNotTheCause) {
       "in");
 }
 
+TEST(Collectives, SiblingGroupsOfOneNameAreKeptApart) {
+  Group wider = reduced(5, 5, "1", {2, 3});
+  for (auto& call : wider.calls) call.elements = 20;
+  EXPECT_THAT(story_of({running({reduced(5, 6, "1", {0, 1})}),
+                        running({reduced(5, 5, "1", {0, 1})}), running({wider}), running({wider})}),
+              HasSubstr("rank 1 never entered all_reduce 6"));
+}
+
+TEST(Collectives, ACycleOfSendsAndReceivesIsFoundBehindABystander) {
+  const auto waiting = [](const std::string& name, int peer) {
+    RankHistory rank = running({reduced(5, 5)});
+    rank.progress.value().collectives.value().exchange = {name, peer};
+    return rank;
+  };
+  EXPECT_THAT(
+      story_of({waiting("recv", 1), waiting("recv", 2), waiting("recv", 1)}),
+      HasSubstr("ranks 1-2 are in a deadlock: rank 1 waits to receive from rank 2, rank 2"));
+  EXPECT_THAT(story_of({waiting("send", 1), waiting("recv", 0)}), IsEmpty());
+}
+
 TEST(Collectives, ADeadlockOfTwoGroupsNamesBoth) {
   const std::vector<int> all{0, 1, 2};
   EXPECT_EQ(story_of({running({reduced(5, 6)}), running({reduced(5, 5), reduced(0, 1, "1", all)}),

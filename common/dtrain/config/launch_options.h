@@ -13,6 +13,7 @@ namespace dtrain {
 
 enum class StartMethod { kAuto, kSpawn, kFork, kForkServer };
 enum class ProgressSource { kAuto, kOutput, kSteps, kHeartbeat };
+enum class CheckMode { kWarn, kFail, kOff };
 enum class NumaBinding { kNone, kNode, kSocket, kExclusive, kCoreComplex };
 enum class Framework { kAuto, kTorch, kHorovod, kMpi, kJax, kXla };
 
@@ -95,6 +96,7 @@ struct LaunchOptions {
 
   bool no_copies = false;
   bool no_snapshots = false;
+  CheckMode checks = CheckMode::kWarn;
 
   Framework framework = Framework::kAuto;
   std::optional<std::int64_t> world_size;

@@ -189,6 +189,8 @@ void add_failure_options(Table& table, LaunchOptions& o) {
             "and a restart goes back to the last one.");
   table.add("no_copies", "", boolean(o.no_copies),
             "Keep no copy of each node's snapshots and checkpoints on another node.");
+  table.add("checks", "warn|fail|off", choice(o.checks, {"warn", "fail", "off"}),
+            "What to do when a Python job makes a mistake that raises nothing.");
   table.add("hang_timeout", "SECONDS|auto", hang_timeout(o),
             "Fail the attempt when no rank makes progress for this long; auto learns how long from "
             "the job's own pauses, and auto:SECONDS sets the least that it may learn.");

@@ -30,5 +30,5 @@ class _Importer(zipimport.zipimporter):
 
 
 harmless = Harmless()
-for _folder in ("", "/probe", "/standby"):
+for _folder in ("", "/checks", "/probe", "/standby"):
     sys.path_importer_cache[__path__[0] + _folder] = _Importer(__path__[0] + _folder)

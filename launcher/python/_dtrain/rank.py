@@ -7,3 +7,5 @@ log_folder = ""
 stacks_file = -1
 launch_variables: dict[str, str] = {}
 has_had_whole_group = False  # Whether torch.distributed has had all of the job's ranks.
+has_had_group = False
+has_failed = False  # The program has ended with an error.

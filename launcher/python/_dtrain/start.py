@@ -8,7 +8,7 @@ import os
 import stat
 import sys
 
-from _dtrain import TYPE_CHECKING, channel, harmless, imports, rank
+from _dtrain import TYPE_CHECKING, channel, harmless, imports, notices, rank
 from _dtrain.probe import errors
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ def start() -> None:
         faulthandler.register(SIGURG, rank.stacks_file)
     with harmless:
         channel.connect()
+        notices.say_what_is_off()
         if tracker := rank.launch_variables.get("DTRAIN_TRACK", "").partition(":")[0]:
             PARTS[tracker] = f"trackers.{tracker}.install"
         for module in PARTS:
@@ -77,11 +78,21 @@ def start() -> None:
 
 
 def _watch_torch(torch: ModuleType) -> None:
-    from _dtrain.probe import groups, loader, steps
+    # A program may have a module of its own by that name.
+    if not hasattr(torch, "Tensor"):
+        return
+    from _dtrain.probe import batches, groups, loader, rendezvous, steps
 
-    for part in (steps, groups, loader):
-        with harmless:
-            part.install(torch)
+    for purpose, install in [
+        ("counts steps", steps.install),
+        ("counts replays of CUDA graphs", steps.watch_graphs),
+        ("follows process groups and their collectives", groups.install),
+        ("looks after the workers of DataLoaders", loader.install),
+        ("follows the batches of DataLoaders", batches.install),
+        ("notices a leftover mp.spawn", rendezvous.watch_spawn),
+    ]:
+        with notices.Part(purpose):
+            install(torch)
     if "DTRAIN_VERIFY" in rank.launch_variables:
         from _dtrain.verify import course
 
@@ -90,7 +101,8 @@ def _watch_torch(torch: ModuleType) -> None:
 
 def _start_part(module: ModuleType) -> None:
     part, function = PARTS[module.__name__].rsplit(".", 1)
-    getattr(__import__(f"_dtrain.{part}", fromlist=[function]), function)(module)
+    with notices.Part(f"serves {module.__name__.partition('.')[0]}"):
+        getattr(__import__(f"_dtrain.{part}", fromlist=[function]), function)(module)
 
 
 def _prompts() -> ModuleType:

@@ -126,6 +126,10 @@ class ModulePart(Part):
     def is_whole(self) -> bool:
         return all(one.is_whole for one in self._wrappers)
 
+    def checked_tensors(self) -> list[tuple[str, torch.Tensor]]:
+        named = (*self.owner.named_parameters(), *self.owner.named_buffers())
+        return [(key, one) for key, one in named if _is_checked(key, one)]
+
     def replicated_parameters(self) -> list[torch.Tensor]:
         return [
             parameter

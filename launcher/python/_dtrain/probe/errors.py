@@ -12,10 +12,12 @@ import os
 import sys
 import threading
 
-from _dtrain import TYPE_CHECKING, channel, harmless
+from _dtrain import TYPE_CHECKING, channel, harmless, notices, rank
 
 if TYPE_CHECKING:
     from types import ModuleType
+
+SECONDS_FOR_THREADS = 10
 
 
 class StandIn:
@@ -49,9 +51,6 @@ class _ExitAtOnce(StandIn):
         self.original(status)
 
 
-_has_reported = False
-
-
 def uncaught() -> BaseException | None:
     """Test runners and consoles set sys.last_value too, for errors that did not reach the top."""
     traceback = getattr(sys, "last_traceback", None)
@@ -61,14 +60,14 @@ def uncaught() -> BaseException | None:
 
 
 def _report(code: object, error: BaseException | None) -> None:
-    global _has_reported  # noqa: PLW0603
-    if channel.current is None or _has_reported:
+    if channel.current is None or rank.has_failed:
         return
     with harmless:
         if code not in (None, 0):
             from _dtrain.probe import ending
 
-            _has_reported = True
+            rank.has_failed = True
+            notices.say_all_now()
             fields = ending.describe(code, error or uncaught())
             channel.current.send("ending", **fields)
             # The program's handler may only set a flag, which nothing reads any more. One that has
@@ -80,7 +79,7 @@ def _report(code: object, error: BaseException | None) -> None:
 
 def _report_exit() -> None:
     """This exit handler is the first to be registered, and so the last to run."""
-    if _has_reported and channel.current is not None:
+    if rank.has_failed and channel.current is not None:
         with harmless:
             channel.current.send("exiting")
 
@@ -99,6 +98,19 @@ def _watch_system_exit() -> None:
     attributes["code"] = property(read_code, field.__set__, field.__delete__, field.__doc__)
 
 
+def _holding_threads() -> list[threading.Thread]:
+    main = threading.main_thread()
+    return [one for one in threading.enumerate() if not one.daemon and one is not main]
+
+
+def _watch_threads() -> None:
+    from _dtrain.probe import ending
+
+    notices.say_later(
+        "thread", SECONDS_FOR_THREADS, lambda: ending.describe_hold(_holding_threads())
+    )
+
+
 def install() -> None:
     _watch_system_exit()
     atexit.register(_report_exit)
@@ -111,6 +123,8 @@ def install() -> None:
         with harmless:
             if uncaught() is not None and not isinstance(uncaught(), KeyboardInterrupt):
                 _report(1, None)
+            if not rank.has_failed and _holding_threads():
+                _watch_threads()
         wait_for_threads()
 
     threading._shutdown = shut_down  # type: ignore[attr-defined]

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
+import os
 import pickle
 import sys
+import time
 from typing import Any
 
 from _dtrain import harmless
 
-DUMPS = ("_dump_fr_trace", "_dump_nccl_trace")
+# The functions that read a recorder, and the back end that they are asked for. From PyTorch 2.15
+# on, NCCL's collectives are filed under a name of their own.
+DUMPS = (("_dump_fr_trace",), ("_dump_nccl_trace",), ("_dump_fr_trace", "nccl2"))
+BUFFER_SIZE, OLD_BUFFER_SIZE = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 LATEST = 48
 # Under NCCL a rank may have queued many more behind the one that holds it up.
 EARLIEST_UNFINISHED = 8
@@ -20,10 +25,19 @@ PUBLIC_NAMES = {
 }
 
 
-def _entries(dump: str) -> list[dict[str, Any]]:
+def switch_on(version: str) -> None:
+    """Up to PyTorch 2.10 it is off by default. The program does not see the variable."""
+    release = tuple(map(int, version.split(".")[:2]))
+    if release <= (2, 10) and not os.environ.keys() & {BUFFER_SIZE, OLD_BUFFER_SIZE}:
+        os.putenv(BUFFER_SIZE if release >= (2, 8) else OLD_BUFFER_SIZE, "2000")
+
+
+def _entries(dump: tuple[str, ...]) -> list[dict[str, Any]]:
     with harmless:
         # The arguments ask for all collectives, finished or not, without their stacks.
-        trace = getattr(sys.modules["torch._C._distributed_c10d"], dump)(True, False, False)
+        trace = getattr(sys.modules["torch._C._distributed_c10d"], dump[0])(
+            True, False, False, *dump[1:]
+        )
         return [entry for entry in pickle.loads(trace)["entries"] if not entry["is_p2p"]]
     return []
 
@@ -42,6 +56,20 @@ def _describe(entry: dict[str, Any]) -> dict[str, Any]:
         "entered_at": entry["time_created_ns"] / 1e9,
         "is_done": _is_done(entry),
     }
+
+
+class Traffic:
+    """Tells whether any collective has been large enough to carry a parameter."""
+
+    def __init__(self) -> None:
+        self._since = 0
+
+    def has_moved(self, elements: int) -> bool:
+        """Since the first call. It errs towards yes, as where nothing is recorded."""
+        self._since = self._since or time.time_ns()
+        entries = [one for dump in DUMPS for one in _entries(dump)]
+        later = (one for one in entries if one["time_created_ns"] > self._since)
+        return not entries or any(_describe(one)["elements"] >= elements for one in later)
 
 
 class Reader:

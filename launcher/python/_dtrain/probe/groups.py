@@ -19,7 +19,7 @@ from types import FrameType
 from typing import Any
 
 from _dtrain import channel, harmless, rank, slot
-from _dtrain.probe import ending, errors, flight_recorder, rendezvous
+from _dtrain.probe import ending, errors, flight_recorder, rendezvous, stuck
 
 MILLISECONDS_BETWEEN_LOOKS = 200
 
@@ -50,10 +50,28 @@ class Watcher:
 
     def read_collectives(self, frames: Iterable[FrameType]) -> dict[str, Any]:
         self._note_members()
-        return {
+        frames = [*frames]
+        found = {
             "groups": self._recorder.read(self._members),
             "is_making_group": any(frame.f_code.co_name == "new_group" for frame in frames),
         }
+        for frame in frames:
+            if frame.f_globals is vars(self._c10d) and frame.f_code.co_name in ("send", "recv"):
+                with harmless:
+                    found.update(peer=self._peer_in(frame), exchange=frame.f_code.co_name)
+        return found
+
+    def _peer_in(self, frame: FrameType) -> int:
+        """The recorder does not have Gloo's sends and receives."""
+        given, name = frame.f_locals, "dst" if frame.f_code.co_name == "send" else "src"
+        if given[name] is not None:
+            return int(given[name])
+        group = given["group"] or self._c10d.GroupMember.WORLD
+        return int(self._c10d.get_global_rank(group, given[f"group_{name}"]))
+
+    def _has_unfinished_collective(self) -> bool:
+        groups = self.read_collectives(())["groups"]
+        return any(not call["is_done"] for group in groups for call in group["calls"])
 
     def _stop(self) -> None:
         if channel.current is not None:
@@ -78,7 +96,7 @@ class Watcher:
             agent.send_plain("listening")
             waiting = select.poll()
             waiting.register(agent.socket, select.POLLIN)
-            counted = None
+            counted, watch = None, stuck.Watch(self._has_unfinished_collective)
             while True:
                 has_news = waiting.poll(MILLISECONDS_BETWEEN_LOOKS)
                 requests = agent.receive() if has_news else []
@@ -88,6 +106,7 @@ class Watcher:
                             agent.send("inspected", **self._inspect(request["stacks"]))
                     if counted != (counted := self._count_collectives()):
                         slot.own()[slot.LAST_COLLECTIVE] = time.monotonic_ns()
+                    watch.look()
                 agent.flush()
 
     def _inspect(self, with_stacks: bool) -> dict[str, Any]:
@@ -117,6 +136,7 @@ def read_collectives(frames: Iterable[FrameType]) -> dict[str, Any]:
 
 
 def _note_size(size: int) -> None:
+    rank.has_had_group = True
     if size == int(rank.launch_variables["WORLD_SIZE"]):
         rank.has_had_whole_group = True
     elif not rank.has_had_whole_group:
@@ -125,7 +145,8 @@ def _note_size(size: int) -> None:
         world.on_partial_group(size)
 
 
-def install(_torch: Any) -> None:
+def install(torch: Any) -> None:
+    flight_recorder.switch_on(torch.__version__)
     c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
     update_default_group = c10d._update_default_pg
     watcher = Watcher(c10d)

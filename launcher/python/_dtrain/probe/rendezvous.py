@@ -1,16 +1,19 @@
-"""Makes init_process_group work in two cases in which a store that the launcher hosts spoils it."""
+"""Makes init_process_group work where the launcher's store spoils it, and says why it cannot."""
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlparse
 
-from _dtrain import harmless, rank, slot
+from _dtrain import harmless, notices, rank, slot
 
 USES_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+SECONDS_TO_COME_TOGETHER = 10
 
 
 def _port_of(url: str) -> str | None:
@@ -18,6 +21,40 @@ def _port_of(url: str) -> str | None:
     if address.scheme == "env":
         return os.environ.get("MASTER_PORT")
     return str(address.port) if address.scheme == "tcp" else None
+
+
+def _doubt_numbers(rank_given: int = -1, size_given: int = -1, **_: object) -> None:
+    """A program may split the job or join several, so this is a mistake only if it fails."""
+    own, size = (int(rank.launch_variables[name]) for name in ("RANK", "WORLD_SIZE"))
+    if rank_given in (-1, own) and size_given in (-1, size):
+        return
+    text = (
+        f"rank {own} of this job's {size} has given init_process_group rank={rank_given} and "
+        f"world_size={size_given}, and that group has not come together. Leave both arguments out, "
+        "and it takes the job's"
+    )
+    notices.say_later("numbers", SECONDS_TO_COME_TOGETHER, lambda: text)
+
+
+def watch_spawn(torch: Any) -> None:
+    module: Any = sys.modules["torch.multiprocessing.spawn"]
+    own = module.start_processes
+
+    @functools.wraps(own)
+    def start_processes(fn: Any, args: Any = (), nprocs: int = 1, *more: Any, **named: Any) -> Any:
+        ranks = int(rank.launch_variables["LOCAL_WORLD_SIZE"])
+        # With one rank on each node, that is a way to start the others.
+        if ranks > 1 and nprocs > 1 and not rank.has_had_group:
+            with harmless:
+                notices.say(
+                    "spawn",
+                    f"each of this node's {ranks} ranks starts {nprocs} more processes with "
+                    "mp.spawn. If those are meant to be the ranks, dtrain has started them "
+                    "already: call the function itself, with the rank from LOCAL_RANK",
+                )
+        return own(fn, args, nprocs, *more, **named)
+
+    module.start_processes = torch.multiprocessing.start_processes = start_processes
 
 
 class Rendezvous:
@@ -32,6 +69,7 @@ class Rendezvous:
         self._counter = None
         with harmless:
             slot.own()[slot.LAST_COLLECTIVE] = time.monotonic_ns()
+            _doubt_numbers(*arguments, **options)
         found: Iterator[Any] = self._original(url, *arguments, **options)
         port = _port_of(url) if os.environ.get(USES_AGENT_STORE) == "True" else None
         if port is None:
@@ -55,6 +93,7 @@ class Rendezvous:
 
     def on_group_made(self) -> None:
         """Only a group that came together counts, so a rank may try again after a timeout."""
+        notices.withdraw("numbers")
         if self._counter is not None:
             (store, key), self._counter = self._counter, None
             store.add(key, 1)

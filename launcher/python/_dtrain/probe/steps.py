@@ -1,14 +1,19 @@
-"""Counts optimizer steps into shared memory."""
+"""Counts optimizer steps into shared memory, and measures their pace."""
 
 from __future__ import annotations
 
+import collections
 import functools
 import sys
 from time import monotonic_ns
 from types import FrameType
 from typing import Any
 
-from _dtrain import channel, harmless, imports, slot
+from _dtrain import channel, harmless, imports, notices, rank, slot
+from _dtrain.probe import batches, compiler
+
+SECONDS_BETWEEN_PACES = 1
+PACES_IN_SHARE = 60
 
 
 def _own_count(torch: Any, optimizer: Any) -> int:
@@ -41,6 +46,12 @@ class Counter:
         self._words: memoryview | None = None
         self._stepped: set[int] = set()
         self._profile: Any = None
+        self.checks: Any = None
+        self.updated_step = 0
+        # When each was measured, with the seconds waited for loaders and the updates until then.
+        self._paces: collections.deque[tuple[float, float, int]] = collections.deque(
+            maxlen=PACES_IN_SHARE
+        )
 
     def count(self, optimizer: Any) -> None:
         now = monotonic_ns()
@@ -68,6 +79,21 @@ class Counter:
             words[slot.LAST_STEP_ENDED] = now
         if is_next and words[slot.STEPS_TO_PROFILE]:
             self._go_on_profiling(words)
+        self.updated_step = words[slot.STEP]
+        batches.seen.updates += 1
+        if self.checks is not None:
+            self.checks.after_update(optimizer)
+        if not self._paces or now / 1e9 > self._paces[-1][0] + SECONDS_BETWEEN_PACES:
+            self._measure_pace(now / 1e9)
+
+    def _measure_pace(self, now: float) -> None:
+        seen = batches.seen
+        self._paces.append((now, seen.waited, seen.updates))
+        began, waited, updates = self._paces[0]
+        if now > began and seen.has_loader and channel.current is not None:
+            channel.current.send("pace", data_wait=(seen.waited - waited) / (now - began))
+        if self.checks is not None:
+            self.checks.on_pace(now, now - began, seen.waited - waited, seen.updates - updates)
 
     def _go_on_profiling(self, words: memoryview) -> None:
         from _dtrain.probe import profiling
@@ -80,15 +106,46 @@ class Counter:
             words[slot.STEPS_TO_PROFILE] = 0
 
 
+_counters: list[Counter] = []
+
+
+def step_under_way() -> int:
+    """0 if the program has shown no sign of training."""
+    updated, words, seen = _counters[0].updated_step, slot.own(), batches.seen
+    if words[slot.HAS_CHECKPOINTER]:
+        return max(words[slot.STEP], updated + seen.has_begun_next_step)
+    return updated + (seen.has_begun_next_step or (updated > 0 and not seen.has_loader))
+
+
+def watch_graphs(torch: Any) -> None:
+    """A step that is replayed from a graph calls no optimizer."""
+    own = torch.cuda.CUDAGraph.replay
+
+    @functools.wraps(own)
+    def replay(graph: Any) -> Any:
+        if channel.current is not None:
+            with harmless:
+                slot.own()[slot.LAST_SIGN_OF_LIFE] = monotonic_ns()
+        return own(graph)
+
+    torch.cuda.CUDAGraph.replay = replay
+
+
 def install(torch: Any) -> None:
-    counter = Counter(torch)
-    is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+    counter, shield = Counter(torch), compiler.Shield(torch)
+    _counters.append(counter)
+    if "DTRAIN_NO_CHECKS" not in rank.launch_variables:
+        with notices.Part("checks for silent mistakes"):
+            from _dtrain.checks import schedule
+
+            counter.checks = schedule.install(torch, shield)
+    is_compiling = shield.is_tracing
 
     def after_step(optimizer: Any, *_: object) -> None:
         # torch.compile traces hooks, and must find nothing here that breaks its graph.
         if not is_compiling() and channel.current is not None:
             with harmless:
                 if not (_may_nest(optimizer.__class__) and _is_nested(optimizer, sys._getframe(1))):
-                    counter.count(optimizer)
+                    shield.call(counter.count, optimizer)
 
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(after_step)

@@ -38,11 +38,13 @@ def variables_for(name: str) -> dict[str, str]:
         request.socket.close()
 
 
-def check(runtime: str, size: int, remedy: str) -> None:
+def check(runtime: str, size: int, remedy: str, is_unserved: bool = False) -> None:
     global _has_reported  # noqa: PLW0603
     if size != job_size() and channel.current is not None and not _has_reported:
         _has_reported = True
-        channel.current.send("world", runtime=runtime, size=size, remedy=remedy)
+        channel.current.send(
+            "world", runtime=runtime, size=size, remedy=remedy, is_unserved=is_unserved
+        )
 
 
 def doubt(look: Callable[[], object]) -> None:
@@ -79,14 +81,13 @@ def watch_mpi4py(mpi: ModuleType) -> None:
     # Importing it starts MPI, unless the program has said otherwise.
     if not mpi.Is_initialized():
         return
-    size, remedy = (
-        mpi.COMM_WORLD.Get_size(),
-        remedy_for_mpi(mpi.get_vendor()[0] == "Open MPI", "mpi"),
-    )
+    is_open_mpi = mpi.get_vendor()[0] == "Open MPI"
+    size, remedy = mpi.COMM_WORLD.Get_size(), remedy_for_mpi(is_open_mpi, "mpi")
 
     def look() -> None:
         # Horovod gives its own account, and may be using its Gloo controller.
         if "horovod" not in sys.modules:
-            check("MPI", size, remedy)
+            # A library may have loaded MPI for a program that has no use for it.
+            check("MPI", size, remedy, is_unserved=is_open_mpi and framework() == "mpi")
 
     look() if framework() == "mpi" else doubt(look)

@@ -46,7 +46,8 @@ def _require_controller(basics: Any) -> None:
 def _check(basics: Any) -> None:
     is_open_mpi = _is_for_open_mpi(basics) and basics.mpi_enabled()
     other_way = ", or one with Gloo and leave HOROVOD_CONTROLLER unset"
-    world.check("Horovod", basics.size(), world.remedy_for_mpi(is_open_mpi, "horovod", other_way))
+    remedy = world.remedy_for_mpi(is_open_mpi, "horovod", other_way)
+    world.check("Horovod", basics.size(), remedy, is_unserved=is_open_mpi)
 
 
 def install(module: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from _dtrain.verify.fingerprint import fingerprint
+from _dtrain.fingerprint import fingerprint
 
 Record = dict[str, Any]
 

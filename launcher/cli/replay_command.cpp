@@ -1,0 +1,138 @@
+// `dtrain replay`. The Python package does the work, in python/dtrain/replay/.
+#include <unistd.h>
+
+#include <algorithm>
+
+#include <nlohmann/json.hpp>
+
+#include "dtrain/error.h"
+#include "dtrain/json.h"
+#include "dtrain/text.h"
+#include "launcher/cli/commands.h"
+#include "launcher/cli/resume.h"
+#include "launcher/observe/history.h"
+#include "runtime/rank_environment.h"
+
+namespace dtrain::launch {
+namespace {
+
+Usage replay_usage() {
+  return {.description = replay_command().summary,
+          .synopsis = "Usage: dtrain replay [--debug] RUN",
+          .examples = R"(
+It changes none of the run's files. The exit status is 0 if the step passes this time.
+
+Example:
+  dtrain replay --debug runs/train-20260101-120000
+)",
+          .operands = {1, 1}};
+}
+
+/// A copy of the run that the job may change. The checkpoints' files are links to the run's own.
+class StandIn {
+ public:
+  explicit StandIn(const RunDirectory& run) {
+    std::string name = fs::temp_directory_path() / "dtrain-replay-XXXXXX";
+    if (::mkdtemp(name.data()) == nullptr) throw_errno("cannot make a folder for the replay");
+    folder_ = name;
+    fs::create_directory(run_dir());
+    for (auto entry = fs::recursive_directory_iterator(run.root()); entry != end(entry); ++entry) {
+      const fs::path copy = run_dir() / entry->path().lexically_relative(run.root());
+      if (entry->path() == run.logs() || entry->path() == run.tracking()) {
+        entry.disable_recursion_pending();
+      } else if (entry->is_directory()) {
+        fs::create_directory(copy);
+      } else if (entry->path().parent_path().filename().native().starts_with("step-")) {
+        fs::create_symlink(entry->path(), copy);
+      } else if (entry->is_regular_file() && entry->file_size() < kMostCopiedBytes) {
+        fs::copy_file(entry->path(), copy);
+      }
+    }
+  }
+  ~StandIn() {
+    std::error_code ignored;
+    fs::remove_all(folder_, ignored);
+  }
+  StandIn(const StandIn&) = delete;
+  StandIn& operator=(const StandIn&) = delete;
+
+  const fs::path& folder() const { return folder_; }
+  fs::path run_dir() const { return folder_ / "run"; }
+
+ private:
+  // A program may read its own small files again, but hardly its exported weights.
+  static constexpr std::uintmax_t kMostCopiedBytes = 64 << 20;
+
+  fs::path folder_;
+};
+
+RunHistory failed_run(const RunDirectory& run) {
+  RunHistory history = read_history(run);
+  const std::string name = in_quotes(shown_path(run.root()));
+  if (history.state == "running")
+    throw InputError(strf("{} is still running; replay it once it has ended", name));
+  if (history.state != "failed")
+    throw InputError(strf("{} has no failing step to replay: it has {}", name, history.state));
+  if (run.trainings().empty()) {
+    throw InputError(strf(
+        "{} cannot be replayed: that takes a Python program with a dtrain.Checkpointer", name));
+  }
+  if (!history.failing_step)
+    throw InputError(strf("{} did not fail in a step: {}", name, printable(history.root_cause)));
+  return history;
+}
+
+JobRequest recorded_request(const RunDirectory& run) {
+  const fs::path file = is_present(run.command()) ? run.command() : run.config();
+  JobRequest request = request_for_recorded(file);
+  const LaunchOptions& options = request.options;
+  if (options.has_hosts() || !(options.nnodes.empty() || options.nnodes == "1")) {
+    throw InputError(
+        "replay runs on this machine alone, and this run had several. Go on with --resume and "
+        "--max-restarts 1, which replays a step that is not finite");
+  }
+  return request;
+}
+
+int run_replay(const std::vector<std::string>& arguments) {
+  const auto given = parse_options("replay", replay_usage(), arguments, replay_command().options);
+  if (!given) return EXIT_SUCCESS;
+  const RunDirectory run = open_run(given->operands[0]);
+  const RunHistory history = failed_run(run);
+  const std::int64_t step = history.failing_step.value_or(0);
+  JobRequest request = recorded_request(run);
+  const StandIn stand_in(run);
+  LaunchOptions& launch = request.options;
+  launch.run_dir = stand_in.run_dir();
+  launch.resume = true;
+  launch.log_dir.clear();
+  launch.track.clear();
+  launch.detach = launch.learns_hang_timeout = request.is_run_unnamed = false;
+  launch.hang_timeout.reset();
+  launch.max_restarts = 0;
+  launch.checks = CheckMode::kOff;
+  launch.stdin_rank = history.failing_rank;
+  launch.env[kReplayVariable] = to_text({{"until", step},
+                                         {"cause", history.root_cause},
+                                         {"rank", history.failing_rank},
+                                         {"folder", stand_in.folder().native()},
+                                         {"debugs", given->value("debug").has_value()}});
+  warn(
+      strf("replaying up to step {}, in a copy of the run. What the program itself writes outside "
+           "DTRAIN_RUN_DIR is written for real",
+           step));
+  const int status = start_job(std::move(request));
+  if (status == 0) warn(strf("the failure of step {} did not recur", step));
+  return status;
+}
+
+}  // namespace
+
+Subcommand replay_command() {
+  return {"replay",
+          "Repeat the step in which a Python run has failed",
+          {{"debug", '\0', "", "Stop in Python's debugger where the step goes wrong."}},
+          run_replay};
+}
+
+}  // namespace dtrain::launch

@@ -1,0 +1,1 @@
+../../../python/dtrain/capture/fingerprint.py

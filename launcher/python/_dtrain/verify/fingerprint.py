@@ -1,1 +1,0 @@
-../../../../python/dtrain/capture/fingerprint.py
