@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import subprocess
 import sys
@@ -48,18 +49,13 @@ def milliseconds_to_start(*flags: str) -> float:
 
 
 def run(rounds: int) -> Iterator[Row]:
-    (pairs,) = interleave(
-        rounds, lambda: launch("--nproc-per-node=2", STEPS).split(), warm_up=False
-    )
-    probed, plain = ([float(pair[side]) for pair in pairs] for side in (0, 1))
-    yield Row(
-        "Python DDP step with the probe, beside what is not the probe's",
-        "ms",
-        1.01,
-        probed,
-        plain,
-        kind=Kind.COST,
-    )
+    for name, width, steps in [("1.8 MB", 384, 3000), ("23 MB", 2048, 1000)]:
+        command = "--nproc-per-node=2", STEPS, str(width), str(steps)
+        (lines,) = interleave(rounds, functools.partial(launch, *command), warm_up=False)
+        whole, probe, checks = ([1000 * float(one.split()[at]) for one in lines] for at in range(3))
+        for part, target, spent in [("probe", 0.01, probe), ("probe's checks", 0.002, checks)]:
+            work = f"Time in the {part}, beside the DDP step of an MLP of {name}"
+            yield Row(work, "µs", target, spent, whole, kind=Kind.COST)
 
     with_probe, without, with_pytorch = interleave(
         rounds,

@@ -1,51 +1,71 @@
-"""Prints the milliseconds of a DDP step, and what is left of them without the probe's part.
+"""Prints the milliseconds of a DDP step, and those of them that are the probe's and its checks'.
 
-Steps vary by far more than the probe costs, so that is timed where it is spent: in its hook, and as
-the CPU time of its thread.
+Steps vary by far more than the probe costs, so that is timed where it is spent: in its hooks, and
+as the CPU time of its thread. The first steps count too, since most checks come early.
 """
 
+import collections
 import sys
 import threading
 import time
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
-STEPS = 1000
-seconds_in_hook = 0.0
+WIDTH, STEPS = int(sys.argv[1]), int(sys.argv[2])
+seconds: dict[str, float] = collections.defaultdict(float)
 
 
-def timed_hook(*arguments: object) -> None:
-    global seconds_in_hook  # noqa: PLW0603
-    start = time.perf_counter()
-    hook(*arguments)
-    seconds_in_hook += time.perf_counter() - start
+def timed(function: Callable[..., Any], *accounts: str) -> Callable[..., None]:
+    def call(*arguments: object) -> None:
+        start = time.perf_counter()
+        function(*arguments)
+        spent = time.perf_counter() - start
+        for account in accounts:
+            seconds[account] += spent
+
+    return call
 
 
-def seconds_in_probe() -> float:
-    """Its thread is the one that Python runs without the threading module's knowing."""
-    (ident,) = sys._current_frames().keys() - {thread.ident for thread in threading.enumerate()}
-    return seconds_in_hook + time.clock_gettime(time.pthread_getcpuclockid(ident))
+def seconds_in_thread() -> float:
+    """The probe's is the one that Python runs without the threading module's knowing."""
+    known = {thread.ident for thread in threading.enumerate()}
+    return time.clock_gettime(time.pthread_getcpuclockid(*sys._current_frames().keys() - known))
 
 
-def train(steps: int) -> None:
-    for _ in range(steps):
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(torch.rand(64, 784)), torch.randint(10, (64,))).backward()
-        optimizer.step()
+def time_the_probe() -> None:
+    optimizers, batches = sys.modules["torch.optim.optimizer"], sys.modules["_dtrain.probe.batches"]
+    before, after = optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks
+    before.update({key: timed(hook, "probe", "checks") for key, hook in before.items()})
+    after.update({key: timed(hook, "probe") for key, hook in after.items()})
+    batches.seen.note = timed(batches.seen.note, "probe")
+    batches.seen.on_training_batch = timed(batches.seen.on_training_batch, "checks")
+    checks = sys.modules["_dtrain.probe.steps"]._counters[0].checks
+    checks.after_update = timed(checks.after_update, "checks")
+    checks.on_pace = timed(checks.on_pace, "checks")
 
 
 torch.distributed.init_process_group("gloo")
-layers = [nn.Linear(784, 384), nn.ReLU(), nn.Linear(384, 10)]
+layers = [
+    nn.Linear(784, WIDTH),
+    nn.ReLU(),
+    nn.Linear(WIDTH, WIDTH),
+    nn.ReLU(),
+    nn.Linear(WIDTH, 10),
+]
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
-((key, hook),) = hooks.items()
-hooks[key] = timed_hook
-train(10)
-began, probe_before = time.perf_counter(), seconds_in_probe()
-train(STEPS)
-whole, probe = time.perf_counter() - began, seconds_in_probe() - probe_before
+torch.manual_seed(torch.distributed.get_rank())
+data = STEPS * [*zip(torch.rand(128, 784), torch.randint(10, (128,)))]
+time_the_probe()
+began, thread_before = time.perf_counter(), seconds_in_thread()
+for images, labels in torch.utils.data.DataLoader(data, 128, shuffle=True):
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(model(images), labels).backward()
+    optimizer.step()
+spans = time.perf_counter() - began, seconds["probe"] + seconds_in_thread() - thread_before
 if torch.distributed.get_rank() == 0:
-    print(1000 * whole / STEPS, 1000 * (whole - probe) / STEPS)
+    print(*(1000 * one / STEPS for one in (*spans, seconds["checks"])))
 torch.distributed.destroy_process_group()

@@ -13,6 +13,12 @@ from terminal import Terminal
 
 
 @pytest.fixture
+def tmp_path(request, tmp_path_factory):
+    """pytest's own is so long that the address of a DataLoader's socket in it may not fit."""
+    return tmp_path_factory.mktemp(request.node.originalname.removeprefix("test_")[:16])
+
+
+@pytest.fixture
 def start(tmp_path):
     """Starts any command in the test's folder."""
     jobs = []

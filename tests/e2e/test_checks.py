@@ -132,6 +132,7 @@ def test_the_checks_change_no_bit_and_no_graph(launch, start, name):
     assert len(lines_of(ours, "weights")) == 2
     assert lines_of(ours, "weights") == lines_of(theirs, "weights")
     assert lines_of(ours, "graphs") == lines_of(theirs, "graphs")
+    assert lines_of(ours, "breaks")[-1] <= lines_of(theirs, "breaks")[-1]
     assert "dtrain:" not in ours.stderr
 
 

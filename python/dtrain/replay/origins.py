@@ -21,6 +21,7 @@ from dtrain import _frames, _private
 # Their results are not there yet, or are partly uninitialised.
 _TRANSPORT = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "fsdp")
 _UNINITIALISED = ("empty", "new_empty", "resize", "set_", "record_stream")
+_COPIES = ("_to_copy", "copy_", "clone", "_pin_memory")
 _LOADERS = ("torch.utils.data", "torchdata", "accelerate.data_loader")
 _OPTIMIZERS = ("torch.optim", "torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
 _serials = itertools.count()
@@ -158,6 +159,11 @@ class Tracer(_private.dispatch_mode()):  # type: ignore[misc]
         frames = [*_frames.callers()]
         # A batch is judged where it is first used, since a loader may be a step ahead.
         if any(_module_of(one).startswith(_LOADERS) for one in frames):
+            return
+        # Nor does a mere copy say much. Gloo also delivers a result by one, to a marked tensor.
+        sources = [self.origin_of(one) for one, worst in inputs if worst]
+        is_copy = func.overloadpacket.__name__ in _COPIES and sources == [None]
+        if is_copy and (self.origin_of(bad[0]) or not self._is_state(bad[0])):
             return
         value, found = worst_in(bad[0]), []
         for tensor, worst in (pair for pair in inputs if pair[1]):

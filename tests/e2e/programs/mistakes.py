@@ -480,7 +480,8 @@ def averaged_weights(t):
 def compiled(t):
     def after_epoch():
         counts = torch._dynamo.utils.counters
-        say("graphs", RANK, counts["stats"]["unique_graphs"], sum(counts["graph_break"].values()))
+        say("graphs", RANK, counts["stats"]["unique_graphs"], counts["stats"]["calls_captured"])
+        say("breaks", sum(counts["graph_break"].values()))
 
     t.wrap = lambda: DistributedDataParallel(torch.compile(t.net, backend="aot_eager"))
     t.update, t.after_epoch = torch.compile(t.update, backend="eager"), after_epoch
