@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -428,6 +429,8 @@ class Follower:
             left = self.inventory.read_own() if place.lacks_generators else {}
         self.inventory.write({path: one for path, one in left.items() if one[:1] != b"#"})
         this.end_replay()
+        if probe := sys.modules.get("_dtrain.probe.batches"):
+            probe.seen.keep_last(place.unused)
         record.has_ended, record.is_closed = saved.has_ended, saved.has_ended
 
     def _repeat(self, batches: Batches, saved: Record, unused: int) -> None:

@@ -50,6 +50,11 @@ class Batches:
             return [[index.__index__() for index in one] for one in batches]
         return []
 
+    def keep_last(self, count: int) -> None:
+        """A restore has fetched batches again, of which the program gets only the last few."""
+        while len(self._of_step) > count:
+            self._of_step.popleft()
+
     def _hand(self, this: Pass, indices: Any, trains: bool) -> None:
         if not trains or this is not self._source or not self.has_begun_next_step:
             self._of_step.clear()
