@@ -80,6 +80,8 @@ dtrain_library(dtrain_launcher
   job/control_server.cpp
   job/coordinator.cpp
   job/coordinator_options.cpp
+  job/event_hook.cpp
+  job/fork.cpp
   job/frontend.cpp
   job/health_check.cpp
   job/launcher.cpp
@@ -114,6 +116,7 @@ dtrain_library(dtrain_launcher
   process/keeper.cpp
   process/keeper_process.cpp
   process/process_tree.cpp
+  process/shell_command.cpp
   process/spawn.cpp
   process/write_watch.cpp
   remote/agent_spec.cpp
@@ -139,12 +142,16 @@ dtrain_executable(dtrain
   cli/run_commands.cpp
   cli/store_command.cpp
   cli/track_command.cpp
+  cli/checkpoint_commands.cpp
   cli/replay_command.cpp
   cli/verify_command.cpp
   doctor/checks.cpp
   job/detach.cpp
   observe/find_runs.cpp
+  mirror/mirror_process.cpp
+  mirror/source.cpp
   observe/history.cpp
+  observe/saves.cpp
   observe/log_index.cpp
   observe/log_printer.cpp
   observe/log_reader.cpp

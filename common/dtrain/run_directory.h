@@ -77,6 +77,8 @@ class RunDirectory {
   fs::path checkpoints() const { return root_ / "checkpoints"; }
   fs::path copies() const { return root_ / "copies"; }
   fs::path tracking() const { return root_ / "tracking"; }
+  fs::path mirror() const { return root_ / "mirror.json"; }
+  fs::path fork() const { return root_ / "fork.json"; }
   fs::path tensorboard() const { return root_ / "tensorboard"; }
 
   /// One of the Checkpointers that the run's program has made.

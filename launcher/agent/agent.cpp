@@ -94,6 +94,7 @@ void Agent::attach(Reach reach, Callbacks callbacks) {
 
 void Agent::detach(const std::function<void()>& on_quiet,
                    std::function<void(const std::string&)> on_broken) {
+  health_check_.reset();
   snapshots_.abandon_saves();
   copies_.abandon_all();
   standbys_.end_attempt();
@@ -136,7 +137,41 @@ Standbys::Callbacks Agent::standby_callbacks() {
               }};
 }
 
+void Agent::check_health(const StartRanks& start) {
+  const LaunchOptions& options = job_.options();
+  health_check_ = std::make_unique<ShellCommand>(
+      io_, options.health_check, whole_environment(options.env), "",
+      from_seconds(options.hook_timeout), [this, start](const std::string& problem) {
+        health_check_.reset();
+        if (!problem.empty()) return callbacks_.on_broken("its health check " + problem);
+        core_.on_command(start);
+        act();
+      });
+}
+
+/// The attempt has no ranks here yet. Returns whether the command was about those.
+bool Agent::answer_while_checking(const NodeCommand& command) {
+  return std::visit(
+      [this]<class Command>(const Command& one) {
+        if constexpr (std::is_same_v<Command, InspectRanks>) {
+          report_soon(RanksInspected{one.attempt, one.depth});
+          return true;
+        } else if constexpr (std::is_same_v<Command, StopRanks> || std::is_same_v<Command, KillRanks>) {
+          health_check_.reset();
+          report_soon(NodeQuiet{one.attempt});
+          return true;
+        }
+        return std::is_same_v<Command, SignalRanks> || std::is_same_v<Command, ProfileRanks> ||
+               std::is_same_v<Command, StandBy>;
+      },
+      command);
+}
+
 void Agent::execute(const NodeCommand& command) {
+  if (const auto* const start = std::get_if<StartRanks>(&command);
+      start != nullptr && !job_.options().health_check.empty())
+    return check_health(*start);
+  if (health_check_ && answer_while_checking(command)) return;
   core_.on_command(command);
   act();
 }

@@ -14,6 +14,7 @@
 #include "launcher/agent/standbys.h"
 #include "launcher/process/keeper_process.h"
 #include "launcher/process/message_socket.h"
+#include "launcher/process/shell_command.h"
 #include "runtime/copy/replicator.h"
 
 namespace dtrain::launch {
@@ -48,6 +49,8 @@ class Agent {
   void release_output();
 
  private:
+  void check_health(const StartRanks& start);
+  bool answer_while_checking(const NodeCommand& command);
   void act();
   void perform(const agent::Launch& launch);
   void perform(const keeper::Request& request) { tell_keeper(request); }
@@ -101,6 +104,7 @@ class Agent {
   Keyboard keyboard_;
   Standbys standbys_;
   GpuMonitor gpus_;
+  std::unique_ptr<ShellCommand> health_check_;
   std::optional<PythonSupport> python_;
   std::optional<OomWatch> oom_;
   std::optional<RankOutput> template_output_;

@@ -23,6 +23,8 @@ std::vector<Subcommand> subcommands();
 Subcommand launch_command();
 Subcommand verify_command();
 Subcommand replay_command();
+Subcommand checkpoints_command();
+Subcommand export_command();
 Subcommand evaluate_command();
 Subcommand predict_command();
 Subcommand status_command();

@@ -16,9 +16,16 @@ struct Translation {
 };
 
 constexpr auto kSpellings = std::to_array<Translation>(
-    {{" -np -n --num-proc ", "--world-size"}, {" -hostfile ", "--hostfile"}});
+    {{" -np -n --num-proc --num_processes --num-processes ", "--world-size"}, {" --config_file --config-file ", "--accelerate-config"}, {" -hostfile ", "--hostfile"}});
 
 constexpr auto kReplacements = std::to_array<Translation>({
+    {" --mixed_precision --mixed-precision ", "--env ACCELERATE_MIXED_PRECISION=MODE"},
+    {" --num_machines --num-machines ", "--nnodes N"},
+    {" --machine_rank --machine-rank ", "--node-rank N"},
+    {" --main_process_ip --main-process-ip ", "--master-addr ADDRESS"},
+    {" --main_process_port --main-process-port ", "--master-port PORT"},
+    {" --multi_gpu --multi-gpu ", "--nproc-per-node gpu"},
+    {" --use_fsdp --use_deepspeed ", "--attach and --accelerate-config FILE"},
     {" --gloo ", "--env HOROVOD_CONTROLLER=gloo"},
     {" --mpi ", "--env HOROVOD_CONTROLLER=mpi"},
     {" -x ", "--env NAME[=VALUE]"},

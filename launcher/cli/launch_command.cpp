@@ -15,6 +15,7 @@
 #include "launcher/cli/resume.h"
 #include "launcher/job/detach.h"
 #include "launcher/job/run_job.h"
+#include "launcher/mirror/mirror_process.h"
 #include "launcher/plan/resolve.h"
 #include "launcher/plan/topology.h"
 
@@ -149,16 +150,21 @@ int run_launch(const std::vector<std::string>& arguments) {
 
   if (!names_a_config(target[0]) && !given->value("no-python"))
     warn_of_late_options(target, *given);
-  const std::vector<Setting> settings = launch_settings(options, *given);
+  std::vector<Setting> settings = launch_settings(options, *given);
+  const bool inherits =
+      expanded.recorded_options || target[0] == expanded.arguments[0];
+  if (expanded.parent && inherits && !given->value("mirror"))
+    settings.insert(settings.begin(), {"launch.mirror", Node::scalar(""), "--fork-from"});
   JobRequest request = names_a_config(target[0])
                            ? request_from_config(target, settings)
                            : request_for_program(target, settings, expanded.recorded_options);
-  if (request.options.resume && request.options.run_dir.empty())
+  if (request.options.resume && request.options.run_dir.empty() && request.options.mirror.empty())
     throw InputError("--resume needs the run's directory, as in --resume runs/NAME");
   std::error_code ignored;
   // A recorded command stays where it is, with any overrides, and does not become a config.yaml.
-  if (request.options.resume && names_a_config(target[0]) &&
-      fs::equivalent(target[0], RunDirectory(request.options.run_dir).command(), ignored))
+  const fs::path recorded_in = expanded.parent.value_or(request.options.resume ? request.options.run_dir : "");
+  if (!recorded_in.empty() && names_a_config(target[0]) &&
+      fs::equivalent(target[0], RunDirectory(recorded_in).command(), ignored))
     request.command_yaml = std::exchange(request.config_yaml, "");
 
   return start_job(std::move(request));
@@ -188,6 +194,19 @@ std::vector<Setting> launch_settings(const std::vector<Option>& options, const G
 }
 
 int start_job(JobRequest request) {
+  LaunchOptions& options = request.options;
+  if (!options.mirror.empty()) check_mirror_url(options.mirror);
+  if (!options.fork_from.empty() && !is_url(options.fork_from))
+    options.fork_from = fs::absolute(options.fork_from);
+  if (options.attach && (options.no_probe || request.target.empty()))
+    throw InputError("--attach needs a Python program, and the probe");
+  if (!options.accelerate_config.empty() && !options.attach) {
+    throw InputError(
+        "dtrain reads Accelerate's config only with --attach. Add that, or give its settings as "
+        "variables, such as --env ACCELERATE_MIXED_PRECISION=bf16");
+  }
+  if (options.attach && !options.accelerate_config.empty() && !is_present(options.accelerate_config))
+    throw InputError("there is no file " + in_quotes(options.accelerate_config.native()));
   const std::optional<std::string> note = enter_working_directory(request.options);
   const std::optional<std::string> binding_note = undo_default_mpi_binding(current_environment());
   Machine machine = Machine::detect();

@@ -18,7 +18,7 @@ std::string overview() {
       "dtrain: launch, supervise and train distributed PyTorch jobs.\n\nUsage: dtrain COMMAND "
       "[arguments]\n\n";
   for (const Subcommand& command : subcommands())
-    text += strf("  {:<12}{}\n", command.name, command.summary);
+    text += strf("  {:<13}{}\n", command.name, command.summary);
   return text + R"(
 Examples:
   dtrain launch --nproc-per-node 2 configs/smoke.yaml
@@ -73,7 +73,7 @@ int dispatch(const std::vector<std::string>& arguments) {
 }  // namespace
 
 std::vector<Subcommand> subcommands() {
-  return {launch_command(),    verify_command(),  replay_command(), evaluate_command(),
+  return {launch_command(),    verify_command(),  replay_command(), checkpoints_command(), export_command(), evaluate_command(),
           predict_command(),   list_command(),    status_command(), logs_command(),
           stacks_command(),    profile_command(), stop_command(),   report_command(),
           track_command(),     doctor_command(),  store_command(),  schema_command(),

@@ -1,6 +1,4 @@
 // `dtrain replay`. The Python package does the work, in python/dtrain/replay/.
-#include <unistd.h>
-
 #include <algorithm>
 
 #include <nlohmann/json.hpp>
@@ -10,6 +8,7 @@
 #include "dtrain/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/cli/resume.h"
+#include "launcher/mirror/source.h"
 #include "launcher/observe/history.h"
 #include "runtime/rank_environment.h"
 
@@ -32,9 +31,6 @@ Example:
 class StandIn {
  public:
   explicit StandIn(const RunDirectory& run) {
-    std::string name = fs::temp_directory_path() / "dtrain-replay-XXXXXX";
-    if (::mkdtemp(name.data()) == nullptr) throw_errno("cannot make a folder for the replay");
-    folder_ = name;
     fs::create_directory(run_dir());
     for (auto entry = fs::recursive_directory_iterator(run.root()); entry != end(entry); ++entry) {
       const fs::path copy = run_dir() / entry->path().lexically_relative(run.root());
@@ -49,21 +45,15 @@ class StandIn {
       }
     }
   }
-  ~StandIn() {
-    std::error_code ignored;
-    fs::remove_all(folder_, ignored);
-  }
-  StandIn(const StandIn&) = delete;
-  StandIn& operator=(const StandIn&) = delete;
 
-  const fs::path& folder() const { return folder_; }
-  fs::path run_dir() const { return folder_ / "run"; }
+  const fs::path& folder() const { return folder_.path(); }
+  fs::path run_dir() const { return folder() / "run"; }
 
  private:
   // A program may read its own small files again, but hardly its exported weights.
   static constexpr std::uintmax_t kMostCopiedBytes = 64 << 20;
 
-  fs::path folder_;
+  ScratchFolder folder_{"replay"};
 };
 
 RunHistory failed_run(const RunDirectory& run) {
@@ -105,9 +95,8 @@ int run_replay(const std::vector<std::string>& arguments) {
   LaunchOptions& launch = request.options;
   launch.run_dir = stand_in.run_dir();
   launch.resume = true;
-  launch.log_dir.clear();
-  launch.track.clear();
-  launch.detach = launch.learns_hang_timeout = request.is_run_unnamed = false;
+  keep_to_itself(launch);
+  launch.learns_hang_timeout = request.is_run_unnamed = false;
   launch.hang_timeout.reset();
   launch.max_restarts = 0;
   launch.checks = CheckMode::kOff;

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdlib>
 
 #include "dtrain/error.h"
@@ -7,6 +8,16 @@
 
 namespace dtrain::launch {
 namespace {
+
+void add_parents(std::vector<RunHistory>& runs) {
+  for (std::size_t at = 0; at < runs.size(); ++at) {
+    const std::string parent = runs[at].parent;
+    std::error_code ignored;
+    const auto is_it = [&](const RunHistory& one) { return fs::equivalent(one.name, parent, ignored); };
+    if (!parent.empty() && fs::is_directory(parent, ignored) && std::ranges::none_of(runs, is_it))
+      runs.push_back(read_history(RunDirectory(parent), Detail::kWithMetrics));
+  }
+}
 
 int run_report(const std::vector<std::string>& arguments) {
   const Usage usage{.description = report_command().summary,
@@ -33,6 +44,7 @@ int run_report(const std::vector<std::string>& arguments) {
     throw InputError("none of these holds a run that you can read; `dtrain list` shows your runs");
   const fs::path output =
       given->value("output").value_or((runs.size() == 1 ? last_run : fs::path()) / "report.html");
+  add_parents(runs);
   if (output == "-") return print(render_report(runs));
   replace_file(output, render_report(runs), Durability::kProcessCrash);
   return print(printable(output.native()) + '\n');

@@ -3,11 +3,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "dtrain/error.h"
 #include "dtrain/run_directory.h"
 #include "dtrain/text.h"
+#include "launcher/mirror/source.h"
 #include "launcher/observe/secrets.h"
 #include "launcher/plan/tracking.h"
 #include "runtime/checkpoint/folder.h"
@@ -54,6 +56,18 @@ void restore_config(const RunDirectory& run) {
   }
 }
 
+void inherit(const std::string& parent, bool lacks_target, ResumeArguments& result) {
+  const auto recorded = is_url(parent) ? std::nullopt : find_recorded(RunDirectory(parent));
+  if (!recorded && lacks_target) {
+    throw InputError(strf("--fork-from: {} has no record of a command or config; add one at the end",
+                          in_quotes(parent)));
+  }
+  if (!recorded) return;
+  result.parent = parent;
+  if (lacks_target) result.arguments.insert(result.arguments.begin(), recorded->file);
+  if (!lacks_target && recorded->has_command) result.recorded_options = recorded->file;
+}
+
 /// Empty if the command cannot be written as text, and so would not come back as it is.
 std::string to_command_yaml(const std::vector<std::string>& target, const LaunchOptions& options) {
   Config config{.name = fs::path(target[0]).stem(), .launch = options};
@@ -67,8 +81,13 @@ std::string to_command_yaml(const std::vector<std::string>& target, const Launch
 }  // namespace
 
 std::string to_recorded_yaml(Config config) {
+  const auto is_of_a_store = [&](const std::string& name) {
+    constexpr std::array kPrefixes{"AWS_", "AZURE_", "GOOGLE_", "FSSPEC_"};
+    return !config.launch.mirror.empty() &&
+           std::ranges::any_of(kPrefixes, [&](const char* one) { return name.starts_with(one); });
+  };
   std::erase_if(config.launch.env, [&](const auto& variable) {
-    return is_trackers_variable(config.launch, variable.first) &&
+    return (is_trackers_variable(config.launch, variable.first) || is_of_a_store(variable.first)) &&
            holds_a_secret(variable.first, variable.second);
   });
   return to_yaml(std::move(config));
@@ -86,10 +105,16 @@ ResumeArguments expand_resume(const std::vector<std::string>& typed,
   })};
   const auto [ours, target] = split_arguments(result.arguments, flags);
   const auto flag = std::ranges::find(ours, "--run-dir");
-  if (std::ranges::count(ours, "--resume") == 0 || flag == ours.end()) return result;
   const bool lacks_target =
       target.empty() || (contains(target[0], "=") && !fs::exists(target[0], ignored));
-  if (result.arguments == typed && !lacks_target) return result;
+  const bool resumes = std::ranges::count(ours, "--resume") > 0 && flag != ours.end();
+  const bool is_vacant = !resumes || (!is_url(*std::next(flag)) && !RunDirectory(*std::next(flag)).holds_a_run());
+  if (const auto fork = std::ranges::find(ours, "--fork-from"); fork != ours.end() && is_vacant) {
+    inherit(split_at_step(*std::next(fork)).first, lacks_target, result);
+    return result;
+  }
+  const bool may_fetch = is_vacant && std::ranges::count(ours, "--mirror") > 0;
+  if (!resumes || ((result.arguments == typed || may_fetch) && !lacks_target)) return result;
 
   refuse_url(*std::next(flag), "the run to resume");
   const std::string name = in_quotes(*std::next(flag));
@@ -128,7 +153,7 @@ JobRequest request_for_program(const std::vector<std::string>& target,
     request.options = load_launch_options(settings);
   }
 
-  request.is_run_unnamed = request.options.run_dir.empty();
+  request.is_run_unnamed = request.options.run_dir.empty() && !request.options.needs_own_run();
   // A program that is run in the directory of a training config, say to evaluate, is only a guest.
   const auto recorded = request.options.resume && !request.options.run_dir.empty()
                             ? find_recorded(RunDirectory(request.options.run_dir))
@@ -141,6 +166,12 @@ JobRequest request_for_program(const std::vector<std::string>& target,
 JobRequest request_for_recorded(const fs::path& file) {
   const Config config = load_config(file, {});
   return {.options = config.launch, .target = config.launch.command, .name = config.name};
+}
+
+void keep_to_itself(LaunchOptions& options) {
+  options.log_dir.clear();
+  options.track = options.mirror = options.fork_from = options.on_event = "";
+  options.detach = false;
 }
 
 std::optional<std::string> enter_working_directory(const LaunchOptions& options) {

@@ -18,10 +18,11 @@ struct ResumeArguments {
   std::vector<std::string> arguments;
   /// With `--resume DIR PROGRAM`, the config that holds the run's launch options.
   std::optional<fs::path> recorded_options;
+  std::optional<fs::path> parent;  ///< The run that `--fork-from` takes its settings from.
 };
 
 /// `--resume DIR` needs no target: it stands for `--resume --run-dir DIR` and the run's own
-/// command.yaml or config.yaml. Throws InputError.
+/// command.yaml or config.yaml. Nor does `--fork-from RUN`. Throws InputError.
 ResumeArguments expand_resume(const std::vector<std::string>& typed,
                               const std::vector<Flag>& flags);
 
@@ -32,6 +33,9 @@ JobRequest request_for_program(const std::vector<std::string>& target,
 
 /// The request that a run's command.yaml or config.yaml stands for. Throws InputError.
 JobRequest request_for_recorded(const fs::path& file);
+
+/// Takes from a trial's options all that would reach beyond its own folder.
+void keep_to_itself(LaunchOptions& options);
 
 /// Goes to the directory in which the recorded command ran. Returns what to tell the user, if that
 /// is not possible.

@@ -111,9 +111,8 @@ int run_verify(const std::vector<std::string>& arguments) {
       "such as its own checkpoints, is written for real. dtrain's own files go to a new folder");
   const fs::path folder = make_folder();
   launch.run_dir = folder / "run";
-  launch.log_dir.clear();
-  launch.track.clear();
-  launch.detach = request.is_run_unnamed = false;
+  keep_to_itself(launch);
+  request.is_run_unnamed = false;
   launch.max_restarts = 2;
   launch.max_backoff = 0;
   launch.env["DTRAIN_VERIFY"] = strf("{}:{}", steps, folder.native());

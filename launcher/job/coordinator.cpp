@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <csignal>
 
+#include <nlohmann/json.hpp>
+
 #include "dtrain/heartbeat.h"
 #include "dtrain/text.h"
 #include "launcher/job/coordinator_options.h"
@@ -132,6 +134,7 @@ void Coordinator::open(const protocol::Handover* handover) {
   admission_ = {record().earlier().exist, job_.request.target.empty()};
   control_.emplace(node_.frontend.io(), job_.paths.run_dir, control_callbacks());
   node_.say_notes();
+  if (!job_.options().mirror.empty()) start_mirror(handover != nullptr);
   if (job_.paths.is_run) keep_beating();
   handover != nullptr ? adopt(*handover) : callbacks_.on_instance(instance_);
   node_.keeper != nullptr ? start_own_agent(options_.handover ? &*options_.handover : nullptr)
@@ -187,6 +190,22 @@ void Coordinator::start_hosts() {
 void Coordinator::start_tracker() {
   if (!tracker_ && !job_.options().track.empty())
     tracker_.emplace(node_.frontend.io(), job_, node_.speaker());
+}
+
+void Coordinator::start_mirror(bool is_under_way) {
+  const auto on_ready = [this](const MirrorProcess::Steps& steps) {
+    KnownCheckpoints fetched;
+    for (const auto& [folder, step] : steps) fetched[folder] = {step, job_.machine.host};
+    supervisor().on_mirror_ready(fetched, Clock::now());
+    act();
+  };
+  const auto on_ended = [this](const std::string& problem) {
+    is_mirror_unusable_ = !problem.empty() && !supervisor().has_started_an_attempt() && !has_adopted_;
+    supervisor().on_mirror_ended(problem, Clock::now());
+    act();
+  };
+  mirror_.emplace(node_.frontend.io(), job_, is_under_way,
+                  MirrorProcess::Callbacks{node_.speaker(), on_ready, on_ended});
 }
 
 void Coordinator::on_hello(NodeId id, const protocol::Hello& hello) {
@@ -297,7 +316,8 @@ void Coordinator::on_lost(NodeId node, const std::string& reason) {
 }
 
 void Coordinator::on_interrupt(int signal) {
-  if (has_ended_ && tracker_) return tracker_->give_up();
+  if (has_ended_ && tracker_) tracker_->give_up();
+  if (has_ended_) return hook_.give_up();
   if (verdict_) return end();
   if (!supervisor_)
     return node_.frontend.end({.status = Verdict::Status::kStopped, .exit_code = 128 + signal},
@@ -384,6 +404,19 @@ void Coordinator::perform(const Say& say) {
   if (say.to_all_nodes) nodes_.send_to_all(protocol::Notice{say.text});
 }
 
+void Coordinator::perform(const Record& line) {
+  heirs_.append(record().append(line));
+  // The ending is passed on with its verdict.
+  if (line.event != "job_finished" && !job_.options().on_event.empty())
+    hook_.on_event(record().to_json(line));
+}
+
+void Coordinator::perform(const FinishMirror& finish) {
+  MirrorProcess::Steps saved;
+  for (const auto& [folder, checkpoint] : finish.saved) saved[folder] = checkpoint.step;
+  mirror_.value().finish(saved);
+}
+
 void Coordinator::perform(const Dismiss& dismiss) {
   nodes_.send(dismiss.node, protocol::Farewell{dismiss.verdict});
 }
@@ -401,11 +434,16 @@ void Coordinator::tell(const Verdict& verdict) {
 }
 
 void Coordinator::perform(const Finish& finish) {
-  const Verdict& verdict = verdict_.emplace(with_world_checked(admission_.judge(finish.verdict)));
+  Verdict& verdict = verdict_.emplace(with_world_checked(admission_.judge(finish.verdict)));
+  verdict.is_refused = verdict.is_refused || is_mirror_unusable_;
   if (node_.agent) node_.agent->release_output();
   if (verdict.is_refused) record().withdraw();
   record().write_summary(verdict);
   if (!verdict.is_refused) start_tracker();
+  hook_.on_event(record().to_json(
+      {"job_finished",
+       std::max(supervisor().first_live_attempt() - 1, 0),
+       {{"status", name_of(verdict.status)}, {"exit_code", verdict.exit_code}, {"detail", describe(verdict)}}}));
   nodes_.send_to_all(protocol::Farewell{verdict});
   callbacks_.on_verdict(verdict);
   if (hosts_) hosts_->stop_starting();
@@ -438,7 +476,9 @@ void Coordinator::end() {
   if (const std::string hint = record().how_to_resume();
       !hint.empty() && verdict.status == Verdict::Status::kStopped)
     console.say(hint);
-  const auto leave = [this, &verdict] { node_.frontend.end(verdict, &record()); };
+  const auto leave = [this, &verdict] {
+ hook_.finish([this, &verdict] { node_.frontend.end(verdict, &record()); });
+ };
   tracker_ ? tracker_->finish(verdict.status == Verdict::Status::kStopped, leave) : leave();
 }
 

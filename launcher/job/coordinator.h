@@ -1,9 +1,11 @@
 #pragma once
 
 #include "launcher/job/control_server.h"
+#include "launcher/job/event_hook.h"
 #include "launcher/job/heirs.h"
 #include "launcher/job/local_node.h"
 #include "launcher/job/tracker_process.h"
+#include "launcher/mirror/mirror_process.h"
 #include "launcher/remote/host_starter.h"
 #include "launcher/supervisor/admission.h"
 #include "launcher/supervisor/supervisor.h"
@@ -56,6 +58,7 @@ class Coordinator {
   void start_own_agent(const protocol::Handover* handover);
   void start_hosts();
   void start_tracker();
+  void start_mirror(bool is_under_way);
 
   void on_hello(NodeId id, const protocol::Hello& hello);
   void consider(NodeId id, const protocol::Hello& hello);
@@ -70,7 +73,8 @@ class Coordinator {
   void perform(Command order);
   void perform(const ResetStore& reset) { store_.reset(reset.ranks_by_node); }
   void perform(const Say& say);
-  void perform(const Record& line) { heirs_.append(record().append(line)); }
+  void perform(const Record& line);
+  void perform(const FinishMirror& finish);
   void perform(const Dismiss& dismiss);
   void perform(const Foretell& foretell);
   void tell(const Verdict& verdict);
@@ -108,6 +112,9 @@ class Coordinator {
   RankZero rank_zero_;
   std::optional<HostStarter> hosts_;
   std::optional<TrackerProcess> tracker_;
+  std::optional<MirrorProcess> mirror_;
+  bool is_mirror_unusable_ = false;
+  EventHook hook_{node_.frontend.io(), job_, node_.speaker()};
   Alarm alarm_;
   Alarm heartbeat_;
   std::optional<Verdict> verdict_;

@@ -59,7 +59,8 @@ SupervisorOptions supervisor_options(const Job& job, const EarlierJobs& earlier)
           .keeps_copies = has_peers && !rendezvous.secret.empty() && !options.no_copies,
           .may_be_taken_over = may_be_taken_over(job),
           .launch = random_id(),
-          .fails_on_finding = options.checks == CheckMode::kFail};
+          .fails_on_finding = options.checks == CheckMode::kFail,
+.has_mirror = !options.mirror.empty()};
 }
 
 }  // namespace dtrain::launch

@@ -12,6 +12,7 @@
 #include "dtrain/heartbeat.h"
 #include "dtrain/json.h"
 #include "dtrain/text.h"
+#include "launcher/job/fork.h"
 #include "launcher/observe/control.h"
 #include "runtime/connection.h"
 
@@ -71,7 +72,7 @@ std::string id_in(const RunDirectory& run) {
 
 bool needs_temporary_folder(const Job& job) {
   return job.options().run_dir.empty() && job.request.config_yaml.empty() &&
-         job.options().track.empty();
+         job.options().track.empty() && !job.options().needs_own_run();
 }
 
 fs::path temporary_pattern(const Job& job) {
@@ -80,10 +81,12 @@ fs::path temporary_pattern(const Job& job) {
   return fs::path(fs::is_directory(base, ignored) ? base : "/tmp") / RunDirectory::kTemporaryName;
 }
 
-RunClaim claim_run(const Job& job) {
+namespace {
+
+RunClaim claim_directory(const Job& job) {
   const fs::path& asked = job.options().run_dir;
   try {
-    if (job.options().resume) return claim_to_resume(job);
+    if (job.options().resume && !asked.empty()) return claim_to_resume(job);
   } catch (const std::system_error& error) {
     throw InputError(strf("cannot resume {}: {}", in_quotes(shown_path(asked)), error.what()));
   }
@@ -96,6 +99,27 @@ RunClaim claim_run(const Job& job) {
                           std::strerror(errno)));
   }
   return {RunDirectory::claim(root)};
+}
+
+}  // namespace
+
+RunClaim claim_run(const Job& job) try {
+  const LaunchOptions& options = job.options();
+  const bool goes_on =
+      options.resume && !options.run_dir.empty() && RunDirectory(options.run_dir).holds_results();
+  if (options.fork_from.empty() || goes_on) return claim_directory(job);
+  const Fork fork(options.fork_from);
+  std::vector<std::string> notes;
+  if (!fork.config().empty() && job.request.trains_from_config())
+    notes = config::check_resumable(fork.config(), job.request.config_yaml, options.fork_from);
+  RunClaim claim = claim_directory(job);
+  fork.copy_into(claim.directory);
+  std::ranges::move(notes, std::back_inserter(claim.notes));
+  // Ranks that cannot see this disk are then refused, and do not begin at step 0.
+  claim.earlier.checkpoints[fork.folder()] = {fork.step(), job.machine.host};
+  return claim;
+} catch (const std::system_error& error) {
+  throw InputError(error.what());
 }
 
 std::optional<std::string> find_orphaned_run(const Job& job) try {

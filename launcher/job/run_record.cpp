@@ -214,14 +214,18 @@ void RunRecord::withdraw() {
   }
 }
 
-protocol::Journal RunRecord::append(const Record& record) {
-  has_state_ = has_state_ || record.event == "checkpoint_saved";
+Json RunRecord::to_json(const Record& record) const {
   Json line{{"event", record.event}, {"attempt", record.attempt}};
   for (const auto& field : record.fields) {
     std::visit([&](const auto& value) { line[field.first] = value; }, field.second);
   }
+  return with_quotes_masked(line);
+}
+
+protocol::Journal RunRecord::append(const Record& record) {
+  has_state_ = has_state_ || record.event == "checkpoint_saved";
   try {
-    if (events_) return {.events = events_->append(with_quotes_masked(line))};
+    if (events_) return {.events = events_->append(to_json(record))};
   } catch (const std::system_error& error) {
     if (!std::exchange(events_have_failed_, true))
       warn_(strf("{}; the job goes on, but events are lost", error.what()));
@@ -291,10 +295,10 @@ void RunRecord::write_summary(const Verdict& verdict) {
       {"exit_code", verdict.exit_code},
       {"restarts", verdict.restarts},
       {"world_size", verdict.world_size},
-      {"root_cause", verdict.failure ? with_quotes_masked(to_json(*verdict.failure)) : Json()}};
+      {"root_cause", verdict.failure ? with_quotes_masked(launch::to_json(*verdict.failure)) : Json()}};
   if (!verdict.left_out.empty()) summary["left_out"] = verdict.left_out;
   if (!verdict.warning.empty()) summary["warning"] = verdict.warning;
-  summary.update(to_json(verdict.accounts));
+  summary.update(launch::to_json(verdict.accounts));
   summary["findings"] = Json::array();
   for (const auto& [kind, step, ranks, message] : verdict.findings) {
     summary["findings"].push_back(

@@ -41,6 +41,9 @@ class RunRecord {
   void accept();
   void withdraw();
 
+  /// As in events.jsonl, but for its time.
+  Json to_json(const Record& record) const;
+
   /// These two return what they have written.
   protocol::Journal append(const Record& record);
   protocol::Journal append(const ThroughputMeter::Line& line);

@@ -196,6 +196,10 @@ void read_settings(const RunDirectory& run, RunHistory& history) {
   const std::optional<std::string> yaml = try_read_file(file);
   history.settings = parse_settings(yaml.value_or(""));
   history.settings.is_private = !yaml && fs::exists(file, ignored);
+  history.mirror = read_mirror_state(run);
+  const Json fork = parse_shallow(try_read_file(run.fork()).value_or(""));
+  history.parent = text_in(fork, "parent");
+  history.forked_at = integer_in(fork, "step");
   // The metrics come last, because their steps go on counting after a restart.
   read_last_step(run.throughput(), history);
   for (const fs::path& metrics : metrics_files(run)) read_last_step(metrics, history);

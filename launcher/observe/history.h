@@ -7,6 +7,7 @@
 
 #include "dtrain/run_directory.h"
 #include "launcher/observe/curve.h"
+#include "launcher/observe/saves.h"
 #include "launcher/observe/settings.h"
 #include "launcher/supervisor/verdict.h"
 
@@ -65,6 +66,9 @@ struct RunHistory {
 
   // These need Detail::kWithSettings.
   RunSettings settings;
+  std::optional<MirrorState> mirror;
+  std::string parent;  ///< The run that it was forked from, if any.
+  std::int64_t forked_at = 0;
   std::optional<std::int64_t> last_step;
   /// What the end of metrics.jsonl has of each figure, by split and name. A value that was not
   /// finite is NaN.

@@ -200,6 +200,9 @@ std::string story(const RunHistory& run) {
   std::string html = strf("<h2>{}</h2>\n", escape_html(run.name));
   if (!run.settings.command.empty())
     html += strf("<p><b>Command:</b> <code>{}</code></p>\n", escape_html(run.settings.command));
+  if (!run.parent.empty()) {
+    html += strf("<p><b>Forked from</b> {} at step {}</p>\n", escape_html(run.parent), run.forked_at);
+  }
   if (run.settings.is_private) html += "<p>Only the run's owner can read its command.</p>\n";
   if (!run.root_cause.empty())
     html += strf(R"(<p><b class="failed">Root cause:</b> {}</p>)", escape_html(run.root_cause));

@@ -1,9 +1,11 @@
 #include "launcher/observe/status.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include <nlohmann/json.hpp>
 
+#include "dtrain/clock.h"
 #include "dtrain/json.h"
 #include "dtrain/terminal.h"
 #include "dtrain/text.h"
@@ -136,6 +138,25 @@ std::string describe_metrics(const RunStatus& status) {
   return text;
 }
 
+double age_of(const Save& save) { return std::max(epoch_seconds() - save.time, 0.0); }
+
+std::string describe_mirror(const MirrorState& mirror) {
+  const std::string latest = mirror.saves.empty()
+                                 ? "no checkpoint yet"
+                                 : strf("step {}, {} old", mirror.saves.back().step,
+                                        format_seconds(std::round(age_of(mirror.saves.back()))));
+  return strf("mirror {}: {}{}\n", printable(mirror.url), latest,
+              !mirror.is_failing ? "" : "; it cannot be written just now");
+}
+
+Json to_json(const MirrorState& mirror) {
+  const bool has_any = !mirror.saves.empty();
+  return {{"url", mirror.url},
+          {"step", has_any ? Json(mirror.saves.back().step) : Json()},
+          {"age_seconds", has_any ? Json(age_of(mirror.saves.back())) : Json()},
+          {"is_failing", mirror.is_failing}};
+}
+
 Colour colour_of(const std::string& state) {
   if (state == "running" || state == "succeeded") return Colour::kGood;
   return state == "stopped" || state == "ended" ? Colour::kWarning : Colour::kBad;
@@ -153,7 +174,8 @@ RunStatus assess(const RunHistory& history, const Survey& before,
                    .warning = history.warning,
                    .lost_saves = history.lost_saves,
                    .findings = history.findings,
-                   .metrics = history.latest};
+                   .mirror = history.mirror,
+.metrics = history.latest};
   const Movements movements =
       now && now->attempt == status.attempt ? compare(before, *now) : Movements{};
   std::vector<std::int64_t> stragglers = find_stragglers(movements);
@@ -193,6 +215,7 @@ std::string to_table(const RunStatus& status, bool in_colour) {
     text += strf("copy on other nodes: step {}, {:.1f} s old\n", status.copy->step,
                  status.copy->age_seconds);
   }
+  if (status.mirror) text += describe_mirror(*status.mirror);
   std::size_t host_width = 4;
   for (const RankStatus& rank : status.ranks)
     host_width = std::max(host_width, printable(rank.host).size());
@@ -277,6 +300,7 @@ std::string to_json_line(const RunStatus& status) {
                   {"copy", status.copy ? Json{{"step", status.copy->step},
                                               {"age_seconds", status.copy->age_seconds}}
                                        : Json()},
+{"mirror", status.mirror ? to_json(*status.mirror) : Json()},
                   {"ranks", ranks},
                   {"metrics", metrics}}) +
          '\n';

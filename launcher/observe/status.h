@@ -38,6 +38,7 @@ struct RunStatus {
   std::vector<RankStatus> ranks;
   std::string stall;
   std::optional<CopyStatus> copy;
+  std::optional<MirrorState> mirror;
   std::map<std::string, RunHistory::Latest> metrics;  ///< By split.
 };
 

@@ -74,6 +74,7 @@ void add_job_variables(Environment& variables, const Job& job, const StoreRoute&
   if (job.paths.is_run) variables[kRunDirVariable] = job.paths.run_dir;
   if (job.paths.is_run && job.request.is_run_unnamed) variables[runtime::kUnnamedRunVariable] = "1";
   if (options.checks == CheckMode::kOff) variables["DTRAIN_NO_CHECKS"] = "1";
+  if (options.attach) variables["DTRAIN_ATTACH"] = options.accelerate_config;
   if (options.no_snapshots) variables[kNoSnapshotsVariable] = "1";
   if (!job.devices.empty() && !options.virtual_local_rank)
     variables["CUDA_VISIBLE_DEVICES"] = join(job.devices, ",");

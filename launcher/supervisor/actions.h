@@ -48,12 +48,17 @@ struct Foretell {
   Verdict verdict;
 };
 
+/// Nothing more will be saved, and the job waits for its mirror.
+struct FinishMirror {
+  KnownCheckpoints saved;
+};
+
 /// The last action.
 struct Finish {
   Verdict verdict;
 };
 
-using Action = std::variant<Command, ResetStore, Say, Record, Dismiss, Foretell, Finish>;
+using Action = std::variant<Command, ResetStore, Say, Record, Dismiss, Foretell, FinishMirror, Finish>;
 using Actions = std::vector<Action>;
 
 }  // namespace dtrain::launch

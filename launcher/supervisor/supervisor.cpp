@@ -42,7 +42,8 @@ Supervisor::Supervisor(SupervisorOptions options, Time now)
       next_attempt_(options_.first_attempt),
       phase_began_(now),
       not_before_(now),
-      tell_at_(now + kTellAfterChange) {}
+      tell_at_(now + kTellAfterChange),
+ mirror_(options_.has_mirror ? Mirror::kStarting : Mirror::kOver) {}
 
 std::optional<std::string> Supervisor::on_join(const Node& node, Time now,
                                                const Succession* succession) {
@@ -314,6 +315,37 @@ void Supervisor::abandon(const std::string& problems, Time now) {
   advance(now);
 }
 
+void Supervisor::on_mirror_ready(const KnownCheckpoints& fetched, Time now) {
+  if (mirror_ != Mirror::kStarting) return;
+  mirror_ = Mirror::kRunning;
+  phase_began_ = now;
+  commits_.adopt(fetched, next_attempt_);
+  advance(now);
+}
+
+void Supervisor::on_mirror_ended(const std::string& problem, Time now) {
+  const Mirror was = std::exchange(mirror_, Mirror::kOver);
+  if (was == Mirror::kStarting) return abandon("cannot use " + problem, now);
+  if (was == Mirror::kOver || problem.empty()) return advance(now);
+  mirror_problem_ = (was == Mirror::kFinishing ? "the last checkpoint is not in " : "lost ") + problem;
+  condemn(FailureKind::kCheckpointLost, mirror_problem_, now);
+  if (!attempt_ && !is_ending_) finish(std::nullopt);
+  advance(now);
+}
+
+/// Returns whether that is done.
+bool Supervisor::finish_mirror(Time now) {
+  if (mirror_ == Mirror::kRunning) {
+    mirror_ = Mirror::kFinishing;
+    mirror_due_at_ = now + options_.timeouts.save;
+    actions_.emplace_back(FinishMirror{commits_.known()});
+  }
+  if (mirror_ != Mirror::kFinishing) return true;
+  if (now < mirror_due_at_ && !has_given_up_) return false;
+  mirror_problem_ = "the last checkpoint is not in the mirror: its upload was given up";
+  return true;
+}
+
 void Supervisor::on_tick(Time now) {
   if (attempt_) attempt_->on_tick(now);
   advance(now);
@@ -324,6 +356,7 @@ Time Supervisor::deadline() const {
   const Time copies = std::min(copies_.deadline(), commits_.deadline());
   if (attempt_) return std::min({attempt_->deadline(), grow_at_, copies, checks_.deadline()});
   if (saves_due_at_ != kNever || copies != kNever) return std::min(saves_due_at_, copies);
+  if (mirror_ == Mirror::kStarting || mirror_ == Mirror::kFinishing) return mirror_due_at_;
   return has_enough_nodes() ? start_time() : std::min(tell_at_, gathering_ends_at());
 }
 
@@ -348,8 +381,8 @@ void Supervisor::advance(Time now) {
   copies_.advance(now);
   if (!commits_.is_saving() && !copies_.is_writing()) saves_due_at_ = kNever;
   if (!is_ending_) dismiss_leavers(now);
-  if (!attempt_ && !is_ending_) gather(now);
-  if (is_ending_ && secure_state(now)) conclude(now);
+  if (!attempt_ && !is_ending_ && mirror_ != Mirror::kStarting) gather(now);
+  if (is_ending_ && secure_state(now) && finish_mirror(now)) conclude(now);
 }
 
 /// Returns whether that is done. Ranks that have succeeded have asked for all that they wanted.
@@ -472,7 +505,7 @@ void Supervisor::foretell(Time now) {
   if (failure) failure = Recurrence(recurrence_).judge(*failure);
   // A success is not certain before its last checkpoint is on the disk.
   const bool is_success =
-      attempt_->has_succeeded() && !commits_.is_saving() && !commits_.last_checkpoint_lost();
+      attempt_->has_succeeded() && !commits_.is_saving() && !commits_.last_checkpoint_lost() && !options_.has_mirror;
   if (interrupt_ || (!failure && !is_success) ||
       std::exchange(foretold_attempt_, attempt_->number()) == attempt_->number())
     return;
@@ -586,6 +619,11 @@ void Supervisor::conclude(Time now) {
   if (const auto lost = commits_.last_checkpoint_lost();
       lost && !failure_ && (succeeded_ || !has_given_up_))
     failure_ = {.kind = FailureKind::kCheckpointLost, .rank = std::nullopt, .how = *lost};
+  if (!mirror_problem_.empty() && !failure_ && (succeeded_ || !has_given_up_)) {
+    failure_ = {.kind = FailureKind::kCheckpointLost, .rank = std::nullopt, .how = mirror_problem_};
+  } else if (!mirror_problem_.empty() && (!failure_ || failure_->how != mirror_problem_)) {
+    actions_.emplace_back(Say{"warning: " + mirror_problem_});
+  }
   Verdict result = judge(failure_, succeeded_);
   result.accounts = ledger_.close(now);
   record("job_finished", {{"status", name_of(result.status)}, {"exit_code", result.exit_code}});

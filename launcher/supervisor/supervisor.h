@@ -41,6 +41,7 @@ struct SupervisorOptions {
   bool may_be_taken_over = false;
   std::string launch;
   bool fails_on_finding = false;
+  bool has_mirror = false;
 };
 
 /// The one brain of a job: it holds the nodes, the attempt number, the restart budget and the
@@ -77,6 +78,10 @@ class Supervisor {
   int profile(std::int64_t steps, const std::vector<int>& ranks);
   /// Ends a job that has not begun, because some of its hosts are unfit.
   void abandon(const std::string& problems, Time now);
+  /// No attempt begins before this. The checkpoints are those that have been fetched.
+  void on_mirror_ready(const KnownCheckpoints& fetched, Time now);
+  /// The problem is empty if it has finished as it was told to.
+  void on_mirror_ended(const std::string& problem, Time now);
   void on_tick(Time now);
 
   /// What holds the job up, while it is stalled and left running.
@@ -98,6 +103,8 @@ class Supervisor {
   Actions take_actions() { return std::exchange(actions_, {}); }
 
  private:
+  enum class Mirror { kStarting, kRunning, kFinishing, kOver };
+
   void advance(Time now);
   void adopt(const Succession& succession, Time now);
   void gather(Time now);
@@ -113,6 +120,7 @@ class Supervisor {
   void judge_host();
   bool save_snapshots(Time now);
   bool secure_state(Time now);
+  bool finish_mirror(Time now);
   void warm_spares();
   void on_probes_report(const NodeReport& report, Time now);
   void warn_of(const WorldMismatch& mismatch, Time now);
@@ -157,6 +165,9 @@ class Supervisor {
   std::optional<Interrupt> interrupt_;
   Time saves_due_at_ = kNever;  // while they are all that the job waits for
   std::optional<Failure> failure_;
+  Mirror mirror_;
+  Time mirror_due_at_ = kNever;
+  std::string mirror_problem_;
   std::string warning_;
   std::vector<Leftover> leftovers_;
   int foretold_attempt_ = -1;

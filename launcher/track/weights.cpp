@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "dtrain/error.h"
 #include "dtrain/formats/safetensors_header.h"
 #include "dtrain/json.h"
 #include "dtrain/text.h"
@@ -55,39 +56,67 @@ void add_weight(std::map<std::string, std::string>& weights, const std::string& 
     add_weight(weights, strf("{}.{}", name, key), inner);
 }
 
-/// The stored tensor behind each weight's name. docs/checkpoint-format.md describes the tree.
-std::map<std::string, std::string> find_weights(CheckpointReader& reader) {
-  constexpr const char* kTree = "dtrain/tree";
-  constexpr std::string_view kModel = "model/";
-  std::map<std::string, std::string> weights;
-  if (reader.find(kTree) == nullptr) {
-    for (const auto& [name, type] : reader.list(std::string(kModel)))
-      weights[name.substr(kModel.size())] = name;
-    return weights;
-  }
-  const Json entries = Json::parse(read_whole(reader, kTree)).at("entries");
-  const auto is_module = [](const Json& entry) { return entry.at("kind") == "module"; };
-  const bool are_several = std::count_if(entries.begin(), entries.end(), is_module) > 1;
-  for (const auto& [module, entry] : entries.items()) {
-    if (!is_module(entry)) continue;
-    for (const auto& [key, node] : entry.at("state").items()) {
-      const std::string name = are_several ? strf("{}.{}", module, key) : key;
-      add_weight(weights, name, node);
-    }
-  }
-  return weights;
+void refuse_to_replace(const fs::path& file) {
+  if (is_present(file))
+    throw InputError(strf("{} exists; remove it, or name another --output", in_quotes(file.native())));
 }
 
 }  // namespace
 
-bool export_weights(const fs::path& checkpoint, const fs::path& file) {
-  CheckpointReader reader(runtime::open_checkpoint(checkpoint),
-                          std::make_unique<runtime::LocalFiles>(checkpoint));
-  const std::map<std::string, std::string> weights = find_weights(reader);
-  if (weights.empty()) return false;
-  formats::SafetensorsHeader header{.metadata = {{"step", std::to_string(reader.info().step)}}};
+// docs/checkpoint-format.md describes the tree.
+Weights::Weights(const fs::path& checkpoint, const std::string& only)
+    : reader_(runtime::open_checkpoint(checkpoint),
+              std::make_unique<runtime::LocalFiles>(checkpoint)) {
+  constexpr const char* kTree = "dtrain/tree";
+  if (reader_.find(kTree) == nullptr) {
+    const std::string module = only.empty() ? "model" : only;
+    for (const auto& [name, type] : reader_.list(module + "/"))
+      modules_[module][name.substr(module.size() + 1)] = name;
+    return;
+  }
+  const Json first = Json::parse(read_whole(reader_, kTree)).at("entries");
+  add_rank(first, only);
+  const bool has_stages = std::any_of(first.begin(), first.end(), [](const Json& entry) {
+    return entry.value("is_stage", false);
+  });
+  for (int rank = 1; has_stages && rank < reader_.info().world_size; ++rank)
+    add_rank(Json::parse(read_whole(reader_, strf("ranks/{}/{}", rank, kTree))).at("entries"), only);
+}
+
+void Weights::add_rank(const Json& entries, const std::string& only) {
+  for (const auto& [module, entry] : entries.items()) {
+    if (entry.at("kind") != "module" || (!only.empty() && module != only)) continue;
+    if (entry.contains("pretrained")) pretrained_[module] = entry["pretrained"];
+    Names own;
+    for (const auto& [key, node] : entry.at("state").items()) add_weight(own, key, node);
+    Names& all = modules_[module];
+    // This rank is a replica of a stage that has been added.
+    if (std::ranges::all_of(own, [&](const auto& one) { return all.contains(one.first); })) continue;
+    for (const auto& [key, stored] : own) {
+      const std::string& ours = all.emplace(key, stored).first->second;
+      if (ours != stored && read_whole(reader_, ours) != read_whole(reader_, stored)) {
+        throw InputError(strf("the ranks have different layers under the name {}, so they cannot "
+                              "be joined; read each with dtrain.load(path, rank=N)",
+                              in_quotes(key)));
+      }
+    }
+  }
+}
+
+void Weights::write(const fs::path& file) {
+  Names weights;
+  for (const auto& [module, own] : modules_) {
+    for (const auto& [key, stored] : own)
+      weights[modules_.size() > 1 ? strf("{}.{}", module, key) : key] = stored;
+  }
+  write(file, weights);
+}
+
+void Weights::write(const fs::path& file, const Names& weights) {
+  formats::SafetensorsHeader header{
+      .metadata = {{"format", "pt"}, {"step", std::to_string(reader_.info().step)}}};
   for (const auto& [name, stored] : weights) {
-    const TensorType& type = reader.type_of(stored);
+    const TensorType& type = reader_.type_of(stored);
     formats::measure(header.arrays[name] = {type.element, type.shape}, file);
   }
   const std::string head = formats::lay_out_safetensors(header);
@@ -95,9 +124,36 @@ bool export_weights(const fs::path& checkpoint, const fs::path& file) {
   for (const auto& [name, array] : header.arrays) by_offset.emplace(array.offset, weights.at(name));
   replace_file(file, Durability::kProcessCrash, [&](const ByteSink& sink) {
     sink(head);
-    for (const auto& placed : by_offset) sink(read_whole(reader, placed.second));
+    for (const auto& placed : by_offset) sink(read_whole(reader_, placed.second));
   });
-  return true;
+}
+
+std::vector<fs::path> Weights::write_for_user(const fs::path& path) {
+  // A trainer may track a reference model beside its own.
+  const auto found = pretrained_.find(modules_.size() == 1 ? modules_.begin()->first : "model");
+  if (found == pretrained_.end() || path.extension() == ".safetensors") {
+    const bool is_folder = !path.has_filename() || fs::is_directory(path);
+    const fs::path file = is_folder ? path / "model.safetensors" : path;
+    refuse_to_replace(file);
+    fs::create_directories(fs::absolute(file).parent_path());
+    write(file);
+    return {file};
+  }
+  const Json fields = Json::parse(found->second);
+  const Names& all = modules_.at(found->first);
+  Names weights = fields.contains("names") ? Names() : all;
+  for (const auto& [name, key] : fields.value("names", Names())) weights[name] = all.at(key);
+  for (const std::string& key : fields.value("left_out", std::vector<std::string>())) weights.erase(key);
+  // The names come from a file that may be a stranger's.
+  const auto place_of = [&](const std::string& name) { return path / fs::path(name).filename(); };
+  std::vector<fs::path> files{place_of(fields.at("weights"))};
+  const Names texts = fields.at("files");
+  for (const auto& [name, text] : texts) files.push_back(place_of(name));
+  std::ranges::for_each(files, refuse_to_replace);
+  fs::create_directories(path);
+  write(files[0], weights);
+  for (const auto& [name, text] : texts) replace_file(place_of(name), text, Durability::kProcessCrash);
+  return files;
 }
 
 }  // namespace dtrain::launch

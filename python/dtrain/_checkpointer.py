@@ -64,6 +64,7 @@ class Checkpointer:
     `checkpoints` in the run directory, or else in the working directory, unless that is another
     training's; it then has a folder beside that. A checkpoint is written every `every_steps` steps,
     and when the last is `every_seconds` old; for both, 0 is never. The last `keep` stay.
+    Every `keep_every` steps, one is written that stays for good.
     Without `snapshots` it takes no memory: the training waits for each checkpoint, and a restart
     goes back to the last one.
 
@@ -79,8 +80,9 @@ class Checkpointer:
         every_seconds: float | None = 60,
         keep: int = 2,
         snapshots: bool = True,
+        keep_every: int | None = 0,
     ) -> None:
-        options = Options(folder, every_steps, every_seconds, keep, snapshots)
+        options = Options(folder, every_steps, every_seconds, keep, snapshots, keep_every)
         tracked = TrackedState(state)
         self._position = Position()
         tracked.add(self._position)

@@ -19,7 +19,7 @@ def callers() -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module.partition(".")[0] != "dtrain":
+        if module.partition(".")[0] not in ("dtrain", "_dtrain"):
             yield frame
         if module == "__main__" and frame.f_code.co_name == "<module>":
             return

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from dtrain import _native
@@ -24,6 +27,24 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Saved:
             f"{os.path.relpath(own)!r}, which is the Checkpointer's `folder`"
         )
     return Saved(_native.Object.make("checkpoint", path=_native.encode_path(path)))
+
+
+@contextlib.contextmanager
+def _on_this_disk(path: str | os.PathLike[str]) -> Iterator[str | os.PathLike[str]]:
+    match = re.fullmatch(r"(\w[\w+]*://.*?)(?:@(\d+|best))?", os.fspath(path))
+    if match is None:
+        yield path
+        return
+    from dtrain import _mirror
+
+    with tempfile.TemporaryDirectory(prefix="dtrain-") as folder:
+        try:
+            store = _mirror.Store(match[1])
+            chosen = _mirror.choose(store.read_index(), match[2] or "")
+            fetched = _mirror.fetch_checkpoint(store, chosen, Path(folder))
+        except _mirror.MirrorError as error:
+            raise CheckpointError(f"cannot read the mirror {match[1]!r}: {error}") from None
+        yield fetched
 
 
 def _whole_model(saved: Saved) -> dict[str, Any]:
@@ -77,11 +98,12 @@ def load(
     """Returns the state dict of each tracked thing, by name, with whole tensors on the CPU.
 
     `path` is a checkpoint, or a checkpoint folder or run directory, whose latest is then meant.
+    It may also be a mirror's URL, with `@` and a step or `best` if the latest is not meant.
     `only` names what to read, such as "model". The stages of a pipeline are joined, and whatever
     else differs between ranks is that of rank 0. With `rank` it gives what that one tracked. This
     needs no process group, and runs no code from the checkpoint.
     """
-    with contextlib.closing(open_checkpoint(path)) as saved:
+    with _on_this_disk(path) as local, contextlib.closing(open_checkpoint(local)) as saved:
         trees = trees_in(saved, rank)
         names = list(trees) if only is None else [only] if isinstance(only, str) else list(only)
         if missing := [name for name in names if name not in trees]:

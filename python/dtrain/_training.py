@@ -39,10 +39,12 @@ class Options:
     every_seconds: float | None = 60
     keep: int = 2
     snapshots: bool = True
+    keep_every: int | None = 0
 
     def __post_init__(self) -> None:
         self.every_steps, self.every_seconds = self.every_steps or 0, self.every_seconds or 0
-        for name, least in [("every_steps", 0), ("every_seconds", 0), ("keep", 1)]:
+        self.keep_every = self.keep_every or 0
+        for name, least in [("every_steps", 0), ("keep_every", 0), ("every_seconds", 0), ("keep", 1)]:
             value = getattr(self, name)
             is_whole = name == "every_seconds" or isinstance(value, int)
             if not isinstance(value, (int, float)) or not is_whole or not value >= least:
@@ -105,6 +107,7 @@ class Training:
             timeout=_ranks.timeout_seconds(),
             folder=_native.encode_path(self.folder if self._options.folder else ""),
             keep=self._options.keep,
+            keep_every=self._options.keep_every if self._saves else 0,
             every_steps=self._options.every_steps if self._saves else 0,
             every_seconds=self._options.every_seconds if self._saves else 0,
             snapshots=bool(self._options.snapshots) and self._saves,

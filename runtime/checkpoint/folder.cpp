@@ -223,6 +223,8 @@ std::vector<CheckpointFolder::Entry> CheckpointFolder::list() const {
   return found;
 }
 
+std::optional<CheckpointFolder::Entry> CheckpointFolder::best() const { return find_best(list()); }
+
 std::optional<fs::path> CheckpointFolder::latest_to_read() const {
   const std::vector<Entry> all = list();
   const fs::path apart = root_ / kAfterLoopName;
@@ -297,13 +299,21 @@ void CheckpointFolder::keep_only(std::int64_t step) const {
   sweep();
 }
 
-std::string CheckpointFolder::prune(std::int64_t step, std::int64_t keep) const {
+std::string CheckpointFolder::prune(std::int64_t step, Retention keep) const {
   std::vector<Entry> all = list();
   std::erase_if(all, [&](const Entry& entry) { return entry.step > step; });
   const std::optional<Entry> best = find_best(all);
   const std::string note = link_best(best);
+  if (keep.every > 0 && !all.empty()) {
+    // A save may come some steps late, where the program could not go on from the step itself.
+    const std::int64_t round = all[0].step / keep.every;
+    const std::int64_t before = all.size() > 1 ? all[1].step / keep.every : 0;
+    if (round > before || all[0].step % keep.every == 0)
+      open_file(all[0].path / kKeptName, O_WRONLY | O_CREAT);
+  }
   for (const Entry& entry : all) {
-    if (keep-- <= 0 && (!best || entry.step != best->step)) discard(entry.path);
+    if (keep.latest-- <= 0 && (!best || entry.step != best->step) && !is_present(entry.path / kKeptName))
+      discard(entry.path);
   }
   sweep();
   return note;

@@ -22,6 +22,8 @@ std::vector<fs::path> files_of_format_1(const fs::path& checkpoint);
 inline constexpr const char* kMarkerPrefix = "unfinished-";
 /// A checkpoint with this file in its folder is passed over.
 inline constexpr const char* kDamagedName = "damaged";
+/// One with this file is never pruned.
+inline constexpr const char* kKeptName = "kept";
 
 /// Tells apart the checkpoints that different machines may have at one path. Nothing if there is
 /// none to be read.
@@ -51,6 +53,9 @@ class CheckpointFolder {
   /// The latest, or what the program has saved after its loop if that is no older.
   std::optional<fs::path> latest_to_read() const;
 
+  /// By the score that the latest has.
+  std::optional<Entry> best() const;
+
   /// Where a save of that step goes, and what to tell the user if that is not the usual place.
   std::pair<fs::path, std::string> place_for(std::int64_t step) const;
 
@@ -61,9 +66,9 @@ class CheckpointFolder {
   void keep_only(std::int64_t step) const;
 
   /// Points the link `best` at the best checkpoint up to `step`, and then removes all but that one
-  /// and the last `keep`. If anything cannot be read, nothing is removed. Returns what to tell the
+  /// and those to `keep`. If anything cannot be read, nothing is removed. Returns what to tell the
   /// user.
-  std::string prune(std::int64_t step, std::int64_t keep) const;
+  std::string prune(std::int64_t step, Retention keep) const;
 
   /// Marks a checkpoint as damaged, as far as that is possible.
   void set_aside(const fs::path& checkpoint) const;

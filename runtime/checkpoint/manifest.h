@@ -29,6 +29,12 @@ struct CheckpointInfo {
   std::string config;
 };
 
+/// Which checkpoints stay, beside the best.
+struct Retention {
+  std::int64_t latest = 1;
+  std::int64_t every = 0;  ///< The first at or after each multiple of so many steps stays for good.
+};
+
 struct Piece {
   std::string name;
   TensorType type;

@@ -20,7 +20,7 @@ struct SaveRequest {
   std::int64_t ticket = 0;  ///< The same on all nodes, and greater than that of any earlier save.
   CheckpointInfo info;
   fs::path folder;  ///< As the home calls it.
-  std::int64_t keep = 1;
+  Retention keep;
   std::map<int, OpenFiles> snapshots;  ///< By rank.
   std::shared_ptr<const Fence> fence = std::make_shared<Fence>();
   fs::path lock;  ///< The home's, and whose it is.

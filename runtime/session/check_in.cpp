@@ -52,9 +52,9 @@ void CheckIn::Copies::merge(const Copies& other) {
 }
 
 bool CheckIn::end_step(std::int64_t step, Duration time) {
-  const std::int64_t every = options_.every_steps;
+  const auto passes = [&](std::int64_t every) { return every > 0 && step / every > step_ / every; };
   // A framework's steps may come several at a time. One that follows a stop must not be lost.
-  is_save_due_ = stop_signal_ != 0 || (every > 0 && step / every > step_ / every);
+  is_save_due_ = stop_signal_ != 0 || passes(options_.every_steps) || passes(options_.keep_every);
   step_ = step;
   ++steps_since_check_in_;
   time_since_check_in_ += time;

@@ -24,6 +24,7 @@ class CheckIn {
     /// The program checks its loss, which names the step at which things went wrong. So a weight
     /// that is not finite only ends the job when it is about to be saved.
     bool watches_loss = false;
+    std::int64_t keep_every = 0;  ///< Like `every_steps`, for the checkpoints that stay.
   };
 
   /// Where a rank is in its loop. Of several, the last in this list counts.

@@ -65,7 +65,7 @@ void Session::make_claim() {
                  Saver::Options{options_.job_rank, takes_memory, cost_of_crash(options_.pace)});
 }
 
-std::unique_ptr<CheckpointStorage> Session::open(const fs::path& folder, std::int64_t keep) {
+std::unique_ptr<CheckpointStorage> Session::open(const fs::path& folder, Retention keep) {
   SnapshotClient::Home home{folder, keep, claim_.metrics, claim_.owner.launch.id};
   // The lock is in the training's own folder, and only that folder's series holds it.
   if (folder == claim_.folder)
@@ -76,7 +76,7 @@ std::unique_ptr<CheckpointStorage> Session::open(const fs::path& folder, std::in
 
 CheckpointStorage& Session::storage() {
   if (!saver_) make_claim();
-  if (!storage_) storage_ = open(claim_.folder, options_.keep);
+  if (!storage_) storage_ = open(claim_.folder, {options_.keep, options_.pace.keep_every});
   return *storage_;
 }
 
@@ -232,7 +232,7 @@ void Session::save_what_is_there() {
 void Session::save_apart() {
   storage();
   saver_->finish();
-  const auto apart = open(claim_.folder / kAfterLoopName, 1);
+  const auto apart = open(claim_.folder / kAfterLoopName, {});
   const std::int64_t saved = saver_->saved_step();
   saver_->reset(0);
   try {

@@ -109,7 +109,7 @@ class Session {
   Ranks& ranks();
   void make_claim();
   CheckpointStorage& storage();
-  std::unique_ptr<CheckpointStorage> open(const fs::path& folder, std::int64_t keep);
+  std::unique_ptr<CheckpointStorage> open(const fs::path& folder, Retention keep);
   void record_owner();
   CheckpointInfo info_of(std::int64_t step, const std::optional<Score>& score = {}) const;
   void close_storage(bool is_left);

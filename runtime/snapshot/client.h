@@ -21,7 +21,7 @@ class SnapshotClient {
   /// What rank 0 tells the others.
   struct Home {
     fs::path folder;
-    std::int64_t keep = 1;
+    Retention keep;
     fs::path metrics;  ///< The folder of the training's metrics.
     std::string launch;
     fs::path lock;  ///< That the store is to hold.

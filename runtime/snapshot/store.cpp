@@ -25,7 +25,7 @@ std::optional<Score> score_in(const Json& message) {
 struct SnapshotStore::Series {
   struct Snapshot {
     CheckpointInfo info;
-    std::int64_t keep = 1;
+    Retention keep;
     int attempt = 0;
     bool is_saved = false;
     std::chrono::steady_clock::time_point taken_at;
@@ -127,7 +127,7 @@ void SnapshotStore::open(int client, const Json& request) {
       .rank = rank,
       .ranks_here = request.at("ranks_here"),
       .pattern = {{.world_size = request.at("world_size"), .config = request.at("config")},
-                  request.at("keep"),
+                  {request.at("keep"), request.at("keep_every")},
                   attempt_.number}};
   Series& series = find_series(request);
   if (const Json home = request.value("server", Json()); !home.is_null())

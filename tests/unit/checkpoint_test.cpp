@@ -76,7 +76,7 @@ class CountingFiles final : public CheckpointFiles {
 class Checkpoint : public testing::Test {
  protected:
   SaveRequest request(const Shape& shape, std::size_t dim, int ranks) {
-    SaveRequest all{++last_step, {.step = last_step, .world_size = ranks}, folder.root(), 2};
+    SaveRequest all{++last_step, {.step = last_step, .world_size = ranks}, folder.root(), {2}};
     for (int rank = 0; rank < ranks; ++rank) {
       const Piece spare{"spare", {Element::kI32, {3}}, Region::range(0, 3), /*is_spare=*/true};
       const Piece piece{"x", {Element::kI32, shape}, cut(shape, dim, rank, ranks)};

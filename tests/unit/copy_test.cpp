@@ -13,7 +13,7 @@ TEST(Fence, ASaveWaitsForTheLeaseAndLeavesNothingIfItIsGivenUp) {
   for (const bool is_renewed : {false, true}) {
     const auto fence = std::make_shared<Fence>();
     fence->open_until(Fence::Clock::now());
-    const SaveRequest request{1, {.step = 5, .world_size = 0}, temporary.path(), 1, {}, fence};
+    const SaveRequest request{1, {.step = 5, .world_size = 0}, temporary.path(), {}, {}, fence};
     std::stop_source stop;
     auto save = std::async(std::launch::async, save_at_home, request, nullptr, stop.get_token());
     EXPECT_EQ(save.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);

@@ -147,6 +147,7 @@ struct CheckpointConfig {
   std::optional<std::int64_t> every_steps;
   double every_seconds = 60;
   std::int64_t keep = 2;
+  std::optional<std::int64_t> keep_every;
   std::string best = "accuracy";
 };
 

@@ -97,6 +97,13 @@ struct LaunchOptions {
   bool no_copies = false;
   bool no_snapshots = false;
   CheckMode checks = CheckMode::kWarn;
+  std::string mirror;
+  std::string fork_from;
+  bool attach = false;
+  fs::path accelerate_config;
+  std::string on_event;
+  std::string health_check;
+  double hook_timeout = 60;
 
   Framework framework = Framework::kAuto;
   std::optional<std::int64_t> world_size;
@@ -105,6 +112,8 @@ struct LaunchOptions {
 
   bool has_fixed_hang_timeout() const { return hang_timeout && !learns_hang_timeout; }
   bool uses_etcd() const { return rdzv_backend.starts_with("etcd"); }
+  /// Whether the checkpoints must be in a run directory, even if the user has named none.
+  bool needs_own_run() const { return !mirror.empty() || !fork_from.empty(); }
   bool has_hosts() const { return !hostfile.empty() || !hosts.empty(); }
 };
 

@@ -135,6 +135,10 @@ void add_job_options(Table& table, LaunchOptions& o) {
             "without a config.");
   table.add("resume", "", boolean(o.resume),
             "Continue the run in --run-dir, or in the directory that follows this flag.");
+  table.add("fork_from", "RUN[@STEP]", text(o.fork_from),
+            "Begin a new run at that run's checkpoint, with its metrics so far.");
+  table.add("mirror", "URL", text(o.mirror),
+            "Keep the run in this object store too; with --resume, go on from there.");
   table.add("track", "mlflow|clearml|wandb", tracker(o.track),
             "Send the config, metrics, restarts and verdict to this tracker.");
   table.add("track_weights", "", boolean(o.track_weights),
@@ -166,6 +170,10 @@ void add_job_options(Table& table, LaunchOptions& o) {
   table.add("numa_binding", "MODE",
             choice(o.numa_binding, {"none", "node", "socket", "exclusive", "core-complex"}),
             "Bind each rank to cores near its device: node, socket, exclusive or core-complex.");
+  table.add("attach", "", boolean(o.attach),
+            "Give exact resume to each Transformers or Lightning trainer that the program makes.");
+  table.add("accelerate_config", "FILE", path(o.accelerate_config),
+            "With --attach, Accelerate's config file; by default the one that it has saved.");
   table.add("no_probe", "", boolean(o.no_probe),
             "Put nothing into Python ranks, which otherwise report their errors, steps and "
             "collectives.");
@@ -197,6 +205,12 @@ void add_failure_options(Table& table, LaunchOptions& o) {
   table.add("progress_from", "auto|output|steps|heartbeat",
             choice(o.progress_from, {"auto", "output", "steps", "heartbeat"}),
             "What counts as progress; steps include collectives.");
+  table.add("on_event", "COMMAND", text(o.on_event),
+            "Give each failure, finding, stall and ending to this command, as JSON on its input.");
+  table.add("health_check", "COMMAND", text(o.health_check),
+            "Run this on each node before each attempt; a node on which it fails is left out.");
+  table.add("hook_timeout", "SECONDS", number(o.hook_timeout, kSeconds),
+            "How long either of those two commands may take.");
   table.add("shutdown_timeout", "SECONDS", number(o.shutdown_timeout, kSeconds),
             "Time between asking processes to stop and killing them.");
   table.add("signals_to_handle", "SIGNAL,...", words(o.signals_to_handle, parse_signal),

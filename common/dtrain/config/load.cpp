@@ -270,9 +270,11 @@ void write_config(const fs::path& file, const std::string& yaml, Durability dura
   const config::Document document = config::parse_yaml(yaml);
   const config::Node* const launch = document.root.find("launch");
   const auto has = [&](std::string_view key) {
-    return launch != nullptr && launch->find(key) != nullptr && !launch->find(key)->items.empty();
+    const config::Node* const value = launch == nullptr ? nullptr : launch->find(key);
+    return value != nullptr && value->kind != config::Node::Kind::kNull &&
+           (!value->items.empty() || !value->text.empty());
   };
-  const Readers readers = has("env") || has("command") ? Readers::kOwner : Readers::kByUmask;
+  const Readers readers = has("env") || has("command") || has("on_event") || has("health_check") ? Readers::kOwner : Readers::kByUmask;
   replace_file(file, durability, [&](const ByteSink& sink) { sink(yaml); }, readers);
 }
 

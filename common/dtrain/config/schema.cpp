@@ -254,6 +254,8 @@ Fields checkpoint_fields(CheckpointConfig& checkpoint) {
        "Save when the last checkpoint is this old; 0 for never."},
       {"checkpoint.keep", integer(checkpoint.keep, kPositive),
        "How many of the latest checkpoints stay."},
+      {"checkpoint.keep_every", integer(checkpoint.keep_every, kPositive),
+       "Save every Nth step, and keep it for good."},
       {"checkpoint.best",
        choice(checkpoint.best, {"accuracy", "loss", "top_k", "precision", "recall", "f1", "none"}),
        "The checkpoint with the best validation figure of this kind stays too; without validation "

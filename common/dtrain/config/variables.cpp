@@ -42,7 +42,8 @@ std::string expand(std::string_view text) {
 }  // namespace
 
 bool expands_variables(const std::string& key) {
-  return key != "launch.command" && key != "launch.log_line_prefix_template";
+  return key != "launch.command" && key != "launch.log_line_prefix_template" &&
+ key != "launch.on_event" && key != "launch.health_check";
 }
 
 Node with_variables_expanded(Node value) {

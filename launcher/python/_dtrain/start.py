@@ -71,6 +71,10 @@ def start() -> None:
             PARTS[tracker] = f"trackers.{tracker}.install"
         for module in PARTS:
             imports.after(module, _start_part)
+        if "DTRAIN_ATTACH" in rank.launch_variables:
+            from _dtrain import attach
+
+            attach.install()
         if preload is not None:
             from _dtrain.standby import notes
 

@@ -12,7 +12,8 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from dtrain import _private
 from dtrain._errors import CheckpointError
-from dtrain.capture import subclasses, tensors, tree
+from dtrain._ranks import place_in_job
+from dtrain.capture import pretrained, subclasses, tensors, tree
 from dtrain.capture.gathered import Gathered
 from dtrain.capture.part import Part, copy_small, is_of_class
 from dtrain.capture.pieces import OWN, Capture, Rest, Rules
@@ -98,6 +99,7 @@ class ModulePart(Part):
         self._checked: set[str] = set()
         self._first_forms: dict[str, Any] = {}
         self._unlisted = Unlisted(module)
+        self._pretrained = ""
         self.gathered = Gathered(module)
         self._gathered_in_snapshot: list[int] | None = None
         # The Checkpointer sets these: what holds for each parameter, by its id.
@@ -119,6 +121,7 @@ class ModulePart(Part):
         self._checked = {k for k, one in state.items() if _is_checked(k, one) and _is_finite(one)}
         self._first_forms = {key: _form_of(value) for key, value in state.items()}
         self._unlisted = Unlisted(self.owner)
+        self._pretrained = pretrained.describe(self.owner, state) if place_in_job()[0] == 0 else ""
         for wrapper in self._wrappers:
             wrapper.hook_states()
 
@@ -174,7 +177,9 @@ class ModulePart(Part):
         }
         if self.gathered.numbers:
             others["gathered"] = sorted(self.gathered.numbers)
-        return {"state": state, "grown": grown, **capture.encode(f"dtrain/{self.name}", others)}
+        # It is text, so that no snapshot has to encode it again.
+        text = {"pretrained": self._pretrained} if self._pretrained else {}
+        return {"state": state, "grown": grown, **text, **capture.encode(f"dtrain/{self.name}", others)}
 
     def check(self, entry: dict[str, Any], saved: Saved) -> None:
         stored, wanted, grown = entry["state"], self.state(), entry.get("grown", [])

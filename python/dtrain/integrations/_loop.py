@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     every_seconds: float | None
     keep: int
     snapshots: bool
+    keep_every: int | None
 
 
 def log(values: Mapping[str, Any], split: str, step: int) -> None:

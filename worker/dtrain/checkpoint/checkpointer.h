@@ -21,6 +21,7 @@ struct CheckpointOptions {
   std::int64_t every_steps = 0;  ///< For both, 0 is never.
   double every_seconds = 60;
   std::int64_t keep = 2;
+  std::int64_t keep_every = 0;  ///< Every such step is saved, and stays for good.
   /// The default generators are shared by all threads. With several trainers in one process, set
   /// this to false.
   bool tracks_default_generators = true;

@@ -1,0 +1,1 @@
+../../../../python/dtrain/_mirror.py
