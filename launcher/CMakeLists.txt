@@ -91,6 +91,8 @@ dtrain_library(dtrain_launcher
   job/run_record.cpp
   job/signal_watcher.cpp
   job/tracker_process.cpp
+  mirror/mirror_process.cpp
+  mirror/source.cpp
   network/addresses.cpp
   network/agent_links.cpp
   network/dialer.cpp
@@ -98,6 +100,7 @@ dtrain_library(dtrain_launcher
   network/network_thread.cpp
   network/remote_nodes.cpp
   observe/control.cpp
+  observe/saves.cpp
   output/console.cpp
   output/filtered_log.cpp
   output/log_file.cpp
@@ -128,6 +131,7 @@ set_source_files_properties(process/spawn.cpp PROPERTIES COMPILE_DEFINITIONS "BO
 target_precompile_headers(dtrain_launcher PRIVATE precompiled.h)
 
 dtrain_executable(dtrain
+  cli/checkpoint_commands.cpp
   cli/doctor_command.cpp
   cli/launch_command.cpp
   cli/list_command.cpp
@@ -137,21 +141,17 @@ dtrain_executable(dtrain
   cli/model_commands.cpp
   cli/parser.cpp
   cli/reference_commands.cpp
+  cli/replay_command.cpp
   cli/report_command.cpp
   cli/resume.cpp
   cli/run_commands.cpp
   cli/store_command.cpp
   cli/track_command.cpp
-  cli/checkpoint_commands.cpp
-  cli/replay_command.cpp
   cli/verify_command.cpp
   doctor/checks.cpp
   job/detach.cpp
   observe/find_runs.cpp
-  mirror/mirror_process.cpp
-  mirror/source.cpp
   observe/history.cpp
-  observe/saves.cpp
   observe/log_index.cpp
   observe/log_printer.cpp
   observe/log_reader.cpp

@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [slow, newest, oldest, libraries, horovod, jax, trackers, xla, old-pytorch, new-pytorch, tensorboard, install, sanitizers]
+        stage: [slow, newest, oldest, libraries, horovod, jax, trackers, xla, old-pytorch, new-pytorch, mirror, tensorboard, install, sanitizers]
     steps:
       - uses: actions/checkout@v4
       - run: sudo env "PATH=$PATH" CI=true scripts/test-all ${{ matrix.stage }}

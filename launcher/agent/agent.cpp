@@ -156,7 +156,8 @@ bool Agent::answer_while_checking(const NodeCommand& command) {
         if constexpr (std::is_same_v<Command, InspectRanks>) {
           report_soon(RanksInspected{one.attempt, one.depth});
           return true;
-        } else if constexpr (std::is_same_v<Command, StopRanks> || std::is_same_v<Command, KillRanks>) {
+        } else if constexpr (std::is_same_v<Command, StopRanks> ||
+                             std::is_same_v<Command, KillRanks>) {
           health_check_.reset();
           report_soon(NodeQuiet{one.attempt});
           return true;

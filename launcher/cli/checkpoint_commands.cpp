@@ -4,9 +4,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "dtrain/clock.h"
 #include "dtrain/error.h"
 #include "dtrain/json.h"
-#include "dtrain/clock.h"
 #include "dtrain/text.h"
 #include "launcher/cli/commands.h"
 #include "launcher/mirror/mirror_process.h"
@@ -37,15 +37,17 @@ std::string to_table(const std::vector<Save>& saves) {
   std::vector<std::array<std::string, 5>> rows{{"STEP", "AGE", "SIZE", "SCORE", "PLACE"}};
   std::size_t score_width = 5;
   for (const Save& save : saves) {
-    std::vector<std::string> notes{save.path.empty() ? "only in the mirror" : shown_path(save.path)};
+    std::vector<std::string> notes{save.path.empty() ? "only in the mirror"
+                                                     : shown_path(save.path)};
     if (save.is_mirrored && !save.path.empty()) notes.emplace_back("mirrored");
     if (save.is_best) notes.emplace_back("best");
     if (save.is_kept) notes.emplace_back("kept for good");
-    rows.push_back({std::to_string(save.step),
-                    format_seconds(std::round(std::max(epoch_seconds() - save.time, 0.0))),
-                    strf("{:.1f} MB", static_cast<double>(save.bytes) / 1e6),
-                    save.score ? strf("{} {:.4g}", printable(save.score->name), save.score->value) : "-",
-                    join(notes, ", ")});
+    rows.push_back(
+        {std::to_string(save.step),
+         format_seconds(std::round(std::max(epoch_seconds() - save.time, 0.0))),
+         strf("{:.1f} MB", static_cast<double>(save.bytes) / 1e6),
+         save.score ? strf("{} {:.4g}", printable(save.score->name), save.score->value) : "-",
+         join(notes, ", ")});
     score_width = std::max(score_width, rows.back()[3].size());
   }
   std::string text;
@@ -100,7 +102,8 @@ Examples:
     Weights weights(source.checkpoint(), given->value("only").value_or(""));
     if (weights.is_empty())
       throw InputError(strf("{} has no module", in_quotes(shown_path(source.checkpoint()))));
-    for (const fs::path& file : weights.write_for_user(output)) print(printable(file.native()) + '\n');
+    for (const fs::path& file : weights.write_for_user(output))
+      print(printable(file.native()) + '\n');
   } catch (const runtime::DamagedCheckpoint& error) {
     throw InputError(
         strf("{} is damaged: {}", in_quotes(shown_path(source.checkpoint())), error.what()));

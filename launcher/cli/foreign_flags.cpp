@@ -16,7 +16,9 @@ struct Translation {
 };
 
 constexpr auto kSpellings = std::to_array<Translation>(
-    {{" -np -n --num-proc --num_processes --num-processes ", "--world-size"}, {" --config_file --config-file ", "--accelerate-config"}, {" -hostfile ", "--hostfile"}});
+    {{" -np -n --num-proc --num_processes --num-processes ", "--world-size"},
+     {" --config_file --config-file ", "--accelerate-config"},
+     {" -hostfile ", "--hostfile"}});
 
 constexpr auto kReplacements = std::to_array<Translation>({
     {" --mixed_precision --mixed-precision ", "--env ACCELERATE_MIXED_PRECISION=MODE"},

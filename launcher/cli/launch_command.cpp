@@ -151,8 +151,7 @@ int run_launch(const std::vector<std::string>& arguments) {
   if (!names_a_config(target[0]) && !given->value("no-python"))
     warn_of_late_options(target, *given);
   std::vector<Setting> settings = launch_settings(options, *given);
-  const bool inherits =
-      expanded.recorded_options || target[0] == expanded.arguments[0];
+  const bool inherits = expanded.recorded_options || target[0] == expanded.arguments[0];
   if (expanded.parent && inherits && !given->value("mirror"))
     settings.insert(settings.begin(), {"launch.mirror", Node::scalar(""), "--fork-from"});
   JobRequest request = names_a_config(target[0])
@@ -162,7 +161,8 @@ int run_launch(const std::vector<std::string>& arguments) {
     throw InputError("--resume needs the run's directory, as in --resume runs/NAME");
   std::error_code ignored;
   // A recorded command stays where it is, with any overrides, and does not become a config.yaml.
-  const fs::path recorded_in = expanded.parent.value_or(request.options.resume ? request.options.run_dir : "");
+  const fs::path recorded_in =
+      expanded.parent.value_or(request.options.resume ? request.options.run_dir : "");
   if (!recorded_in.empty() && names_a_config(target[0]) &&
       fs::equivalent(target[0], RunDirectory(recorded_in).command(), ignored))
     request.command_yaml = std::exchange(request.config_yaml, "");
@@ -205,7 +205,8 @@ int start_job(JobRequest request) {
         "dtrain reads Accelerate's config only with --attach. Add that, or give its settings as "
         "variables, such as --env ACCELERATE_MIXED_PRECISION=bf16");
   }
-  if (options.attach && !options.accelerate_config.empty() && !is_present(options.accelerate_config))
+  if (options.attach && !options.accelerate_config.empty() &&
+      !is_present(options.accelerate_config))
     throw InputError("there is no file " + in_quotes(options.accelerate_config.native()));
   const std::optional<std::string> note = enter_working_directory(request.options);
   const std::optional<std::string> binding_note = undo_default_mpi_binding(current_environment());

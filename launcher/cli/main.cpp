@@ -73,11 +73,11 @@ int dispatch(const std::vector<std::string>& arguments) {
 }  // namespace
 
 std::vector<Subcommand> subcommands() {
-  return {launch_command(),    verify_command(),  replay_command(), checkpoints_command(), export_command(), evaluate_command(),
-          predict_command(),   list_command(),    status_command(), logs_command(),
-          stacks_command(),    profile_command(), stop_command(),   report_command(),
-          track_command(),     doctor_command(),  store_command(),  schema_command(),
-          completion_command()};
+  return {launch_command(), verify_command(),   replay_command(),    checkpoints_command(),
+          export_command(), evaluate_command(), predict_command(),   list_command(),
+          status_command(), logs_command(),     stacks_command(),    profile_command(),
+          stop_command(),   report_command(),   track_command(),     doctor_command(),
+          store_command(),  schema_command(),   completion_command()};
 }
 
 int print(std::string_view text) {

@@ -13,7 +13,9 @@ void add_parents(std::vector<RunHistory>& runs) {
   for (std::size_t at = 0; at < runs.size(); ++at) {
     const std::string parent = runs[at].parent;
     std::error_code ignored;
-    const auto is_it = [&](const RunHistory& one) { return fs::equivalent(one.name, parent, ignored); };
+    const auto is_it = [&](const RunHistory& one) {
+      return fs::equivalent(one.name, parent, ignored);
+    };
     if (!parent.empty() && fs::is_directory(parent, ignored) && std::ranges::none_of(runs, is_it))
       runs.push_back(read_history(RunDirectory(parent), Detail::kWithMetrics));
   }

@@ -59,8 +59,9 @@ void restore_config(const RunDirectory& run) {
 void inherit(const std::string& parent, bool lacks_target, ResumeArguments& result) {
   const auto recorded = is_url(parent) ? std::nullopt : find_recorded(RunDirectory(parent));
   if (!recorded && lacks_target) {
-    throw InputError(strf("--fork-from: {} has no record of a command or config; add one at the end",
-                          in_quotes(parent)));
+    throw InputError(
+        strf("--fork-from: {} has no record of a command or config; add one at the end",
+             in_quotes(parent)));
   }
   if (!recorded) return;
   result.parent = parent;
@@ -108,7 +109,8 @@ ResumeArguments expand_resume(const std::vector<std::string>& typed,
   const bool lacks_target =
       target.empty() || (contains(target[0], "=") && !fs::exists(target[0], ignored));
   const bool resumes = std::ranges::count(ours, "--resume") > 0 && flag != ours.end();
-  const bool is_vacant = !resumes || (!is_url(*std::next(flag)) && !RunDirectory(*std::next(flag)).holds_a_run());
+  const bool is_vacant =
+      !resumes || (!is_url(*std::next(flag)) && !RunDirectory(*std::next(flag)).holds_a_run());
   if (const auto fork = std::ranges::find(ours, "--fork-from"); fork != ours.end() && is_vacant) {
     inherit(split_at_step(*std::next(fork)).first, lacks_target, result);
     return result;

@@ -200,7 +200,8 @@ void Coordinator::start_mirror(bool is_under_way) {
     act();
   };
   const auto on_ended = [this](const std::string& problem) {
-    is_mirror_unusable_ = !problem.empty() && !supervisor().has_started_an_attempt() && !has_adopted_;
+    is_mirror_unusable_ =
+        !problem.empty() && !supervisor().has_started_an_attempt() && !has_adopted_;
     supervisor().on_mirror_ended(problem, Clock::now());
     act();
   };
@@ -440,10 +441,11 @@ void Coordinator::perform(const Finish& finish) {
   if (verdict.is_refused) record().withdraw();
   record().write_summary(verdict);
   if (!verdict.is_refused) start_tracker();
-  hook_.on_event(record().to_json(
-      {"job_finished",
-       std::max(supervisor().first_live_attempt() - 1, 0),
-       {{"status", name_of(verdict.status)}, {"exit_code", verdict.exit_code}, {"detail", describe(verdict)}}}));
+  hook_.on_event(record().to_json({"job_finished",
+                                   std::max(supervisor().first_live_attempt() - 1, 0),
+                                   {{"status", name_of(verdict.status)},
+                                    {"exit_code", verdict.exit_code},
+                                    {"detail", describe(verdict)}}}));
   nodes_.send_to_all(protocol::Farewell{verdict});
   callbacks_.on_verdict(verdict);
   if (hosts_) hosts_->stop_starting();
@@ -477,8 +479,8 @@ void Coordinator::end() {
       !hint.empty() && verdict.status == Verdict::Status::kStopped)
     console.say(hint);
   const auto leave = [this, &verdict] {
- hook_.finish([this, &verdict] { node_.frontend.end(verdict, &record()); });
- };
+    hook_.finish([this, &verdict] { node_.frontend.end(verdict, &record()); });
+  };
   tracker_ ? tracker_->finish(verdict.status == Verdict::Status::kStopped, leave) : leave();
 }
 

@@ -60,7 +60,7 @@ SupervisorOptions supervisor_options(const Job& job, const EarlierJobs& earlier)
           .may_be_taken_over = may_be_taken_over(job),
           .launch = random_id(),
           .fails_on_finding = options.checks == CheckMode::kFail,
-.has_mirror = !options.mirror.empty()};
+          .has_mirror = !options.mirror.empty()};
 }
 
 }  // namespace dtrain::launch

@@ -27,7 +27,8 @@ void share_checkpoint(const fs::path& checkpoint, const fs::path& folder) {
     if (cannot_link) fs::copy_file(checkpoint / file.path, copy);
   }
   fs::create_directories(place);
-  replace_file(place / kManifestName, read_file(checkpoint / kManifestName), Durability::kPowerLoss);
+  replace_file(place / kManifestName, read_file(checkpoint / kManifestName),
+               Durability::kPowerLoss);
 }
 
 }  // namespace
@@ -58,7 +59,8 @@ Fork::Fork(const std::string& parent_at_step)
     }
     // A run without a name may have had to begin beside another's checkpoints.
     const bool is_first = trainings_.empty();
-    trainings_.emplace_back(training, is_first ? fs::path("checkpoints") : training.folder.filename());
+    trainings_.emplace_back(training,
+                            is_first ? fs::path("checkpoints") : training.folder.filename());
     if (training.folder == own) return;
   }
   throw InputError(strf("{} belongs to none of the run's trainings", in_quotes(shown_path(own))));
@@ -82,8 +84,10 @@ void Fork::copy_into(const RunDirectory& run) const {
       share_checkpoint(earlier[0].path, folder);
     }
   }
-  const std::string parent = is_url(parent_) ? parent_ : fs::absolute(parent_).lexically_normal().native();
-  replace_file(run.fork(), to_text({{"format_version", 1}, {"parent", parent}, {"step", step_}}) + '\n',
+  const std::string parent =
+      is_url(parent_) ? parent_ : fs::absolute(parent_).lexically_normal().native();
+  replace_file(run.fork(),
+               to_text({{"format_version", 1}, {"parent", parent}, {"step", step_}}) + '\n',
                Durability::kPowerLoss);
 }
 

@@ -289,13 +289,13 @@ void RunRecord::adopt_lines(const fs::path& file, const std::string& lines) {
 }
 
 void RunRecord::write_summary(const Verdict& verdict) {
-  Json summary{
-      {"format_version", RunDirectory::kFormatVersion},
-      {"status", name_of(verdict.status)},
-      {"exit_code", verdict.exit_code},
-      {"restarts", verdict.restarts},
-      {"world_size", verdict.world_size},
-      {"root_cause", verdict.failure ? with_quotes_masked(launch::to_json(*verdict.failure)) : Json()}};
+  Json summary{{"format_version", RunDirectory::kFormatVersion},
+               {"status", name_of(verdict.status)},
+               {"exit_code", verdict.exit_code},
+               {"restarts", verdict.restarts},
+               {"world_size", verdict.world_size},
+               {"root_cause",
+                verdict.failure ? with_quotes_masked(launch::to_json(*verdict.failure)) : Json()}};
   if (!verdict.left_out.empty()) summary["left_out"] = verdict.left_out;
   if (!verdict.warning.empty()) summary["warning"] = verdict.warning;
   summary.update(launch::to_json(verdict.accounts));

@@ -28,12 +28,13 @@ std::pair<pid_t, UniqueFd> start_python(const PythonSupport& support, const Mach
   const std::array descriptors{std::move(theirs), open_file("/dev/null", O_WRONLY),
                                open_file("/dev/null", O_WRONLY)};
   const std::string chosen = value_of(environment, kTrackerPythonVariable);
-  std::vector<std::string> command =
-      support.command_for(chosen.empty() ? find_python(machine).native() : chosen, "mirror.process");
+  std::vector<std::string> command = support.command_for(
+      chosen.empty() ? find_python(machine).native() : chosen, "mirror.process");
   command.insert(command.end(), arguments.begin(), arguments.end());
   // A scheduler may signal every process of a job, and the last checkpoint has still to go.
-  return {spawn({command, environment, descriptors, {}, {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2}}),
-          std::move(ours)};
+  return {
+      spawn({command, environment, descriptors, {}, {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2}}),
+      std::move(ours)};
 }
 
 std::string without_credentials(const std::string& text, const Environment& environment) {
@@ -46,8 +47,9 @@ std::string without_credentials(const std::string& text, const Environment& envi
 
 void check_mirror_url(const std::string& url) {
   if (!is_url(url) || !contains(url, "://")) {
-    throw InputError(strf("the mirror {} is no URL; give one such as s3://bucket/run or file:///mnt/run",
-                          in_quotes(url)));
+    throw InputError(
+        strf("the mirror {} is no URL; give one such as s3://bucket/run or file:///mnt/run",
+             in_quotes(url)));
   }
   const std::string_view rest = std::string_view(url).substr(url.find("://") + 3);
   const std::string_view host = rest.substr(0, rest.find('/'));
@@ -72,10 +74,11 @@ fs::path fetch_from_mirror(const std::string& url, const fs::path& folder,
   ::waitpid(pid, nullptr, 0);
   const Json answer = parse_shallow(text);
   if (answer.contains("path")) return answer["path"].get<std::string>();
-  throw InputError(strf(
-      "cannot read the mirror {}: {}", in_quotes(url),
-      without_credentials(answer.contains("text") ? answer["text"] : "Python has ended without a word",
-                          machine.environment)));
+  throw InputError(
+      strf("cannot read the mirror {}: {}", in_quotes(url),
+           without_credentials(
+               answer.contains("text") ? answer["text"] : "Python has ended without a word",
+               machine.environment)));
 }
 
 MirrorProcess::MirrorProcess(asio::io_context& io, const Job& job, bool is_under_way,
@@ -121,7 +124,8 @@ void MirrorProcess::on_message(const Json& message) {
     callbacks_.say(strf("warning: cannot write to the mirror {}: {}; dtrain keeps trying",
                         in_quotes(job_.options().mirror), masked(message.at("text"))));
   }
-  if (type == "ready" && !std::exchange(is_ready_, true)) callbacks_.on_ready(message.at("restored"));
+  if (type == "ready" && !std::exchange(is_ready_, true))
+    callbacks_.on_ready(message.at("restored"));
   if (type == "failed") end(message.at("text"));
   if (type == "done") end("");
 }

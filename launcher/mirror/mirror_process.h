@@ -3,6 +3,8 @@
 #include <functional>
 #include <map>
 
+#include <boost/asio/posix/stream_descriptor.hpp>
+
 #include "dtrain/json.h"
 #include "launcher/agent/python_support.h"
 #include "launcher/event_loop.h"

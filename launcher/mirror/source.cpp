@@ -44,7 +44,8 @@ Source::Source(const std::string& text, Use use) {
     if (use == Use::kReading || checkpoint_.parent_path().filename() != runtime::kAfterLoopName)
       return;
   }
-  if (is_url(place)) throw InputError(strf("name a step of the loop, as in {}@100", printable(place)));
+  if (is_url(place))
+    throw InputError(strf("name a step of the loop, as in {}@100", printable(place)));
   run_ = RunDirectory(place);
   if (wanted.empty() && is_checkpoint(place) && use == Use::kReading) {
     checkpoint_ = place;
@@ -54,9 +55,10 @@ Source::Source(const std::string& text, Use use) {
   std::erase_if(saves, [&](const Save& one) {
     if (fs::path(one.folder).filename() != runtime::kAfterLoopName) return false;
     // The loop may have gone on since.
-    return use == Use::kTraining || (wanted.empty() && std::ranges::any_of(saves, [&](const Save& other) {
-      return other.folder == fs::path(one.folder).parent_path() && other.step > one.step;
-    }));
+    return use == Use::kTraining ||
+           (wanted.empty() && std::ranges::any_of(saves, [&](const Save& other) {
+              return other.folder == fs::path(one.folder).parent_path() && other.step > one.step;
+            }));
   });
   if (saves.empty()) throw InputError(strf("{} holds no checkpoint", in_quotes(place)));
   const auto found = std::find_if(saves.rbegin(), saves.rend(), [&](const Save& one) {
@@ -68,9 +70,10 @@ Source::Source(const std::string& text, Use use) {
     std::vector<std::string> steps;
     for (const Save& one : saves | std::views::reverse | std::views::take(12))
       steps.push_back(std::to_string(one.step));
-    throw InputError(strf("{} has no checkpoint of step {}; its latest are {}, and `dtrain "
-                          "checkpoints` lists all",
-                          in_quotes(place), wanted, join(steps, ", ")));
+    throw InputError(
+        strf("{} has no checkpoint of step {}; its latest are {}, and `dtrain "
+             "checkpoints` lists all",
+             in_quotes(place), wanted, join(steps, ", ")));
   }
   checkpoint_ = found->path;
   if (checkpoint_.empty()) fetch(read_mirror_state(run_).value().url, std::to_string(found->step));

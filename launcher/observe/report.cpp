@@ -201,7 +201,8 @@ std::string story(const RunHistory& run) {
   if (!run.settings.command.empty())
     html += strf("<p><b>Command:</b> <code>{}</code></p>\n", escape_html(run.settings.command));
   if (!run.parent.empty()) {
-    html += strf("<p><b>Forked from</b> {} at step {}</p>\n", escape_html(run.parent), run.forked_at);
+    html +=
+        strf("<p><b>Forked from</b> {} at step {}</p>\n", escape_html(run.parent), run.forked_at);
   }
   if (run.settings.is_private) html += "<p>Only the run's owner can read its command.</p>\n";
   if (!run.root_cause.empty())

@@ -41,7 +41,8 @@ void add_saves(const RunDirectory& run, const fs::path& folder, std::vector<Save
   for (const auto& [step, path] : entries) {
     try {
       const runtime::Manifest manifest = runtime::read_manifest(path);
-      const auto written = std::chrono::file_clock::to_sys(fs::last_write_time(path / kManifestName));
+      const auto written =
+          std::chrono::file_clock::to_sys(fs::last_write_time(path / kManifestName));
       Save save{name_in(run, folder), step,
                 std::chrono::duration<double>(written.time_since_epoch()).count()};
       for (const auto& [id, file] : manifest.files) save.bytes += file.bytes;

@@ -19,7 +19,7 @@ using Values = RunSettings::Values;
 constexpr std::array kLeftOut{"env",         "command",     "run_dir",     "log_dir",
                               "working_dir", "resume",      "detach",      "dry_run",
                               "rdzv_id",     "master_addr", "master_port", "rdzv_endpoint",
-                              "secret_file", "ssh_command", "on_event", "health_check"};
+                              "secret_file", "ssh_command", "on_event",    "health_check"};
 
 void add_keys(const Node& node, const std::string& path, RunSettings& settings) {
   if (node.kind != Node::Kind::kMap) {

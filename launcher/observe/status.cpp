@@ -175,7 +175,7 @@ RunStatus assess(const RunHistory& history, const Survey& before,
                    .lost_saves = history.lost_saves,
                    .findings = history.findings,
                    .mirror = history.mirror,
-.metrics = history.latest};
+                   .metrics = history.latest};
   const Movements movements =
       now && now->attempt == status.attempt ? compare(before, *now) : Movements{};
   std::vector<std::int64_t> stragglers = find_stragglers(movements);
@@ -300,7 +300,7 @@ std::string to_json_line(const RunStatus& status) {
                   {"copy", status.copy ? Json{{"step", status.copy->step},
                                               {"age_seconds", status.copy->age_seconds}}
                                        : Json()},
-{"mirror", status.mirror ? to_json(*status.mirror) : Json()},
+                  {"mirror", status.mirror ? to_json(*status.mirror) : Json()},
                   {"ranks", ranks},
                   {"metrics", metrics}}) +
          '\n';

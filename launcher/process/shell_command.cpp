@@ -63,7 +63,8 @@ int ShellCommand::reap() {
   if (const pid_t pid = std::exchange(pid_, 0); pid != 0) {
     kill_child(pid);
     // One that is stuck in a driver, as a check of a broken GPU may be, must not hold us too.
-    for (int tries = 0; tries < 100 && ::waitpid(pid, &status, WNOHANG) == 0; ++tries) ::usleep(1000);
+    for (int tries = 0; tries < 100 && ::waitpid(pid, &status, WNOHANG) == 0; ++tries)
+      ::usleep(1000);
   }
   return status;
 }

@@ -5,9 +5,9 @@
 #include <functional>
 #include <string>
 
-#include "runtime/rank_environment.h"
 #include "dtrain/files.h"
 #include "launcher/event_loop.h"
+#include "runtime/rank_environment.h"
 
 namespace dtrain::launch {
 

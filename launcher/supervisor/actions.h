@@ -58,7 +58,8 @@ struct Finish {
   Verdict verdict;
 };
 
-using Action = std::variant<Command, ResetStore, Say, Record, Dismiss, Foretell, FinishMirror, Finish>;
+using Action =
+    std::variant<Command, ResetStore, Say, Record, Dismiss, Foretell, FinishMirror, Finish>;
 using Actions = std::vector<Action>;
 
 }  // namespace dtrain::launch

@@ -43,7 +43,7 @@ Supervisor::Supervisor(SupervisorOptions options, Time now)
       phase_began_(now),
       not_before_(now),
       tell_at_(now + kTellAfterChange),
- mirror_(options_.has_mirror ? Mirror::kStarting : Mirror::kOver) {}
+      mirror_(options_.has_mirror ? Mirror::kStarting : Mirror::kOver) {}
 
 std::optional<std::string> Supervisor::on_join(const Node& node, Time now,
                                                const Succession* succession) {
@@ -327,7 +327,8 @@ void Supervisor::on_mirror_ended(const std::string& problem, Time now) {
   const Mirror was = std::exchange(mirror_, Mirror::kOver);
   if (was == Mirror::kStarting) return abandon("cannot use " + problem, now);
   if (was == Mirror::kOver || problem.empty()) return advance(now);
-  mirror_problem_ = (was == Mirror::kFinishing ? "the last checkpoint is not in " : "lost ") + problem;
+  mirror_problem_ =
+      (was == Mirror::kFinishing ? "the last checkpoint is not in " : "lost ") + problem;
   condemn(FailureKind::kCheckpointLost, mirror_problem_, now);
   if (!attempt_ && !is_ending_) finish(std::nullopt);
   advance(now);
@@ -504,8 +505,8 @@ void Supervisor::foretell(Time now) {
   std::optional<Failure> failure = attempt_->failure();
   if (failure) failure = Recurrence(recurrence_).judge(*failure);
   // A success is not certain before its last checkpoint is on the disk.
-  const bool is_success =
-      attempt_->has_succeeded() && !commits_.is_saving() && !commits_.last_checkpoint_lost() && !options_.has_mirror;
+  const bool is_success = attempt_->has_succeeded() && !commits_.is_saving() &&
+                          !commits_.last_checkpoint_lost() && !options_.has_mirror;
   if (interrupt_ || (!failure && !is_success) ||
       std::exchange(foretold_attempt_, attempt_->number()) == attempt_->number())
     return;

@@ -107,13 +107,12 @@ Json RunDescription::files(const fs::path& scratch, const Json& sent) const {
   }
   const std::optional<fs::path> saved = runtime::latest_checkpoint_in(run_.root());
   if (!is_present(run_.model()) && saved) {
-    add(run_.model().filename(), stamp_of(*saved / kManifestName),
-        [&] {
-  Weights weights(*saved);
-  if (weights.is_empty()) return fs::path();
-  weights.write(scratch);
-  return scratch;
-});
+    add(run_.model().filename(), stamp_of(*saved / kManifestName), [&] {
+      Weights weights(*saved);
+      if (weights.is_empty()) return fs::path();
+      weights.write(scratch);
+      return scratch;
+    });
   }
   return files;
 }

@@ -58,7 +58,8 @@ void add_weight(std::map<std::string, std::string>& weights, const std::string& 
 
 void refuse_to_replace(const fs::path& file) {
   if (is_present(file))
-    throw InputError(strf("{} exists; remove it, or name another --output", in_quotes(file.native())));
+    throw InputError(
+        strf("{} exists; remove it, or name another --output", in_quotes(file.native())));
 }
 
 }  // namespace
@@ -76,11 +77,11 @@ Weights::Weights(const fs::path& checkpoint, const std::string& only)
   }
   const Json first = Json::parse(read_whole(reader_, kTree)).at("entries");
   add_rank(first, only);
-  const bool has_stages = std::any_of(first.begin(), first.end(), [](const Json& entry) {
-    return entry.value("is_stage", false);
-  });
+  const bool has_stages = std::any_of(
+      first.begin(), first.end(), [](const Json& entry) { return entry.value("is_stage", false); });
   for (int rank = 1; has_stages && rank < reader_.info().world_size; ++rank)
-    add_rank(Json::parse(read_whole(reader_, strf("ranks/{}/{}", rank, kTree))).at("entries"), only);
+    add_rank(Json::parse(read_whole(reader_, strf("ranks/{}/{}", rank, kTree))).at("entries"),
+             only);
 }
 
 void Weights::add_rank(const Json& entries, const std::string& only) {
@@ -91,13 +92,15 @@ void Weights::add_rank(const Json& entries, const std::string& only) {
     for (const auto& [key, node] : entry.at("state").items()) add_weight(own, key, node);
     Names& all = modules_[module];
     // This rank is a replica of a stage that has been added.
-    if (std::ranges::all_of(own, [&](const auto& one) { return all.contains(one.first); })) continue;
+    if (std::ranges::all_of(own, [&](const auto& one) { return all.contains(one.first); }))
+      continue;
     for (const auto& [key, stored] : own) {
       const std::string& ours = all.emplace(key, stored).first->second;
       if (ours != stored && read_whole(reader_, ours) != read_whole(reader_, stored)) {
-        throw InputError(strf("the ranks have different layers under the name {}, so they cannot "
-                              "be joined; read each with dtrain.load(path, rank=N)",
-                              in_quotes(key)));
+        throw InputError(
+            strf("the ranks have different layers under the name {}, so they cannot "
+                 "be joined; read each with dtrain.load(path, rank=N)",
+                 in_quotes(key)));
       }
     }
   }
@@ -143,7 +146,8 @@ std::vector<fs::path> Weights::write_for_user(const fs::path& path) {
   const Names& all = modules_.at(found->first);
   Names weights = fields.contains("names") ? Names() : all;
   for (const auto& [name, key] : fields.value("names", Names())) weights[name] = all.at(key);
-  for (const std::string& key : fields.value("left_out", std::vector<std::string>())) weights.erase(key);
+  for (const std::string& key : fields.value("left_out", std::vector<std::string>()))
+    weights.erase(key);
   // The names come from a file that may be a stranger's.
   const auto place_of = [&](const std::string& name) { return path / fs::path(name).filename(); };
   std::vector<fs::path> files{place_of(fields.at("weights"))};
@@ -152,7 +156,8 @@ std::vector<fs::path> Weights::write_for_user(const fs::path& path) {
   std::ranges::for_each(files, refuse_to_replace);
   fs::create_directories(path);
   write(files[0], weights);
-  for (const auto& [name, text] : texts) replace_file(place_of(name), text, Durability::kProcessCrash);
+  for (const auto& [name, text] : texts)
+    replace_file(place_of(name), text, Durability::kProcessCrash);
   return files;
 }
 

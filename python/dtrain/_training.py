@@ -44,7 +44,12 @@ class Options:
     def __post_init__(self) -> None:
         self.every_steps, self.every_seconds = self.every_steps or 0, self.every_seconds or 0
         self.keep_every = self.keep_every or 0
-        for name, least in [("every_steps", 0), ("keep_every", 0), ("every_seconds", 0), ("keep", 1)]:
+        for name, least in [
+            ("every_steps", 0),
+            ("keep_every", 0),
+            ("every_seconds", 0),
+            ("keep", 1),
+        ]:
             value = getattr(self, name)
             is_whole = name == "every_seconds" or isinstance(value, int)
             if not isinstance(value, (int, float)) or not is_whole or not value >= least:

@@ -151,7 +151,8 @@ runtime::Session::Options options_in(const Json& arguments, const Callback& ask)
           .job_rank = arguments.at("rank"),
           .folder = runtime::decode_path(arguments.at("folder")),
           .keep = arguments.at("keep"),
-          .pace = {arguments.at("every_steps"), arguments.at("every_seconds"), kSnapshotShare, /*watches_loss=*/false, arguments.at("keep_every")},
+          .pace = {arguments.at("every_steps"), arguments.at("every_seconds"), kSnapshotShare,
+                   /*watches_loss=*/false, arguments.at("keep_every")},
           .takes_snapshots = arguments.at("snapshots")};
 }
 

@@ -312,7 +312,8 @@ std::string CheckpointFolder::prune(std::int64_t step, Retention keep) const {
       open_file(all[0].path / kKeptName, O_WRONLY | O_CREAT);
   }
   for (const Entry& entry : all) {
-    if (keep.latest-- <= 0 && (!best || entry.step != best->step) && !is_present(entry.path / kKeptName))
+    if (keep.latest-- <= 0 && (!best || entry.step != best->step) &&
+        !is_present(entry.path / kKeptName))
       discard(entry.path);
   }
   sweep();

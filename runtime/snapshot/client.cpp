@@ -33,7 +33,7 @@ Json SnapshotClient::exchange_opening(Json request, const Home& home, const Plac
                   {"folder", encode_path(home.folder)},
                   {"metrics", encode_path(home.metrics)},
                   {"keep", home.keep.latest},
-{"keep_every", home.keep.every},
+                  {"keep_every", home.keep.every},
                   {"rank", place.rank},
                   {"world_size", place.world_size},
                   {"ranks_here", place.ranks_here},

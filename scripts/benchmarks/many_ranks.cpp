@@ -102,7 +102,7 @@ void commit(const fs::path& root, int ranks) {
   }
   const double began = cpu_seconds();
   draft.commit(manifest);
-  folder.prune(1, 2);
+  folder.prune(1, {2});
   std::cout << strf(R"({{"seconds": {}, "manifest_bytes": {}}})", at_home + cpu_seconds() - began,
                     fs::file_size(draft.path() / "manifest.json"));
 }

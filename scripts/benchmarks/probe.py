@@ -49,7 +49,7 @@ def milliseconds_to_start(*flags: str) -> float:
 
 
 def run(rounds: int) -> Iterator[Row]:
-    for name, width, steps in [("1.8 MB", 384, 3000), ("23 MB", 2048, 1000)]:
+    for name, width, steps in [("1.8 MB", 384, 3000)]:
         command = "--nproc-per-node=2", STEPS, str(width), str(steps)
         (lines,) = interleave(rounds, functools.partial(launch, *command), warm_up=False)
         whole, probe, checks = ([1000 * float(one.split()[at]) for one in lines] for at in range(3))

@@ -203,6 +203,7 @@ class SupervisorStory final : public scenario::Story {
                      return std::string();
                    },
                    [](const Dismiss& dismiss) { return strf("node {}: dismiss", dismiss.node); },
+                   [](const FinishMirror&) { return std::string("finish the mirror"); },
                    [](const Foretell& told) {
                      return "say that it will " + describe_verdict(told.verdict);
                    },

@@ -274,7 +274,9 @@ void write_config(const fs::path& file, const std::string& yaml, Durability dura
     return value != nullptr && value->kind != config::Node::Kind::kNull &&
            (!value->items.empty() || !value->text.empty());
   };
-  const Readers readers = has("env") || has("command") || has("on_event") || has("health_check") ? Readers::kOwner : Readers::kByUmask;
+  const Readers readers = has("env") || has("command") || has("on_event") || has("health_check")
+                              ? Readers::kOwner
+                              : Readers::kByUmask;
   replace_file(file, durability, [&](const ByteSink& sink) { sink(yaml); }, readers);
 }
 

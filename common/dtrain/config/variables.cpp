@@ -43,7 +43,7 @@ std::string expand(std::string_view text) {
 
 bool expands_variables(const std::string& key) {
   return key != "launch.command" && key != "launch.log_line_prefix_template" &&
- key != "launch.on_event" && key != "launch.health_check";
+         key != "launch.on_event" && key != "launch.health_check";
 }
 
 Node with_variables_expanded(Node value) {

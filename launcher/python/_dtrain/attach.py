@@ -56,7 +56,9 @@ def _integration(framework: str) -> Any:
     except ModuleNotFoundError as error:
         if not str(error.name).startswith("dtrain"):
             raise
-        sys.exit(f"--attach needs dtrain's Python package, which {sys.executable} lacks; install it")
+        sys.exit(
+            f"--attach needs dtrain's Python package, which {sys.executable} lacks; install it"
+        )
 
 
 def _tell_if_unused() -> None:
@@ -83,7 +85,9 @@ def _apply(arguments: Any, prepare: Any) -> None:
     arguments.num_machines, arguments.machine_rank, arguments.main_process_port = 1, 0, 0
     prepared = prepare(arguments)
     variables = prepared[1] if isinstance(prepared, tuple) else prepared
-    _applied.update(name for name in variables if name.startswith(SETTINGS) and name not in os.environ)
+    _applied.update(
+        name for name in variables if name.startswith(SETTINGS) and name not in os.environ
+    )
     os.environ.update({name: variables[name] for name in _applied if name in variables})
 
 
@@ -103,7 +107,7 @@ def _run_here(prepare: Any, arguments: Any) -> None:
 
 
 def _take_over_launching(launch: Any) -> None:
-    """A tool such as `trl sft` would start ranks of its own. Its script runs in this one instead."""
+    """`trl sft` and its kin would start ranks of their own. Their script runs in this one."""
     own = launch.launch_command
     launch.simple_launcher = functools.partial(_run_here, launch.prepare_simple_launcher_cmd_env)
     launch.multi_gpu_launcher = functools.partial(_run_here, launch.prepare_multi_gpu_env)
@@ -114,7 +118,9 @@ def _take_over_launching(launch: Any) -> None:
 
     @functools.wraps(own)
     def launch_command(arguments: Any) -> None:
-        arguments.config_file = arguments.config_file or rank.launch_variables["DTRAIN_ATTACH"] or None
+        arguments.config_file = (
+            arguments.config_file or rank.launch_variables["DTRAIN_ATTACH"] or None
+        )
         is_given = arguments.config_file or arguments.num_processes is not None
         arguments.has_config = is_given or os.path.isfile(launch.default_config_file)
         # Without a config, it would count this machine's GPUs and warn of its defaults.
@@ -126,7 +132,7 @@ def _take_over_launching(launch: Any) -> None:
 
 
 def _honour_config(_accelerate: ModuleType) -> None:
-    """A config that cannot be honoured must not be passed over, as other faults of the probe are."""
+    """Unlike other faults of the probe, a config that cannot be honoured ends the program."""
     try:
         launch = importlib.import_module("accelerate.commands.launch")
         if rank.launch_variables["DTRAIN_ATTACH"] or os.path.isfile(launch.default_config_file):

@@ -179,7 +179,12 @@ class ModulePart(Part):
             others["gathered"] = sorted(self.gathered.numbers)
         # It is text, so that no snapshot has to encode it again.
         text = {"pretrained": self._pretrained} if self._pretrained else {}
-        return {"state": state, "grown": grown, **text, **capture.encode(f"dtrain/{self.name}", others)}
+        return {
+            "state": state,
+            "grown": grown,
+            **text,
+            **capture.encode(f"dtrain/{self.name}", others),
+        }
 
     def check(self, entry: dict[str, Any], saved: Saved) -> None:
         stored, wanted, grown = entry["state"], self.state(), entry.get("grown", [])

@@ -56,9 +56,11 @@ def _of_adapter(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     stand_ins = {key: torch.empty_like(one, device="meta") for key, one in state.items()}
     keys = {id(one): key for key, one in stand_ins.items()}
     # With "auto" it would ask the hub whether the vocabulary has grown.
-    trains_embeddings = any(
-        one.requires_grad for one in model.get_input_embeddings().parameters(recurse=False)
-    ) if hasattr(model, "get_input_embeddings") else False
+    trains_embeddings = (
+        any(one.requires_grad for one in model.get_input_embeddings().parameters(recurse=False))
+        if hasattr(model, "get_input_embeddings")
+        else False
+    )
     chosen = sys.modules["peft"].get_peft_model_state_dict(
         model, dict(stand_ins), adapter, save_embedding_layers=trains_embeddings
     )

@@ -26,7 +26,8 @@ runtime::Session::Options session_options(const CheckpointOptions& options, cons
           .config = options.config,
           .pace = {.every_steps = options.every_steps,
                    .every_seconds = options.every_seconds,
-                   .watches_loss = true, .keep_every = options.keep_every}};
+                   .watches_loss = true,
+                   .keep_every = options.keep_every}};
 }
 
 }  // namespace

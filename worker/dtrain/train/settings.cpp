@@ -81,7 +81,7 @@ CheckpointOptions checkpoint_options(const Config& config, const fs::path& run_d
           .every_steps = config.checkpoint.every_steps.value_or(0),
           .every_seconds = config.checkpoint.every_seconds,
           .keep = config.checkpoint.keep,
-.keep_every = config.checkpoint.keep_every.value_or(0),
+          .keep_every = config.checkpoint.keep_every.value_or(0),
           // The built-in models have a generator of their own.
           .tracks_default_generators = config.model.name == ModelName::kTorchScript,
           .config = to_yaml(saved),

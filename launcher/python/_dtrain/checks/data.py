@@ -35,8 +35,12 @@ class Inputs:
         self._of_step: dict[Any, list[Any]] = {}
         self._of_steps: dict[Any, list[list[Any]]] = {}
 
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._patched)
+
     def take(self, number: int, step: int) -> list[findings.Fingerprints]:
-        """Called before each update."""
+        """Called before the first update, and before each while it is watching."""
         if number == 1 and not self._shield.has_met_compiler:
             self._begin()
         if not self._patched:
@@ -137,7 +141,8 @@ class Orders:
             self._earlier = before.order if before is not None and before is not this else None
             self._latest = {**dict([*self._latest.items()][-8:]), key: this}
         earlier = self._earlier
-        if earlier is None or len(this.order) < len(earlier):
+        this.is_judged = earlier is None or len(this.order) >= len(earlier)
+        if earlier is None or not this.is_judged:
             return
         self._earlier = None
         is_repeated = repr(this.order[: len(earlier)]) == repr(earlier)

@@ -9,6 +9,8 @@ from typing import Any
 
 # Each DistributedDataParallel, with the names of the parameters whose gradients it averages.
 wrappers: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+# The same, for what is done at every step.
+references: list[weakref.ref[Any]] = []
 
 
 def install(torch: Any) -> None:
@@ -19,6 +21,7 @@ def install(torch: Any) -> None:
     def build(ddp: Any, *arguments: Any, **options: Any) -> None:
         own(ddp, *arguments, **options)
         wrappers[ddp] = {name for name, one in ddp.module.named_parameters() if one.requires_grad}
+        references[:] = map(weakref.ref, wrappers)
 
     kind.__init__ = build
 

@@ -55,10 +55,8 @@ class Replicas:
         self._has_averaged = False
         self._traffic = flight_recorder.Traffic()
 
-    def note_update(self) -> None:
-        for ddp in models.wrappers:
-            if not ddp.require_forward_param_sync:
-                self._apart.add(ddp)
+    def note_apart(self, ddp: Any) -> None:
+        self._apart.add(ddp)
 
     def take(self, optimizers: list[Any], number: int, step: int) -> list[Fingerprints]:
         rates = [one["lr"] for each in optimizers for one in each.param_groups if "lr" in one]

@@ -24,11 +24,13 @@ SLOW_SECONDS, SLOW_SECONDS_EACH, SLOW_SHARE = 5, 0.01, 0.4
 
 class Checks:
     def __init__(self, torch: Any, shield: Shield) -> None:
-        self._torch = torch
+        self._torch, self._shield, self._is_tracing = torch, shield, shield.is_tracing
+        self.needs_updates = True  # Whether `after_update` is to be called.
         self._number = 0  # Of the round of updates that is under way. All ranks count alike.
-        self._in_round: set[int] = set()
+        self._leader = 0  # The id of the optimizer that begins each round.
+        self._followers: set[int] = set()
         self._optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
-        self._stride, self._began = 1, 0.0
+        self._stride, self._due, self._began = 1, 1, 0.0
         self._unsent: list[findings.Fingerprints] = []
         self._has_unread = False
         self._replicas, self._inputs = Replicas(torch), data.Inputs(torch, shield)
@@ -40,27 +42,47 @@ class Checks:
         batches.seen.on_training_batch = self._orders.on_batch
         atexit.register(self._end)
 
-    def before_update(self, optimizer: Any) -> None:
+    def before_update(self, optimizer: Any, *_: object) -> None:
         """The weights are then as the last step has left them, even under ZeRO."""
-        key = id(optimizer)
-        if self._in_round and key not in self._in_round:
-            self._in_round.add(key)
-            self._optimizers[optimizer] = None
+        # torch.compile traces hooks, and must find nothing here that breaks its graph.
+        if self._is_tracing():
             return
-        self._in_round = {key}
+        if id(optimizer) != self._leader:
+            if not self._begins_round(optimizer):
+                return
+        elif self._followers:
+            self._followers = set()
         self._number += 1
-        if self._tensors.is_on and not data.is_capturing(self._torch):
+        for reference in models.references:
+            if (ddp := reference()) is not None and not ddp.require_forward_param_sync:
+                self._replicas.note_apart(ddp)
+        if self._number >= self._due and self._tensors.is_on and channel.current is not None:
+            self._shield.call(self._look, optimizer)
+
+    def _begins_round(self, optimizer: Any) -> bool:
+        """With several optimizers, a round begins when one of them comes round again."""
+        if self._leader and id(optimizer) not in self._followers:
+            self._followers.add(id(optimizer))
             with self._tensors:
                 self._optimizers[optimizer] = None
-                self._orders.trainer = key
+            return False
+        self._leader = self._orders.trainer = id(optimizer)
+        self._followers = set()
+        return True
+
+    def _look(self, optimizer: Any) -> None:
+        with self._tensors:
+            if not data.is_capturing(self._torch):
+                self._optimizers[optimizer] = None
                 self._look_at_tensors()
+            is_busy = self._has_unread or self._inputs.is_watching
+            self._due = (self._number // self._stride + 1) * self._stride * (not is_busy)
 
     def _look_at_tensors(self) -> None:
         number, words = self._number, slot.own()
         step = words[slot.STEP] + (not words[slot.HAS_CHECKPOINTER])
         if self._has_unread:
             self._read()
-        self._replicas.note_update()
         for inputs in self._inputs.take(number, step):
             inputs.send()
         if number % self._stride:
@@ -89,11 +111,11 @@ class Checks:
         self._weights.judge()
 
     def after_update(self, optimizer: Any) -> None:
-        if self._others.is_on:
-            with self._others:
-                self._gradients.note_update(optimizer, self._number)
-                if self._number == UPDATES_ALONE:
-                    self._look_for_peers()
+        with self._others:
+            self._gradients.note_update(optimizer, self._number)
+            if self._number >= UPDATES_ALONE:
+                self._look_for_peers()
+        self.needs_updates = self._others.is_on and self._number < UPDATES_ALONE
 
     def on_pace(self, now: float, seconds: float, waited: float, steps: int) -> None:
         """The training has `waited` for its loaders in the last so many `seconds` and `steps`."""
@@ -141,11 +163,6 @@ def install(torch: Any, shield: Shield) -> Checks:
     models.install(torch)
     with notices.Part("watches GradScaler"):
         updates.watch_scalers(torch, shield)
-    checks, is_compiling = Checks(torch, shield), shield.is_tracing
-
-    def before_update(optimizer: Any, *_: object) -> None:
-        if not is_compiling() and channel.current is not None:
-            shield.call(checks.before_update, optimizer)
-
-    sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(before_update)
+    checks = Checks(torch, shield)
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(checks.before_update)
     return checks

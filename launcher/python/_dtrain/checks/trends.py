@@ -89,7 +89,9 @@ class Trends:
     def look(self, now: float) -> None:
         if now < self._next_look:
             return
-        self._next_look = now + max((now - self._began) / 50, 1)
+        # Only the later half of the time is judged.
+        first = self._began + SHORTEST_WINDOW_SECONDS - 1
+        self._next_look = max(first, now + (now - self._began) / 25)
         self._look_at_memory(now)
         if not self._is_asking_disk:
             self._is_asking_disk = True

@@ -51,7 +51,12 @@ class Mirror:
         found = self._store.read_index()
         self._check(found, mode)
         name = self._run.read_state().get("run") or secrets.token_hex(8)
-        empty = {"format_version": stores.FORMAT_VERSION, "run": name, "checkpoints": [], "files": {}}
+        empty: Fields = {
+            "format_version": stores.FORMAT_VERSION,
+            "run": name,
+            "checkpoints": [],
+            "files": {},
+        }
         index = found or empty
         self.restored = self._restore(index) if mode == "resume" else {}
         self._uploads = Uploads(self._store, self._owner, self._run, index)
@@ -85,7 +90,9 @@ class Mirror:
             self._store.download(index["files"], self._place_of_companion)
         for own in due:
             latest = self._download_first_whole(own, index)
-            restored[os.path.relpath(self._run.place_of(latest["folder"]), self._run.root)] = latest["step"]
+            restored[os.path.relpath(self._run.place_of(latest["folder"]), self._run.root)] = (
+                latest["step"]
+            )
             best = stores.best_of(one for one in own if one["step"] <= latest["step"])
             if best is not None and best is not latest:
                 with contextlib.suppress(DamagedError):
@@ -105,7 +112,10 @@ class Mirror:
             try:
                 self._run.download(self._store, checkpoint)
             except DamagedError as error:
-                _tell("say", text=f"warning: step {checkpoint['step']} in the mirror is damaged: {error}")
+                _tell(
+                    "say",
+                    text=f"warning: step {checkpoint['step']} in the mirror is damaged: {error}",
+                )
                 index["checkpoints"].remove(checkpoint)
                 continue
             _tell("say", text=f"fetched step {checkpoint['step']} from the mirror")
@@ -180,9 +190,13 @@ class Mirror:
         for folder, step in self._saved.items():
             name = self._run.name_of(self._run.root / folder)
             if not any(one["folder"] == name and one["step"] >= step for one in have):
-                raise MirrorError(f"step {step} was saved on another machine, whose disk this one cannot see")
+                raise MirrorError(
+                    f"step {step} was saved on another machine, whose disk this one cannot see"
+                )
         if not have:
-            _tell("say", text="the mirror has nothing of this job, since dtrain saved no checkpoint")
+            _tell(
+                "say", text="the mirror has nothing of this job, since dtrain saved no checkpoint"
+            )
         with contextlib.suppress(Exception):
             self._owner.beat(is_released=True)
 
@@ -198,7 +212,9 @@ def _fetch(url: str, folder: str, wanted: str) -> None:
         return _tell("fetched", path="")
     checkpoint = stores.fetch_checkpoint(store, stores.choose(index, wanted), run.root)
     files = index["files"].items()
-    small = {name: one for name, one in files if name.startswith("run/") and not name.endswith(RESULTS)}
+    small = {
+        name: one for name, one in files if name.startswith("run/") and not name.endswith(RESULTS)
+    }
     store.download(small, run.place_of)
     return _tell("fetched", path=str(checkpoint))
 

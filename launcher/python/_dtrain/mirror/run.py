@@ -49,14 +49,18 @@ class Run:
         for folder in folders:
             name = self.name_of(folder)
             for path in folder.glob("step-*"):
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError):
+                with contextlib.suppress(
+                    FileNotFoundError, NotADirectoryError, ValueError, KeyError
+                ):
                     status = (path / MANIFEST).stat()
                     stamp = status.st_mtime_ns, status.st_ino, (path / "kept").exists()
                     if (path / "damaged").exists():
                         continue
                     known = before.get(path, (None, {}))
                     is_same = known[0] == stamp
-                    self._described[path] = known if is_same else (stamp, self._describe(name, path))
+                    self._described[path] = (
+                        known if is_same else (stamp, self._describe(name, path))
+                    )
         return sorted((one for _, one in self._described.values()), key=lambda one: -one["time"])
 
     def _describe(self, folder: str, path: Path) -> Fields:

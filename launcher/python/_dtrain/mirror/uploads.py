@@ -33,7 +33,9 @@ def _to_keep(checkpoints: list[Fields]) -> list[Fields]:
     """The latest of each folder, its best, and those that are kept for good."""
     kept = []
     for folder in dict.fromkeys(one["folder"] for one in checkpoints):
-        own = sorted((one for one in checkpoints if one["folder"] == folder), key=lambda one: one["time"])
+        own = sorted(
+            (one for one in checkpoints if one["folder"] == folder), key=lambda one: one["time"]
+        )
         best = best_of(own)
         kept += [one for one in own if one["is_kept"] or one is best or one in own[-LATEST_KEPT:]]
     return kept
@@ -49,7 +51,9 @@ class Uploads:
         self._serial = self._commits = 0
         self._sent = {part["id"]: part for part in _parts_of(index)}
         # Each upload first lists its keys, so only what dtrain has written is ever removed.
-        self._lists = {key: (store.read(key) or {}).get("keys", []) for key in store.records("uploads")}
+        self._lists = {
+            key: (store.read(key) or {}).get("keys", []) for key in store.records("uploads")
+        }
         self._indexes = store.records("indexes")
         self._stamps: dict[Path, object] = {}
 
@@ -82,7 +86,9 @@ class Uploads:
             keys = self._lists[f"uploads/{name}.json"] = [part["key"] for part, _ in due.values()]
             self._store.write(f"uploads/{name}.json", {"keys": keys})
             for is_last in (False, True):
-                chosen = [one for one in due.values() if one[0]["key"].endswith(MANIFEST) == is_last]
+                chosen = [
+                    one for one in due.values() if one[0]["key"].endswith(MANIFEST) == is_last
+                ]
                 self._transfer(chosen, is_superseded)
         self._commit(index)
         self._stamps = stamps
@@ -103,9 +109,14 @@ class Uploads:
             own = f"{Path(path).name} {listed['crc32']} {'' if '.frozen-' in path else identity}"
             source = f"/proc/{os.getpid()}/fd/{descriptor}"
             files[path] = [self._part(due, own, f"{name}/{path}", source, **form)]
-        path, form = f"{checkpoint['path']}/{MANIFEST}", {"bytes": len(text), "crc32": zlib.crc32(text)}
+        path, form = (
+            f"{checkpoint['path']}/{MANIFEST}",
+            {"bytes": len(text), "crc32": zlib.crc32(text)},
+        )
         files[path] = [self._part(due, identity, f"{name}/{path}", text, **form)]
-        entry = {key: value for key, value in checkpoint.items() if key not in ("manifest", "listed")}
+        entry = {
+            key: value for key, value in checkpoint.items() if key not in ("manifest", "listed")
+        }
         return {**entry, "id": identity, "files": files}
 
     def _plan_companions(self, name: str, due: Fields) -> tuple[Fields, dict[Path, object]]:

@@ -25,6 +25,7 @@ class Pass:
         self.order: list[Any] = []  # The first that it has given.
         self.is_training = False  # An update has come between two of its batches.
         self.first_update = -1
+        self.is_judged = False  # Its order has been compared with the last pass's.
         self.runs_ahead = False
         self.held: Any = None
 
@@ -79,7 +80,7 @@ class Batches:
             self.waited += seconds
         if ending is None and len(this.order) < INDICES_OF_ORDER:
             this.order += indices if isinstance(indices, list) else [indices]
-        if this.is_training and self.on_training_batch is not None:
+        if this.is_training and not this.is_judged and self.on_training_batch is not None:
             self.on_training_batch(iterator, this)
         if this.runs_ahead:
             indices, this.held = this.held, indices

@@ -81,7 +81,7 @@ class Counter:
             self._go_on_profiling(words)
         self.updated_step = words[slot.STEP]
         batches.seen.updates += 1
-        if self.checks is not None:
+        if self.checks is not None and self.checks.needs_updates:
             self.checks.after_update(optimizer)
         if not self._paces or now / 1e9 > self._paces[-1][0] + SECONDS_BETWEEN_PACES:
             self._measure_pace(now / 1e9)
