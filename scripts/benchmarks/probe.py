@@ -49,12 +49,12 @@ def milliseconds_to_start(*flags: str) -> float:
 
 
 def run(rounds: int) -> Iterator[Row]:
-    for name, width, steps in [("1.8 MB", 384, 3000)]:
-        command = "--nproc-per-node=2", STEPS, str(width), str(steps)
+    for batch, steps in [(128, 2000), (4096, 400)]:
+        command = "--nproc-per-node=2", STEPS, str(batch), str(steps)
         (lines,) = interleave(rounds, functools.partial(launch, *command), warm_up=False)
         whole, probe, checks = ([1000 * float(one.split()[at]) for one in lines] for at in range(3))
         for part, target, spent in [("probe", 0.01, probe), ("probe's checks", 0.002, checks)]:
-            work = f"Time in the {part}, beside the DDP step of an MLP of {name}"
+            work = f"Time in the {part}, beside the DDP step of an MLP with batches of {batch}"
             yield Row(work, "µs", target, spent, whole, kind=Kind.COST)
 
     with_probe, without, with_pytorch = interleave(

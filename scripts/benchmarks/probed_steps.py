@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-WIDTH, STEPS = int(sys.argv[1]), int(sys.argv[2])
+WIDTH, BATCH, STEPS = 384, int(sys.argv[1]), int(sys.argv[2])
 seconds: dict[str, float] = collections.defaultdict(float)
 
 
@@ -58,10 +58,10 @@ layers = [
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
 torch.manual_seed(torch.distributed.get_rank())
-data = STEPS * [*zip(torch.rand(128, 784), torch.randint(10, (128,)))]
+data = STEPS // 4 * [*zip(torch.rand(4, BATCH, 784), torch.randint(10, (4, BATCH)))]
 time_the_probe()
 began, thread_before = time.perf_counter(), seconds_in_thread()
-for images, labels in torch.utils.data.DataLoader(data, 128, shuffle=True):
+for images, labels in torch.utils.data.DataLoader(data, None, shuffle=True):
     optimizer.zero_grad()
     nn.functional.cross_entropy(model(images), labels).backward()
     optimizer.step()

@@ -147,7 +147,7 @@ def test_a_stop_sends_the_last_step_and_status_shows_it(mirrored, status):
     assert status(job.run_dir)["mirror"]["step"] == last
     preempt(job)
     assert "add --resume" in mirrored(*ENDLESS).finish(2).stderr
-    mirrored("--resume", *ENDLESS).wait_for_output(f"resuming after step {last}")
+    mirrored("--resume", *ENDLESS).wait_for_output(f"resuming after step {last} of")
 
 
 def test_a_live_owner_keeps_its_mirror(mirrored):
@@ -171,7 +171,7 @@ def test_an_owner_that_was_frozen_is_fenced(mirrored):
     assert "another job has taken it over" in first.finish(1).summary["root_cause"]["detail"]
     second.signal(signal.SIGTERM)
     last = second.finish(143).events("checkpoint_saved")[-1]["step"]
-    mirrored("--resume", *ENDLESS, run="third").wait_for_output(f"resuming after step {last}")
+    mirrored("--resume", *ENDLESS, run="third").wait_for_output(f"resuming after step {last} of")
 
 
 def test_a_damaged_checkpoint_is_passed_over_and_another_run_is_refused(mirrored, launch, store):

@@ -1,4 +1,4 @@
-"""`--attach`: adds the package's line to each trainer, and stands in for `accelerate launch`."""
+"""`--attach`: adds the package's line to each trainer, and stands in for other launchers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import importlib
 import os
 import runpy
 import sys
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from _dtrain import imports, notices, rank
@@ -30,6 +30,8 @@ def install() -> None:
     for name in TRAINERS:
         imports.after(name, _watch_trainer)
     imports.after("accelerate.commands.launch", _take_over_launching)
+    imports.after("torch.distributed.run", _take_over_torchrun)
+    imports.after("trl.cli.commands.training", _take_over_trl)
     imports.after("accelerate", _honour_config)
     atexit.register(_tell_if_unused)
 
@@ -93,21 +95,38 @@ def _apply(arguments: Any, prepare: Any) -> None:
 
 def _run_here(prepare: Any, arguments: Any) -> None:
     _apply(arguments, prepare)
-    if not arguments.training_script:
-        return
+    if arguments.training_script:
+        _run_script_of(arguments)
+
+
+def _run_script_of(arguments: Any) -> None:
+    """torchrun's arguments and those of `accelerate launch` have the same names."""
     if arguments.no_python:
-        sys.exit("--attach cannot follow `accelerate launch --no_python`; give dtrain the program")
-    sys.argv[:] = [arguments.training_script, *arguments.training_script_args]
-    if arguments.module:
+        sys.exit("--attach cannot follow another launcher's --no-python; give dtrain that program")
+    _run_script([arguments.training_script, *arguments.training_script_args], arguments.module)
+
+
+def _run_script(words: list[str], is_module: bool = False) -> None:
+    sys.argv[:] = words
+    if is_module:
         sys.path[0] = os.getcwd()
-        runpy.run_module(arguments.training_script, run_name="__main__", alter_sys=True)
+        runpy.run_module(words[0], run_name="__main__", alter_sys=True)
     else:
-        sys.path[0] = os.path.dirname(os.path.abspath(arguments.training_script))
-        runpy.run_path(arguments.training_script, run_name="__main__")
+        sys.path[0] = os.path.dirname(os.path.abspath(words[0]))
+        runpy.run_path(words[0], run_name="__main__")
+
+
+def _take_over_torchrun(torchrun: Any) -> None:
+    torchrun.run = _run_script_of
+
+
+def _take_over_trl(training: Any) -> None:
+    """With one device it starts a plain Python, which would have no probe."""
+    training.subprocess = SimpleNamespace(run=lambda words, **_: _run_script(words[1:]))
 
 
 def _take_over_launching(launch: Any) -> None:
-    """`trl sft` and its kin would start ranks of their own. Their script runs in this one."""
+    """A tool may start ranks of its own. Its script runs in this one instead."""
     own = launch.launch_command
     launch.simple_launcher = functools.partial(_run_here, launch.prepare_simple_launcher_cmd_env)
     launch.multi_gpu_launcher = functools.partial(_run_here, launch.prepare_multi_gpu_env)
