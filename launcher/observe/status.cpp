@@ -162,6 +162,24 @@ Colour colour_of(const std::string& state) {
   return state == "stopped" || state == "ended" ? Colour::kWarning : Colour::kBad;
 }
 
+std::string describe_run(const RunStatus& status, bool in_colour) {
+  std::string text = strf("{}: {}, attempt {}, {}\n", status.run,
+                          painted(status.state, colour_of(status.state), in_colour), status.attempt,
+                          count_of(status.restarts, "restart"));
+  if (!status.root_cause.empty()) text += strf("root cause: {}\n", printable(status.root_cause));
+  if (!status.warning.empty()) text += printable(status.warning) + '\n';
+  for (const LostSave& lost : status.lost_saves)
+    text += strf("lost save: {}\n", printable(lost.detail));
+  for (const CheckFinding& finding : status.findings) text += strf("found {}\n", describe(finding));
+  if (!status.stall.empty()) text += strf("stalled: {}\n", printable(status.stall));
+  if (status.copy) {
+    text += strf("copy on other nodes: step {}, {:.1f} s old\n", status.copy->step,
+                 status.copy->age_seconds);
+  }
+  if (status.mirror) text += describe_mirror(*status.mirror);
+  return text;
+}
+
 }  // namespace
 
 RunStatus assess(const RunHistory& history, const Survey& before,
@@ -202,20 +220,7 @@ RunStatus assess(const RunHistory& history, const Survey& before,
 }
 
 std::string to_table(const RunStatus& status, bool in_colour) {
-  std::string text = strf("{}: {}, attempt {}, {}\n", status.run,
-                          painted(status.state, colour_of(status.state), in_colour), status.attempt,
-                          count_of(status.restarts, "restart"));
-  if (!status.root_cause.empty()) text += strf("root cause: {}\n", printable(status.root_cause));
-  if (!status.warning.empty()) text += printable(status.warning) + '\n';
-  for (const LostSave& lost : status.lost_saves)
-    text += strf("lost save: {}\n", printable(lost.detail));
-  for (const CheckFinding& finding : status.findings) text += strf("found {}\n", describe(finding));
-  if (!status.stall.empty()) text += strf("stalled: {}\n", printable(status.stall));
-  if (status.copy) {
-    text += strf("copy on other nodes: step {}, {:.1f} s old\n", status.copy->step,
-                 status.copy->age_seconds);
-  }
-  if (status.mirror) text += describe_mirror(*status.mirror);
+  std::string text = describe_run(status, in_colour);
   std::size_t host_width = 4;
   for (const RankStatus& rank : status.ranks)
     host_width = std::max(host_width, printable(rank.host).size());

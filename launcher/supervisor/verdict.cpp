@@ -114,7 +114,7 @@ std::string describe(const Verdict& verdict) {
                          verdict.failure ? "  " : "", printable(join(verdict.left_out, ", "))));
   }
   if (!verdict.findings.empty() &&
-      !(verdict.failure && verdict.failure->kind == FailureKind::kFinding)) {
+      (!verdict.failure || verdict.failure->kind != FailureKind::kFinding)) {
     std::vector<std::string> kinds;
     std::ranges::transform(verdict.findings, std::back_inserter(kinds), &CheckFinding::kind);
     lines.push_back(strf("{}the checks have found: {} (see above)", lines.empty() ? "" : "  ",

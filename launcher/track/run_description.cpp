@@ -61,6 +61,7 @@ const std::string& RunDescription::text() {
       failures.push_back(strf("attempt {}: {}", attempt.number, masked(attempt.failure)));
   }
   std::vector<std::string> findings;
+  findings.reserve(history.findings.size());
   for (const CheckFinding& finding : history.findings)
     findings.push_back(masked(describe(finding)));
   // Every field is there each time, so that a resumed run leaves nothing of an earlier verdict.

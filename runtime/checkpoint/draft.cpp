@@ -165,7 +165,8 @@ void write_new_file(const fs::path& path, const std::function<void(const ByteSin
   if (!file) throw_errno(failure);
   std::uint64_t written = 0;
   produce([&](std::string_view bytes) {
-    if (!may_grow_file_to(written += bytes.size()))
+    written += bytes.size();
+    if (!may_grow_file_to(written))
       throw std::system_error(EFBIG, std::generic_category(), failure);
     if (const auto error = write_all(file.get(), bytes)) throw std::system_error(error, failure);
   });

@@ -153,6 +153,15 @@ std::set<fs::path> files_in_use(const std::vector<fs::path>& folders) {
   return used;
 }
 
+void remove_if_empty(const fs::path& folder) {
+  if (::rmdir(folder.c_str()) == 0 || has_marker(folder)) return;
+  // Another node may still be writing, and NFS keeps an open file under a name of its own.
+  if (std::ranges::any_of(list_directory(folder), [](const fs::path& file) {
+        return FileName::parse(file.filename()) || file.filename().native().starts_with(".nfs");
+      }))
+    leave_file(folder / (kMarkerPrefix + random_id()));
+}
+
 std::string moved_note(const fs::path& taken, const fs::path& instead) {
   return strf("{} is not dtrain's, so that goes to {}", in_quotes(shown_path(taken)),
               in_quotes(shown_path(instead)));
@@ -283,12 +292,7 @@ void CheckpointFolder::sweep() const {
     for (const fs::path& file : files) {
       if (is_marker(file) && !std::exchange(needs_marker, false)) fs::remove(file, ignored);
     }
-    if (is_committed || ::rmdir(folder.c_str()) == 0 || has_marker(folder)) continue;
-    // Another node may still be writing, and NFS keeps an open file under a name of its own.
-    if (std::ranges::any_of(list_directory(folder), [](const fs::path& file) {
-          return FileName::parse(file.filename()) || file.filename().native().starts_with(".nfs");
-        }))
-      leave_file(folder / (kMarkerPrefix + random_id()));
+    if (!is_committed) remove_if_empty(folder);
   }
 }
 

@@ -96,6 +96,7 @@ void Capture::copy(SnapshotClient& client, const Share::Fingerprints& known, Res
   for (const auto& [digest, pieces] : frozen_.sets()) {
     if (std::ranges::count(checked_, digests.emplace_back(digest)) > 0) continue;
     std::vector<std::size_t> tensors;
+    tensors.reserve(pieces.size());
     for (const std::size_t piece : pieces) tensors.push_back(share_->origins()[piece].tensor);
     inspect(tensors, /*checks=*/true, result);
   }

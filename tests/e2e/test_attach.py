@@ -84,7 +84,9 @@ def test_the_commands_of_the_page_on_fine_tuning_survive_kills(start, tmp_path):
     )
     (tmp_path / "notes" / "train.jsonl").write_text("\n".join(rows))
     page = (ROOT / "docs" / "fine-tuning.md").read_text().replace("\\\n", "")
-    train, *rest = (shlex.split(one) for one in re.findall(r"^dtrain (.*)", page, re.MULTILINE))
+    train, *rest = (
+        shlex.split(one) for one in re.findall(r"^dtrain (.* runs/tuned.*)", page, re.MULTILINE)
+    )
     env = {
         "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
         "HF_HOME": str(tmp_path / "home"),

@@ -9,7 +9,9 @@ class Shield:
     """Between two graphs the program runs eagerly, but each function that it calls is compiled."""
 
     def __init__(self, torch: Any) -> None:
-        self.is_tracing = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+        self.is_tracing = (
+            getattr(torch.compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
+        )
         self.has_met_compiler = False
         self._set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
