@@ -31,10 +31,36 @@ Example:
 class StandIn {
  public:
   explicit StandIn(const RunDirectory& run) {
-    fs::create_directory(run_dir());
-    for (auto entry = fs::recursive_directory_iterator(run.root()); entry != end(entry); ++entry) {
-      const fs::path copy = run_dir() / entry->path().lexically_relative(run.root());
-      if (entry->path() == run.logs() || entry->path() == run.tracking()) {
+    copy_tree(run.root(), run_dir(), {run.logs(), run.tracking()});
+    fs::remove(run_dir() / "trainings.jsonl");
+    const RunDirectory own(run_dir());
+    const auto moved = [&](const fs::path& path) {
+      const fs::path relative = path.lexically_relative(run.root().lexically_normal());
+      return *relative.begin() == ".." ? path : (run_dir() / relative).lexically_normal();
+    };
+    for (const auto& [folder, metrics, is_default] : run.trainings()) {
+      // A run without a name has its checkpoints where it was started.
+      const bool is_outside = is_default && moved(folder) == folder;
+      const fs::path place = is_outside ? run_dir() / folder.filename() : moved(folder);
+      if (is_outside) copy_tree(folder, place, {});
+      // The package stands in for a folder that the program names, and lists that itself.
+      if (is_default) own.add_training({place, metrics == folder ? place : moved(metrics), true});
+    }
+  }
+
+  const fs::path& folder() const { return folder_.path(); }
+  fs::path run_dir() const { return folder() / "run"; }
+
+ private:
+  // A program may read its own small files again, but hardly its exported weights.
+  static constexpr std::uintmax_t kMostCopiedBytes = 64 << 20;
+
+  static void copy_tree(const fs::path& from, const fs::path& to,
+                        const std::vector<fs::path>& left_out) {
+    fs::create_directories(to);
+    for (auto entry = fs::recursive_directory_iterator(from); entry != end(entry); ++entry) {
+      const fs::path copy = to / entry->path().lexically_relative(from);
+      if (std::ranges::count(left_out, entry->path()) > 0) {
         entry.disable_recursion_pending();
       } else if (entry->is_directory()) {
         fs::create_directory(copy);
@@ -45,13 +71,6 @@ class StandIn {
       }
     }
   }
-
-  const fs::path& folder() const { return folder_.path(); }
-  fs::path run_dir() const { return folder() / "run"; }
-
- private:
-  // A program may read its own small files again, but hardly its exported weights.
-  static constexpr std::uintmax_t kMostCopiedBytes = 64 << 20;
 
   ScratchFolder folder_{"replay"};
 };
@@ -64,8 +83,10 @@ RunHistory failed_run(const RunDirectory& run) {
   if (history.state != "failed")
     throw InputError(strf("{} has no failing step to replay: it has {}", name, history.state));
   if (run.trainings().empty()) {
-    throw InputError(strf(
-        "{} cannot be replayed: that takes a Python program with a dtrain.Checkpointer", name));
+    throw InputError(
+        strf("{} cannot be replayed: that takes a Python program with a dtrain.Checkpointer, "
+             "launched with --run-dir",
+             name));
   }
   if (!history.failing_step)
     throw InputError(strf("{} did not fail in a step: {}", name, printable(history.root_cause)));

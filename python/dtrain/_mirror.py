@@ -170,10 +170,13 @@ def choose(index: Fields | None, wanted: str) -> Fields:
     found = sorted(index["checkpoints"] if index else [], key=lambda one: one["time"])
     if not found:
         raise MirrorError("it holds no checkpoint")
+    own = [one for one in found if one["folder"] == found[-1]["folder"]]
     if wanted == "best":
-        chosen = best_of(one for one in found if one["folder"] == found[-1]["folder"])
+        chosen = best_of(own)
+    elif not wanted:
+        chosen = max(own, key=lambda one: one["step"])
     else:
-        chosen = [None, *(one for one in found if wanted in ("", str(one["step"])))][-1]
+        chosen = [None, *(one for one in found if wanted == str(one["step"]))][-1]
     if chosen is None:
         steps = ", ".join(str(one["step"]) for one in found)
         raise MirrorError(f"it has no checkpoint '{wanted}', only those of the steps {steps}")

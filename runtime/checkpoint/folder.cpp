@@ -153,6 +153,13 @@ std::set<fs::path> files_in_use(const std::vector<fs::path>& folders) {
   return used;
 }
 
+void remove_markers(const std::vector<fs::path>& files, bool leaves_one) {
+  std::error_code ignored;
+  for (const fs::path& file : files) {
+    if (is_marker(file) && !std::exchange(leaves_one, false)) fs::remove(file, ignored);
+  }
+}
+
 void remove_if_empty(const fs::path& folder) {
   if (::rmdir(folder.c_str()) == 0 || has_marker(folder)) return;
   // Another node may still be writing, and NFS keeps an open file under a name of its own.
@@ -289,9 +296,7 @@ void CheckpointFolder::sweep() const {
       const bool is_used = may_be_used && used->contains(file.lexically_normal());
       needs_marker |= is_used ? !is_committed : !fs::remove(file, ignored);
     }
-    for (const fs::path& file : files) {
-      if (is_marker(file) && !std::exchange(needs_marker, false)) fs::remove(file, ignored);
-    }
+    remove_markers(files, /*leaves_one=*/needs_marker);
     if (!is_committed) remove_if_empty(folder);
   }
 }

@@ -9,7 +9,8 @@ from harness import ROOT
 
 PARTS = ["common", "runtime", "rendezvous", "python", "launcher", "worker"]
 LAUNCHER = (
-    "plan supervisor process output http etcd network observe doctor remote agent track job cli"
+    "plan supervisor process output http etcd network observe doctor remote agent "
+    "mirror track job cli"
 )
 WORKER = (
     "formats runtime shared_memory distributed optim checkpoint nn data metrics models tasks train"
@@ -73,7 +74,9 @@ def test_only_one_module_of_the_package_has_private_names_of_others():
         attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
         own = {node.attr for node in attributes if ast.unparse(node.value) == "self"}
         own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-        used = {node.attr for node in attributes} - own - {"_asdict", "_getframe", "_replace"}
+        used = (
+            {node.attr for node in attributes} - own - {"_asdict", "_exit", "_getframe", "_replace"}
+        )
         for node in nodes:
             if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("attr"):
                 used.update(one.value for one in node.args[1:2] if isinstance(one, ast.Constant))

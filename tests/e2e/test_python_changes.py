@@ -187,6 +187,6 @@ def test_one_ctrl_c_stops_one_checkpointer():
 def test_a_url_is_refused_with_the_remedy():
     with pytest.raises(dtrain.CheckpointError, match=r"a URL.*mount"):
         dtrain.Checkpointer({}, "s3://bucket/run")
-    with pytest.raises(dtrain.CheckpointError, match="a URL"):
-        dtrain.load("gs://bucket/run")
+    with pytest.raises(dtrain.CheckpointError, match="cannot read the mirror"):
+        dtrain.load("nosuch://bucket/run")
     assert os.listdir() == []

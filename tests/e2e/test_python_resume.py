@@ -211,13 +211,19 @@ def small(within="", after=""):
 
 
 @pytest.mark.any_pytorch
-def test_state_that_is_not_finite_is_never_saved_and_not_retried(python):
+def test_state_that_is_not_finite_is_never_saved_and_is_replayed_only_once(python):
     job = python(
         2, small(within="if step == 4: bare.bias.grad[0] = float('inf')"), "--max-restarts=2"
     )
     assert saved_steps(job.finish(1)) == [2, 3]
-    assert job.summary["restarts"] == 0
-    assert re.search(r"bias\S*' is not finite after step 4", job.summary["root_cause"]["detail"])
+    assert job.summary["restarts"] == 1
+    assert re.search(
+        r"bias\S*' is not finite after step 4", job.events("attempt_failed")[0]["detail"]
+    )
+    assert (job.summary["root_cause"]["kind"], job.summary["root_cause"]["step"]) == (
+        "not_finite",
+        4,
+    )
     expected = {"split": "train", "step": 3, "rank": 0.5, "only/here": 5}
     assert lines_in(job.run_dir)[2] == expected
 

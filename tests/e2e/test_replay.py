@@ -139,3 +139,18 @@ def test_replay_refuses_a_run_without_a_failing_step(shell, start):
     for script, status, words in [("true", 0, "it has succeeded"), ("false", 1, "Checkpointer")]:
         run = shell(1, script).finish(status).run_dir
         assert words in start(DTRAIN, "replay", run).finish(2).stderr
+
+
+@SLOW
+def test_replay_leaves_the_checkpoints_of_a_run_without_a_name_alone(start, tmp_path):
+    job = start(
+        DTRAIN, "launch", "--detach", "--nproc-per-node=2", PROGRAM, "ddp", "forward", 12, 1
+    )
+    job.process.wait()
+    job.wait_until_nothing_is_left()
+    (run,) = (tmp_path / "runs").iterdir()
+    before = files_of(run), files_of(tmp_path / "checkpoints")
+    replay = start(DTRAIN, "replay", run).finish(1)
+    assert "resuming after step" in replay.stdout
+    assert "in step 12, " in replay.stderr
+    assert (files_of(run), files_of(tmp_path / "checkpoints")) == before

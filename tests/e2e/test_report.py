@@ -97,7 +97,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
     kibibytes = int(start(sys.executable, "-c", measure, DTRAIN, "report", "long").finish().stdout)
     assert kibibytes * 1024 < metrics.stat().st_size < 100e6
     row = dict(zip(*tables((tmp_path / "long/report.html").read_text())[0], strict=True))
-    assert (row["Steps"], row["Accuracy"]) == ("1000000", "98.76%")
+    assert (row["Steps"], row["Test accuracy"]) == ("1000000", "98.76%")
 
 
 def test_no_command_shows_a_ranks_controls_raw(launch, start, report):

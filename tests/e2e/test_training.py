@@ -34,7 +34,8 @@ def test_the_smoke_config_learns_and_only_rank_0_reports(launch):
 
 
 def test_a_terminal_gets_a_bar_that_leaves_no_trace(launch, terminal):
-    terminal.finish(launch(2, SMOKE, **terminal.popen_options()))
+    # A smaller model may be trained before the bar is first drawn.
+    terminal.finish(launch(2, SMOKE, "model.hidden=[2048,2048]", **terminal.popen_options()))
     assert re.search(r"\[#+ *\] +\d+%  loss \S+  \d+ samples/s  .* left", terminal.raw())
     assert [line for line in terminal.screen() if "#" in line or "[" in line] == []
     assert sum(line.startswith("epoch") for line in terminal.screen()) == 3

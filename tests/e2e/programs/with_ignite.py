@@ -2,7 +2,7 @@
 
 import ignite.distributed as idist
 import torch
-from ignite.engine import create_supervised_trainer
+from ignite.engine import Events, create_supervised_trainer
 
 
 def train(_local_rank):
@@ -10,7 +10,11 @@ def train(_local_rank):
     loader = idist.auto_dataloader(torch.utils.data.TensorDataset(x, 3 * x), batch_size=16)
     model = idist.auto_model(torch.nn.Linear(1, 1))
     optimizer = idist.auto_optim(torch.optim.SGD(model.parameters(), lr=0.3))
-    create_supervised_trainer(model, optimizer, torch.nn.MSELoss()).run(loader, max_epochs=10)
+    trainer = create_supervised_trainer(model, optimizer, torch.nn.MSELoss())
+    trainer.add_event_handler(
+        Events.EPOCH_STARTED, lambda: loader.sampler.set_epoch(trainer.state.epoch)
+    )
+    trainer.run(loader, max_epochs=10)
     print("result", idist.get_rank(), idist.get_world_size(), model.module.weight.item())
 
 

@@ -83,7 +83,7 @@ class Mirror:
         for folder in dict.fromkeys(one["folder"] for one in index["checkpoints"]):
             own = [one for one in index["checkpoints"] if one["folder"] == folder]
             have = max((one["step"] for one in local if one["folder"] == folder), default=-1)
-            own.sort(key=lambda one: -one["time"])
+            own.sort(key=lambda one: -one["step"])
             due += [own] if own[0]["step"] > have else []
         if due:
             # These come first, so that no checkpoint is ever here without its metrics.

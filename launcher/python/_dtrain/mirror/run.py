@@ -61,7 +61,7 @@ class Run:
                     self._described[path] = (
                         known if is_same else (stamp, self._describe(name, path))
                     )
-        return sorted((one for _, one in self._described.values()), key=lambda one: -one["time"])
+        return sorted((one for _, one in self._described.values()), key=lambda one: -one["step"])
 
     def _describe(self, folder: str, path: Path) -> Fields:
         text = (path / MANIFEST).read_bytes()

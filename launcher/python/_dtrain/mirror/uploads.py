@@ -24,6 +24,10 @@ def _digest(content: bytes) -> str:
     return hashlib.blake2b(content, digest_size=16).hexdigest()
 
 
+def _identity_of(checkpoint: Fields) -> str:
+    return f"{_digest(checkpoint['manifest'])}{checkpoint['path']}"
+
+
 def _parts_of(index: Fields) -> list[Fields]:
     groups = (index["files"], *(one["files"] for one in index["checkpoints"]))
     return [part for files in groups for parts in files.values() for part in parts]
@@ -34,7 +38,7 @@ def _to_keep(checkpoints: list[Fields]) -> list[Fields]:
     kept = []
     for folder in dict.fromkeys(one["folder"] for one in checkpoints):
         own = sorted(
-            (one for one in checkpoints if one["folder"] == folder), key=lambda one: one["time"]
+            (one for one in checkpoints if one["folder"] == folder), key=lambda one: one["step"]
         )
         best = best_of(own)
         kept += [one for one in own if one["is_kept"] or one is best or one in own[-LATEST_KEPT:]]
@@ -56,6 +60,8 @@ class Uploads:
         }
         self._indexes = store.records("indexes")
         self._stamps: dict[Path, object] = {}
+        # What the mirror has no use for, beside later or better ones, must not go again and again.
+        self._done: set[tuple[str, bool]] = set()
 
     def next_due(self) -> Fields | None:
         """The latest that the mirror lacks. Older ones are skipped, unless they are to stay."""
@@ -63,8 +69,10 @@ class Uploads:
         local = self._run.checkpoints()
         for one in local:
             own = [other for other in local if other["folder"] == one["folder"]]
-            there = have.get(_digest(one["manifest"]) + one["path"])
+            there = have.get(_identity_of(one))
             if there is not None and one["is_kept"] <= there["is_kept"]:
+                continue
+            if (_identity_of(one), one["is_kept"]) in self._done:
                 continue
             if one["is_kept"] or one is own[0] or one is best_of(own):
                 return one
@@ -82,7 +90,7 @@ class Uploads:
             files, stamps = self._plan_companions(name, due)
             index = {**self.index, "checkpoints": _to_keep(checkpoints), "files": files}
             if index == self.index:
-                return
+                return self._note_done(checkpoint)
             keys = self._lists[f"uploads/{name}.json"] = [part["key"] for part, _ in due.values()]
             self._store.write(f"uploads/{name}.json", {"keys": keys})
             for is_last in (False, True):
@@ -92,6 +100,11 @@ class Uploads:
                 self._transfer(chosen, is_superseded)
         self._commit(index)
         self._stamps = stamps
+        return self._note_done(checkpoint)
+
+    def _note_done(self, checkpoint: Fields | None) -> None:
+        if checkpoint is not None:
+            self._done.add((_identity_of(checkpoint), checkpoint["is_kept"]))
 
     def _part(self, due: Fields, identity: str, key: str, source: Any, **form: int) -> Fields:
         if identity not in self._sent:
@@ -101,7 +114,7 @@ class Uploads:
 
     def _plan(self, checkpoint: Fields, name: str, due: Fields, opened: Any) -> Fields:
         text = checkpoint["manifest"]
-        identity, files = _digest(text) + checkpoint["path"], {}
+        identity, files = _identity_of(checkpoint), {}
         for path, listed in checkpoint["listed"].items():
             # An open file outlives its pruning.
             descriptor = opened.enter_context(self._run.place_of(path).open("rb")).fileno()
