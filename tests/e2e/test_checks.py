@@ -4,7 +4,7 @@ import pytest
 from harness import DTRAIN, PROGRAMS, TORCHRUN, free_port
 
 PROGRAM = PROGRAMS / "mistakes.py"
-SLOW, FRAMEWORKS = pytest.mark.slow, pytest.mark.frameworks
+SLOW, FRAMEWORKS, ANY = pytest.mark.slow, pytest.mark.frameworks, pytest.mark.any_pytorch
 
 
 def mistake(name, kind, words, *marks):
@@ -18,7 +18,7 @@ def lines_of(job, word):
 @pytest.mark.parametrize(
     ("name", "kind", "words"),
     [
-        mistake("forward_of_the_module", "replicas_differ", "Call the wrapper itself", SLOW),
+        mistake("forward_of_the_module", "replicas_differ", "Call the wrapper itself", SLOW, ANY),
         mistake("wrapper_thrown_away", "replicas_differ", "Call the wrapper itself", SLOW),
         mistake("loaded_on_rank_0", "replicas_differ", "Load on every rank", SLOW),
         mistake("scheduler_on_rank_0", "replicas_differ", "0.005 on rank 0 and 0.01 on", SLOW),
@@ -34,11 +34,11 @@ def lines_of(job, word):
         mistake("no_set_epoch", "same_order", "set_epoch(epoch)", SLOW),
         mistake("set_epoch_misses_the_batch_sampler", "same_order", "set_epoch(epoch)"),
         mistake("seeded_in_each_epoch", "same_order", "Do not seed", SLOW),
-        mistake("optimizer_of_a_copy", "no_gradient", "None of the 4 parameters of AdamW"),
+        mistake("optimizer_of_a_copy", "no_gradient", "None of the 4 parameters of AdamW", ANY),
         mistake("optimizer_before_sharding", "no_gradient", "or sharded", SLOW),
         mistake("zero_grad_before_step", "no_gradient", "zero_grad()", SLOW),
         mistake("head_replaced_after_optimizer", "no_gradient", "'2.weight'", SLOW),
-        mistake("scaler_skips_all", "updates_skipped", "30 updates in a row"),
+        mistake("scaler_skips_all", "updates_skipped", "30 updates in a row", ANY),
         mistake("weights_become_nan", "not_finite", "held none at step 16"),
         mistake("no_process_group", "alone", "init_process_group"),
     ],

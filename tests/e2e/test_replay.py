@@ -47,6 +47,7 @@ def faults():
         form = choose.choice(FORMS[part].split())
         is_quick = number in (0, 6, 9, 15)
         marks = [SLOW] * (not is_quick) + [FRAMEWORKS] * (way == "trainer")
+        marks += [pytest.mark.any_pytorch] * (number < 4)
         yield pytest.param(way, part, step, rank, form, marks=marks)
 
 

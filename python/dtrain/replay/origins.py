@@ -57,7 +57,7 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
 def worst_in(tensor: Any) -> str:
     """NaN, inf or -inf, or nothing if it is finite or cannot be read."""
     for one in _tensors_in(tensor):
-        least, most = float(one.amin()), float(one.amax())
+        least, most = float(one.detach().amin()), float(one.detach().amax())
         if math.isnan(most) or most == math.inf or least == -math.inf:
             return "NaN" if math.isnan(most) else "inf" if most == math.inf else "-inf"
     return ""
