@@ -76,6 +76,7 @@ class RunDirectory {
   fs::path logs() const { return root_ / "logs"; }
   fs::path checkpoints() const { return root_ / "checkpoints"; }
   fs::path copies() const { return root_ / "copies"; }
+  fs::path outbox() const { return root_ / ".dtrain-outbox"; }
   fs::path tracking() const { return root_ / "tracking"; }
   fs::path mirror() const { return root_ / "mirror.json"; }
   fs::path fork() const { return root_ / "fork.json"; }

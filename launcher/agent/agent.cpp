@@ -288,7 +288,8 @@ void Agent::perform(const agent::Launch& launch) {
   standbys_.begin_attempt(start.may_restart);
   channels_.begin_attempt(attempt, own_address(reach_, start.outside_address));
   snapshots_.begin_attempt(
-      {attempt, start.keeps_snapshots, job_.paths.run_dir, start.known_checkpoints});
+      {attempt, start.keeps_snapshots, job_.paths.run_dir, start.known_checkpoints,
+       job_.options().mirror.empty() ? fs::path() : RunDirectory(job_.paths.run_dir).outbox()});
   oom_.emplace();
   try {
     if (launch.with_template) start_template();

@@ -1,5 +1,6 @@
 #include "runtime/checkpoint/save.h"
 
+#include <fstream>
 #include <future>
 #include <list>
 
@@ -192,6 +193,16 @@ std::string what_is_left(const SaveRequest& request) {
   }
 }
 
+/// The save before this one stays, since its upload may not have begun.
+void make_room_in_outbox(const fs::path& outbox, const std::string& folder) {
+  std::error_code ignored;
+  std::vector<fs::path> earlier = list_directory(outbox);
+  std::ranges::sort(earlier, std::greater(),
+                    [&](const fs::path& one) { return fs::last_write_time(one, ignored); });
+  for (std::size_t at = 1; at < earlier.size(); ++at) fs::remove_all(earlier[at], ignored);
+  fs::create_directories(outbox / folder, ignored);
+}
+
 void deliver(const SaveRequest& request, Connection& home, const std::stop_token& stop) {
   const auto place = receive_value<DraftPlace>(home);
   const NodeFiles own(request);
@@ -199,12 +210,19 @@ void deliver(const SaveRequest& request, Connection& home, const std::stop_token
   const auto reused = receive_value<Reused>(home);
   const auto send = [&](const FileToStore& file) {
     send_value(home, Report(FileFollows{file.id(), file.bytes()}));
-    StoredFile stored = file.copy_to([&](std::string_view bytes) { home.write(bytes); });
+    // The uploader checks this file, and the home's takes its place if it is not whole.
+    std::ofstream kept;
+    if (!request.outbox.empty()) kept.open(request.outbox / place.folder / place.name_for(file.id()));
+    StoredFile stored = file.copy_to([&](std::string_view bytes) {
+      home.write(bytes);
+      kept << bytes;
+    });
     stored.path = place.name_for(file.id());
     return stored;
   };
   std::error_code ignored;
   const bool sees_draft = fs::exists(request.folder / place.folder / place.marker, ignored);
+  if (!sees_draft && !request.outbox.empty()) make_room_in_outbox(request.outbox, place.folder);
   send_value(home, Report(sees_draft ? own.write(reused, request.folder, place, stop)
                                      : own.store(reused, std::launch::deferred, send)));
 }

@@ -26,6 +26,8 @@ struct SaveRequest {
   fs::path lock;  ///< The home's, and whose it is.
   std::string launch;
   std::shared_ptr<FrozenChecks> checks = std::make_shared<FrozenChecks>();
+  /// If set, a node that streams its files to the home leaves them here too, for the mirror.
+  fs::path outbox;
 };
 
 struct SaveResult {

@@ -265,7 +265,7 @@ void SnapshotStore::execute(const SaveSnapshot& save) {
   Series& series = *found->second;
   const Series::Snapshot& snapshot = series.snapshots.at(save.id.number);
   SaveRequest request{save.ticket, snapshot.info, series.folder, snapshot.keep, {},
-                      fence_,      series.lock,   series.launch, checks_};
+                      fence_,      series.lock,   series.launch, checks_, attempt_.outbox};
   for (const auto& [rank, files] : snapshot.files)
     request.snapshots[rank] = std::bind_front(open_files, files, Selection::kStored);
   for (const auto& [rank, server] : snapshot.live)

@@ -47,6 +47,7 @@ class SnapshotStore {
     bool keeps_snapshots = false;
     fs::path run_dir;
     std::map<std::string, KnownCheckpoint> known;  ///< By folder, relative to `run_dir`.
+    fs::path outbox;                               ///< As in SaveRequest.
   };
   /// Call this when no rank of an earlier attempt is left.
   void begin_attempt(Attempt attempt);
