@@ -35,6 +35,8 @@ struct HeldCheckpoint {
   std::int64_t step = 0;
 };
 
+using HeldState = std::variant<SnapshotId, HeldCheckpoint>;
+
 /// Where the ranks of an attempt on other nodes find one folder's state.
 struct Recovery {
   struct Source {
@@ -76,6 +78,8 @@ struct CopySnapshot {
   SnapshotId id;
   CopyEndpoint to;
   bool with_shared = false;  ///< The other node has no part of its own.
+  /// Set to pass on the part with that rank which this node has listed, be it a copy itself.
+  std::optional<int> rank;
 };
 
 /// Fetches a checkpoint from its home, unless this node sees the same folder.
@@ -113,6 +117,7 @@ struct Holdings {
   CopyEndpoint endpoint;  ///< Without a port if the node cannot listen.
   std::vector<HeldPart> parts;
   std::vector<HeldCheckpoint> checkpoints;
+  std::vector<std::string> closed_folders;  ///< The ranks have let their snapshots go.
 };
 
 /// Answers CopySnapshot, CopyCheckpoint and SaveFromCopies.

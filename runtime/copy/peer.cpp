@@ -49,7 +49,7 @@ struct ReadCheckpoint {
   HeldCheckpoint checkpoint;
 };
 struct ReadMetrics {
-  std::string folder;
+  HeldState state;
 };
 using Request = std::variant<LeaveCopy, IndexPieces, ExportPieces, ReadBytes, ReadManifest,
                              ReadCheckpoint, ReadMetrics>;
@@ -94,9 +94,9 @@ class Service {
   void operator()(const LeaveCopy& copy) {
     if (copy.bytes.empty()) throw wire::MalformedMessage();
     const auto began = std::chrono::steady_clock::now();
-    const std::string folder = copy.id.folder();
     SnapshotPart part{copy.id, copy.attempt, copy.info, {}, copy.has_shared, false, began};
-    CopyWanted wanted{shelf_.count_metrics(folder, copy.attempt)};
+    const auto earlier = shelf_.find_metrics(part);
+    CopyWanted wanted{earlier->size()};
     MemoryFiles files;
     for (const auto& [id, bytes] : copy.bytes) {
       auto& memory = files[id] = shelf_.find_frozen(part, id);
@@ -109,7 +109,9 @@ class Service {
     send_value(client_, true);
     // The sender's memory was not copied for sending, so only it knows that nothing changed.
     receive_value<bool>(client_);
-    if (metrics) shelf_.put_metrics(folder, copy.attempt, metrics->position, metrics->bytes);
+    if (metrics)
+      part.metrics =
+          std::make_shared<std::string>(earlier->substr(0, metrics->position) + metrics->bytes);
     shelf_.put(std::move(part));
     send_value(client_, cpu_seconds());
   }
@@ -168,7 +170,10 @@ class Service {
   }
 
   void operator()(const ReadMetrics& read) {
-    send_value(client_, shelf_.read_metrics(read.folder, 0));
+    const auto* const id = std::get_if<SnapshotId>(&read.state);
+    send_value(client_, id != nullptr
+                            ? shelf_.read_metrics(find(*id, 0), 0)
+                            : shelf_.read_metrics(find(std::get<HeldCheckpoint>(read.state))));
   }
 
  private:
@@ -259,7 +264,7 @@ double Peer::leave_copy(const SnapshotPart& part, bool with_shared, const Shelf&
   std::optional<MetricsEnd> metrics;
   if (part.files.contains(0)) {
     const std::uint64_t position = metrics_there - std::min(metrics_there, kAmendableBytes);
-    metrics = {position, shelf.read_metrics(part.id.folder(), position)};
+    metrics = {position, shelf.read_metrics(part, position)};
   }
   send_value(connection_, metrics);
   receive_value<bool>(connection_);
@@ -318,8 +323,8 @@ void Peer::fetch_checkpoint(const HeldCheckpoint& checkpoint, const CheckpointFo
   draft.commit(manifest);
 }
 
-std::string Peer::fetch_metrics(const std::string& folder) {
-  send_value(connection_, Request(ReadMetrics{folder}));
+std::string Peer::fetch_metrics(const HeldState& state) {
+  send_value(connection_, Request(ReadMetrics{state}));
   return receive_value<std::string>(connection_);
 }
 

@@ -42,7 +42,7 @@ class Peer {
   std::uint32_t identify(const HeldCheckpoint& checkpoint);
   void fetch_checkpoint(const HeldCheckpoint& checkpoint, const CheckpointFolder& folder,
                         const std::shared_ptr<FrozenChecks>& checks);
-  std::string fetch_metrics(const std::string& folder);
+  std::string fetch_metrics(const HeldState& state);
 
  private:
   Connection connection_;

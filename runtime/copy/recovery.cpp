@@ -83,8 +83,9 @@ const CopyEndpoint& source_of_metrics(const Recovery::Snapshot& snapshot) {
 }
 
 // The file is changed in place, since a logger may have it open already.
-void bring_metrics_home(const RecoveryOffer& offer, const CopyEndpoint& from) {
-  std::string text = Peer(from, offer.key).fetch_metrics(offer.recovery.folder);
+void bring_metrics_home(const RecoveryOffer& offer, const CopyEndpoint& from,
+                        const HeldState& state) {
+  std::string text = Peer(from, offer.key).fetch_metrics(state);
   text.erase(text.rfind('\n') + 1);
   if (read_if_present(offer.metrics).value_or("").starts_with(text)) return;
   fs::create_directories(offer.metrics.parent_path());

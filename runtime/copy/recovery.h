@@ -24,8 +24,9 @@ Manifest index_own_pieces(const RecoveryOffer& offer);
 /// Adds the shared pieces to that index, from this node if it has them.
 CheckpointReader open_recovered(const RecoveryOffer& offer, Manifest own_pieces);
 
-/// Gives this node the metrics that `from` has, unless it has those already.
-void bring_metrics_home(const RecoveryOffer& offer, const CopyEndpoint& from);
+/// Gives this node the metrics that `from` has with that state, unless it has those already.
+void bring_metrics_home(const RecoveryOffer& offer, const CopyEndpoint& from,
+                        const HeldState& state);
 
 /// Writes the snapshot as a checkpoint.
 void save_recovered(const Recovery::Snapshot& snapshot, const std::string& key,

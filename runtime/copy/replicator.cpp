@@ -13,9 +13,7 @@ constexpr double kShareOfTime = 0.25;
 
 void keep_metrics_beside(const CheckpointFolder& folder, const Shelf& shelf,
                          std::string_view text) {
-  const bool is_copy = folder.root().parent_path() == RunDirectory(shelf.run_dir()).copies();
-  const fs::path file =
-      is_copy ? RunDirectory(folder.root()).metrics() : shelf.metrics_of(folder.root());
+  const fs::path file = shelf.metrics_beside(folder.root());
   if (!read_if_present(file).value_or("").starts_with(text))
     replace_file(file, text, Durability::kPowerLoss);
 }
@@ -55,8 +53,7 @@ std::optional<RecoveryOffer> Replicator::on_open(const std::string& key, const f
                                                  const fs::path& metrics, bool is_home) {
   if (!metrics.empty()) shelf_->note_metrics(folder, metrics);
   const auto found = std::ranges::find(recoveries_, key, &Recovery::folder);
-  // A new home must first fetch the metrics, of which this node may have the only copy.
-  if (!is_home || found == recoveries_.end()) shelf_->note_folder(key, folder, is_home);
+  shelf_->note_folder(key, folder, is_home);
   if (found == recoveries_.end()) return std::nullopt;
   RecoveryOffer offer{*found, key_, endpoint_, {}, shelf_->metrics_of(folder)};
   for (const Recovery::Source& source : found->snapshot.value_or(Recovery::Snapshot{}).sources) {
@@ -73,11 +70,11 @@ std::optional<RecoveryOffer> Replicator::on_open(const std::string& key, const f
 
 void Replicator::on_committed(const SnapshotId& id) {
   std::erase_if(recoveries_, [&](const Recovery& one) { return one.folder == id.folder(); });
-  if (const auto home = store_.home_folder(id.series))
-    shelf_->note_folder(id.folder(), *home, /*is_home=*/true);
+  closed_folders_.erase(id.folder());
 }
 
 void Replicator::on_closed(const std::string& series) {
+  closed_folders_.insert(SnapshotId{series}.folder());
   remove_if([&](const SnapshotId& id) { return id.folder() == SnapshotId{series}.folder(); });
 }
 
@@ -96,7 +93,11 @@ void Replicator::remove_if(const std::function<bool(const SnapshotId&)>& matches
 
 void Replicator::handle(const ListHoldings& list) {
   for (const SnapshotId& id : store_.list_committed()) shelve(id);
-  const Holdings in_memory{list.ticket, endpoint_, shelf_->list_parts()};
+  const Holdings in_memory{list.ticket,
+                           endpoint_,
+                           shelf_->list_parts(),
+                           {},
+                           {closed_folders_.begin(), closed_folders_.end()}};
   try {
     background_.run(
         [holdings = in_memory, shelf = shelf_]() mutable {
@@ -113,7 +114,8 @@ void Replicator::handle(const ListHoldings& list) {
 }
 
 void Replicator::handle(const CopySnapshot& copy) {
-  const std::optional<SnapshotPart> part = shelve(copy.id);
+  const std::optional<SnapshotPart> part =
+      copy.rank ? shelf_->find(copy.id, *copy.rank) : shelve(copy.id);
   // The ranks are done with the folder, and their last snapshot is on the disk.
   if (!part) return report_(CopyEnded{copy.ticket});
   transfer(copy.ticket, copy.id,
@@ -138,8 +140,7 @@ void Replicator::handle(const CopyCheckpoint& copy) {
       return CopyEnded{};
     const CheckpointFolder folder(shelf->copies_folder(folder_key));
     // The metrics come first, so that no copy of a checkpoint is ever without its lines.
-    const std::string metrics = home.fetch_metrics(folder_key);
-    shelf->extend_metrics(folder_key, metrics);
+    const std::string metrics = home.fetch_metrics(copy.checkpoint);
     fs::create_directories(folder.root());
     keep_metrics_beside(folder, *shelf, metrics);
     home.fetch_checkpoint(copy.checkpoint, folder, checks);
@@ -155,7 +156,7 @@ void Replicator::handle(const SaveFromCopies& save) {
     save_recovered(save.snapshot, key, folder, stop);
     keep_metrics_beside(
         folder, *shelf,
-        Peer(source_of_metrics(save.snapshot), key, stop).fetch_metrics(folder_key));
+        Peer(source_of_metrics(save.snapshot), key, stop).fetch_metrics(save.snapshot.id));
     const bool is_copy = folder.root() == shelf->copies_folder(folder_key);
     return CopyEnded{.folder = is_copy ? "" : within_run(folder.root(), shelf->run_dir())};
   });

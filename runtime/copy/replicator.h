@@ -67,6 +67,7 @@ class Replicator {
   std::optional<Listener> listener_;
   CopyEndpoint endpoint_;
   std::vector<Recovery> recoveries_;
+  std::set<std::string> closed_folders_;
   std::list<Transfer> transfers_;
   Background background_;
 };

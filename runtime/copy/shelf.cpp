@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "dtrain/run_directory.h"
@@ -17,6 +18,14 @@ constexpr std::size_t kKeyDigits = 16;
 bool is_key(std::string_view text) {
   return text.size() == kKeyDigits &&
          text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+// A rank may cut the file at any moment, which rules out mapping it.
+std::string read_from(const fs::path& file, std::uint64_t position) {
+  if (!is_present(file)) return "";
+  std::string text(std::max(fs::file_size(file), position) - position, '\0');
+  text.resize(read_at(open_file(file, O_RDONLY).get(), position, text, file));
+  return text;
 }
 
 }  // namespace
@@ -57,17 +66,19 @@ void Shelf::note_folder(const std::string& key, const fs::path& folder, bool is_
   const std::scoped_lock lock(mutex_);
   Folder& known = folders_[key];
   if (is_home) {
-    known = {folder, /*is_trusted=*/true, /*is_home=*/true};
-    metrics_.erase(key);
+    known = {folder, /*is_trusted=*/true};
   } else if (!known.is_trusted) {
     known = {folder, !within_run(folder, run_dir_).empty()};
   }
 }
 
 void Shelf::put(SnapshotPart part) {
-  if (find(part.id, part.files.begin()->first)) return;
   const std::scoped_lock lock(mutex_);
-  parts_.push_back(std::move(part));
+  const auto same = std::ranges::find_if(parts_, [&](const SnapshotPart& one) {
+    return one.id == part.id && one.files.contains(part.files.begin()->first);
+  });
+  if (same == parts_.end()) return parts_.push_back(std::move(part));
+  if (part.has_shared && !same->has_shared) *same = std::move(part);
 }
 
 std::optional<SnapshotPart> Shelf::find(const SnapshotId& id, int rank) const {
@@ -185,44 +196,27 @@ std::optional<fs::path> Shelf::find_checkpoint(const HeldCheckpoint& checkpoint)
   return std::nullopt;
 }
 
-std::uint64_t Shelf::count_metrics(const std::string& key, int attempt) const {
+std::shared_ptr<const std::string> Shelf::find_metrics(const SnapshotPart& part) const {
   const std::scoped_lock lock(mutex_);
-  const auto found = metrics_.find(key);
-  return found != metrics_.end() && found->second.attempt == attempt ? found->second.text.size()
-                                                                     : 0;
+  for (const SnapshotPart& earlier : parts_ | std::views::reverse) {
+    if (earlier.metrics && earlier.id.series == part.id.series && earlier.attempt == part.attempt)
+      return earlier.metrics;
+  }
+  return std::make_shared<const std::string>();
 }
 
-void Shelf::put_metrics(const std::string& key, int attempt, std::uint64_t position,
-                        std::string_view bytes) {
-  const std::scoped_lock lock(mutex_);
-  Metrics& metrics = metrics_[key];
-  if (attempt < metrics.attempt || position > metrics.text.size()) return;
-  const bool is_behind = position + bytes.size() < metrics.text.size();
-  if (std::exchange(metrics.attempt, attempt) == attempt && is_behind) return;
-  metrics.text.replace(position, std::string::npos, bytes);
+std::string Shelf::read_metrics(const SnapshotPart& part, std::uint64_t position) const {
+  if (part.metrics) return part.metrics->substr(std::min(position, part.metrics->size()));
+  return read_from(metrics_of(own_folder(part.id.folder())), position);
 }
 
-void Shelf::extend_metrics(const std::string& key, const std::string& text) {
-  const std::scoped_lock lock(mutex_);
-  const auto found = metrics_.find(key);
-  if (found != metrics_.end() && found->second.text.size() < text.size()) found->second.text = text;
+std::string Shelf::read_metrics(const fs::path& checkpoint) const {
+  return read_from(metrics_beside(checkpoint.parent_path()), 0);
 }
 
-std::string Shelf::read_metrics(const std::string& key, std::uint64_t position) const {
-  fs::path file = RunDirectory(copies_folder(key)).metrics();
-  const auto from_position = [position](std::string_view text) {
-    return std::string(text.substr(std::min<std::size_t>(position, text.size())));
-  };
-  std::unique_lock lock(mutex_);
-  if (metrics_.contains(key)) return from_position(metrics_.at(key).text);
-  const Folder folder = folders_.contains(key) ? folders_.at(key) : Folder{};
-  lock.unlock();
-  if (folder.is_home || (folder.is_trusted && !is_present(file))) file = metrics_of(folder.path);
-  if (!is_present(file)) return "";
-  // A rank may cut the file at any moment, which rules out mapping it.
-  std::string text(std::max(fs::file_size(file), position) - position, '\0');
-  text.resize(read_at(open_file(file, O_RDONLY).get(), position, text, file));
-  return text;
+fs::path Shelf::metrics_beside(const fs::path& folder) const {
+  const bool is_copy = folder.parent_path() == RunDirectory(run_dir()).copies();
+  return is_copy ? RunDirectory(folder).metrics() : metrics_of(folder);
 }
 
 }  // namespace dtrain::runtime

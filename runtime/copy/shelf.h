@@ -26,6 +26,8 @@ struct SnapshotPart {
   bool has_shared = true;
   bool is_own = true;
   std::chrono::steady_clock::time_point taken_at;
+  /// A copy of rank 0's part has the metrics up to its step, so that the two cannot part.
+  std::shared_ptr<const std::string> metrics;
 };
 
 /// All that a node can hand to others: parts of snapshots, checkpoints and metrics. Any thread may
@@ -41,7 +43,7 @@ class Shelf {
   void note_metrics(const fs::path& folder, const fs::path& metrics);
   fs::path metrics_of(const fs::path& folder) const;
 
-  /// A part stays in place of a later one with the same id and ranks.
+  /// A part stays in place of a later one with the same id and ranks, unless that has more.
   void put(SnapshotPart part);
   std::optional<SnapshotPart> find(const SnapshotId& id, int rank) const;
   /// Returns the ids of those that were this node's own.
@@ -67,25 +69,18 @@ class Shelf {
   std::vector<HeldCheckpoint> list_checkpoints() const;
   std::optional<fs::path> find_checkpoint(const HeldCheckpoint& checkpoint) const;
 
-  /// How much of the folder's metrics is here from that attempt.
-  std::uint64_t count_metrics(const std::string& key, int attempt) const;
-  void put_metrics(const std::string& key, int attempt, std::uint64_t position,
-                   std::string_view bytes);
-  /// A checkpoint may be later than the last snapshot that came with metrics.
-  void extend_metrics(const std::string& key, const std::string& text);
-  /// From `position` on. It reads the disk, unless a copy is newer.
-  std::string read_metrics(const std::string& key, std::uint64_t position) const;
+  /// What earlier copies have brought of the metrics of this part's attempt.
+  std::shared_ptr<const std::string> find_metrics(const SnapshotPart& part) const;
+  /// The metrics that belong with that state, from `position` on. Both may read the disk.
+  std::string read_metrics(const SnapshotPart& part, std::uint64_t position) const;
+  std::string read_metrics(const fs::path& checkpoint) const;
+  /// The file for the metrics of the checkpoints in that folder.
+  fs::path metrics_beside(const fs::path& folder) const;
 
  private:
   struct Folder {
     fs::path path;
     bool is_trusted = false;
-    bool is_home = false;
-  };
-
-  struct Metrics {
-    int attempt = 0;
-    std::string text;
   };
 
   std::vector<fs::path> folders_of(const std::string& key) const;
@@ -96,7 +91,6 @@ class Shelf {
   std::map<fs::path, fs::path> metrics_folders_;
   std::vector<SnapshotPart> parts_;
   MemoryFiles used_memory_;
-  std::map<std::string, Metrics> metrics_;
 };
 
 }  // namespace dtrain::runtime

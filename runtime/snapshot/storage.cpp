@@ -209,13 +209,14 @@ bool CheckpointStorage::bring_home(bool all_have_offer) const {
       checkpoint && checkpoint->step > step_here && (checkpoint->replaces_older || here.empty());
   if (all_have_offer && snapshot &&
       snapshot->step > (lacks_checkpoint ? checkpoint->step : step_here)) {
-    bring_metrics_home(offer, source_of_metrics(*snapshot));
+    bring_metrics_home(offer, source_of_metrics(*snapshot), snapshot->id);
     return true;
   }
   if (!lacks_checkpoint) return false;
-  bring_metrics_home(offer, checkpoint->node);
+  const HeldCheckpoint wanted{key, checkpoint->step};
+  bring_metrics_home(offer, checkpoint->node, wanted);
   Peer(checkpoint->node, offer.key)
-      .fetch_checkpoint({key, checkpoint->step}, folder, std::make_shared<FrozenChecks>());
+      .fetch_checkpoint(wanted, folder, std::make_shared<FrozenChecks>());
   return false;
 }
 

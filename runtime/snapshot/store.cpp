@@ -265,7 +265,7 @@ void SnapshotStore::execute(const SaveSnapshot& save) {
   Series& series = *found->second;
   const Series::Snapshot& snapshot = series.snapshots.at(save.id.number);
   SaveRequest request{save.ticket, snapshot.info, series.folder, snapshot.keep, {},
-                      fence_,      series.lock,   series.launch, checks_, attempt_.outbox};
+                      fence_,      series.lock,   series.launch, checks_,       attempt_.outbox};
   for (const auto& [rank, files] : snapshot.files)
     request.snapshots[rank] = std::bind_front(open_files, files, Selection::kStored);
   for (const auto& [rank, server] : snapshot.live)
@@ -353,12 +353,6 @@ std::vector<SnapshotId> SnapshotStore::list_committed() const {
   for (const auto& [id, series] : series_) ids.push_back({id, series->table.committed()});
   std::erase_if(ids, [](const SnapshotId& id) { return id.number == 0; });
   return ids;
-}
-
-std::optional<fs::path> SnapshotStore::home_folder(const std::string& series) const {
-  const auto found = series_.find(series);
-  if (found == series_.end() || !found->second->is_home) return std::nullopt;
-  return found->second->folder;
 }
 
 std::optional<SnapshotPart> SnapshotStore::hold(const SnapshotId& id) {

@@ -64,8 +64,6 @@ class SnapshotStore {
   void guard_saves_with(std::shared_ptr<const Fence> fence) { fence_ = std::move(fence); }
 
   std::vector<SnapshotId> list_committed() const;
-  /// Nothing unless this node is the home of the series.
-  std::optional<fs::path> home_folder(const std::string& series) const;
   /// Keeps ranks from reusing this node's part of a committed snapshot, until `let_go`.
   std::optional<SnapshotPart> hold(const SnapshotId& id);
   void let_go(const SnapshotId& id);

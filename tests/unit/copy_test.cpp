@@ -23,33 +23,46 @@ TEST(Fence, ASaveWaitsForTheLeaseAndLeavesNothingIfItIsGivenUp) {
   }
 }
 
+SnapshotPart copy_with_metrics(const SnapshotId& id, int attempt, const std::string& metrics) {
+  return {.id = id,
+          .attempt = attempt,
+          .files = {{0, {}}},
+          .metrics = std::make_shared<std::string>(metrics)};
+}
+
 TEST(Shelf, ServesOnlyThoseWithTheSecretAndTakesNoPathFromThem) {
   const test::TemporaryFolder temporary;
   const auto shelf = std::make_shared<Shelf>();
   shelf->move_to(temporary.path());
-  const std::string folder = key_of_folder("/anywhere", temporary.path());
-  shelf->put_metrics(folder, 0, 0, "1\n");
+  const SnapshotId id{"folder-series", 1};
+  shelf->put(copy_with_metrics(id, 0, "1\n"));
   const Listener listener("127.0.0.1", [shelf](Connection client) {
     serve_shelf(*shelf, key_for_copies("secret"), std::move(client));
   });
   const CopyEndpoint node{"127.0.0.1", listener.port()};
-  EXPECT_EQ(Peer(node, key_for_copies("secret")).fetch_metrics(folder), "1\n");
+  EXPECT_EQ(Peer(node, key_for_copies("secret")).fetch_metrics(id), "1\n");
   EXPECT_THROW(Peer(node, key_for_copies("guess")), ConnectionError);
   for (const char* path : {"..", "/tmp", "../../aaaaaaaaaa", ""})
-    EXPECT_THROW(Peer(node, key_for_copies("secret")).fetch_metrics(path), ConnectionError) << path;
+    EXPECT_THROW(Peer(node, key_for_copies("secret")).fetch_metrics(HeldCheckpoint{path}),
+                 ConnectionError)
+        << path;
 }
 
-TEST(Shelf, MetricsNeverFallBehindWithinAnAttempt) {
+TEST(Shelf, EachStateKeepsItsOwnMetricsWhenTheJobGoesBack) {
+  const test::TemporaryFolder temporary;
   Shelf shelf;
-  shelf.move_to("/run");
-  const std::string folder = key_of_folder("/anywhere", "/run");
-  shelf.put_metrics(folder, 0, 0, "1\n");
-  shelf.extend_metrics(folder, "1\n2\n3\n");
-  shelf.put_metrics(folder, 0, 2, "2\n");
-  EXPECT_EQ(shelf.read_metrics(folder, 0), "1\n2\n3\n");
-  EXPECT_EQ(shelf.count_metrics(folder, 1), 0);
-  shelf.put_metrics(folder, 1, 0, "1\n");
-  EXPECT_EQ(shelf.read_metrics(folder, 0), "1\n");
+  shelf.move_to(temporary.path());
+  const fs::path copies = shelf.copies_folder(key_of_folder("/anywhere", temporary.path()));
+  fs::create_directories(copies);
+  replace_file(shelf.metrics_beside(copies), "1\n2\n", Durability::kProcessCrash);
+  const SnapshotPart before = copy_with_metrics({"folder-a", 3}, 0, "1\n2\n3\n");
+  const SnapshotPart after = copy_with_metrics({"folder-b", 1}, 1, "1\n");
+  shelf.put(before);
+  EXPECT_EQ(*shelf.find_metrics(after), "");
+  shelf.put(after);
+  EXPECT_EQ(*shelf.find_metrics(after), "1\n");
+  EXPECT_EQ(shelf.read_metrics(shelf.find(before.id, 0).value(), 2), "2\n3\n");
+  EXPECT_EQ(shelf.read_metrics(copies / "step-00000002"), "1\n2\n");
 }
 
 }  // namespace
