@@ -91,7 +91,9 @@ dtrain_library(dtrain_launcher
   job/run_record.cpp
   job/signal_watcher.cpp
   job/tracker_process.cpp
+  mirror/carrier.cpp
   mirror/mirror_process.cpp
+  mirror/mirror_python.cpp
   mirror/source.cpp
   network/addresses.cpp
   network/agent_links.cpp

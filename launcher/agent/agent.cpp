@@ -8,6 +8,7 @@
 #include <boost/asio/post.hpp>
 #include <nlohmann/json.hpp>
 
+#include "dtrain/run_directory.h"
 #include "dtrain/text.h"
 #include "launcher/network/addresses.h"
 #include "launcher/plan/frameworks.h"

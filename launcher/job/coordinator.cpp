@@ -206,7 +206,9 @@ void Coordinator::start_mirror(bool is_under_way) {
     act();
   };
   mirror_.emplace(node_.frontend.io(), job_, is_under_way,
-                  MirrorProcess::Callbacks{node_.speaker(), on_ready, on_ended});
+                  MirrorProcess::Callbacks{
+                      node_.speaker(), on_ready, on_ended,
+                      [this](NodeId node, const CarryFile& order) { nodes_.send(node, order); }});
 }
 
 void Coordinator::on_hello(NodeId id, const protocol::Hello& hello) {
@@ -292,6 +294,8 @@ void Coordinator::on_report(NodeId node, NodeReport report) {
   if (auto* const ended = std::get_if<RankEnded>(&report);
       ended != nullptr && ended->end.succeeded())
     ended->end.has_deserted_mpi = store_.has_deserted_mpi(ended->rank);
+  if (const auto* const carried = std::get_if<FileCarried>(&report); carried != nullptr && mirror_)
+    return mirror_->on_carried(*carried);
   control_.value().on_report(node, report);
   if (const auto* const inspected = std::get_if<RanksInspected>(&report)) {
     if (const auto line = throughput_.on_report(*inspected)) heirs_.append(record().append(*line));
@@ -309,6 +313,7 @@ void Coordinator::on_report(NodeId node, NodeReport report) {
 
 void Coordinator::on_lost(NodeId node, const std::string& reason) {
   if (verdict_) return end_when_nodes_have();
+  if (mirror_) mirror_->on_node_lost(node);
   if (hosts_ && hosts_->hang_up(node))
     supervisor().abandon("a host was lost before the job began: " + reason, Clock::now());
   if (may_be_taken_over(job_)) heirs_.appoint(record());
@@ -364,6 +369,9 @@ void Coordinator::perform(Command order) {
     start->outside_address = outside;
     if (start->placement.node_rank == 0) place_rank_zero(order.node);
     start->rank_zero = rank_zero_;
+    if (mirror_)
+      mirror_->place(start->placement.first_rank,
+                     order.node == kThisNode ? std::nullopt : std::optional(order.node));
   } else if (auto* const stand_by = std::get_if<StandBy>(&order.command)) {
     stand_by->outside_address = outside;
   } else if (auto* const list = std::get_if<runtime::ListHoldings>(

@@ -3,6 +3,7 @@
 #include "dtrain/random_id.h"
 #include "launcher/agent/agent.h"
 #include "launcher/job/frontend.h"
+#include "launcher/mirror/carrier.h"
 #include "launcher/network/network_thread.h"
 
 namespace dtrain::launch {
@@ -45,6 +46,7 @@ struct LocalNode {
   std::optional<MemoryFile> config;
   LeaseFeed lease;
   std::optional<Agent> agent;
+  Carrier carrier{frontend.io(), job};
   NetworkThread network;
 };
 

@@ -116,6 +116,10 @@ void Member::perform(const member::Action& action, const SocketEnds& ends) {
                      last_attempt_ = start->placement.attempt;
                    agent->execute(command);
                  },
+                 [&](const CarryFile& order) {
+                   node_.carrier.execute(
+                       order, lifetime_.guard([this](const FileCarried& one) { on_report(one); }));
+                 },
                  [&](const member::Join& joined) { join(joined.welcome, ends); },
                  [&](const member::ReleaseOutput&) { agent ? agent->release_output() : void(); },
                  [&](const member::Say& say) { node_.frontend.console().say(say.text); },

@@ -41,8 +41,8 @@ struct Orphaned {
   bool was_refused = false;
 };
 
-using Action = std::variant<protocol::ToCoordinator, NodeCommand, Join, RunUntil, ReleaseOutput,
-                            Say, End, Orphaned>;
+using Action = std::variant<protocol::ToCoordinator, NodeCommand, CarryFile, Join, RunUntil,
+                            ReleaseOutput, Say, End, Orphaned>;
 
 /// The decisions of a node that is not the coordinator: when it may run ranks, and when it leaves.
 ///
@@ -85,6 +85,7 @@ class Core {
   void handle(const protocol::Farewell& farewell, Time now);
   void handle(const protocol::JobNews& news, Time now);
   void handle(const protocol::JournalUpdate& update, Time now);
+  void handle(const CarryFile& order, Time /*now*/) { actions_.emplace_back(order); }
 
   void obey_commands(Time now);
   void lose_coordinator(const std::string& reason, bool saw_it_end, Time now);

@@ -3,15 +3,10 @@
 #include <functional>
 #include <map>
 
-#include <boost/asio/posix/stream_descriptor.hpp>
-
-#include "dtrain/json.h"
-#include "launcher/agent/python_support.h"
-#include "launcher/event_loop.h"
+#include "launcher/mirror/mirror_python.h"
 #include "launcher/plan/job.h"
+#include "launcher/supervisor/actions.h"
 
-// The Python that reads and writes a mirror, through fsspec. Its code is in
-// launcher/python/_dtrain/mirror/.
 namespace dtrain::launch {
 
 /// Throws InputError unless it is a URL without credentials.
@@ -34,35 +29,36 @@ class MirrorProcess {
     std::function<void(const Steps& fetched)> on_ready;
     /// It does no more. The problem is empty if it has finished, and all has arrived.
     std::function<void(const std::string& problem)> on_ended;
+    std::function<void(NodeId, const CarryFile&)> ask;
   };
 
   /// `job` must outlive it. `is_under_way` if another coordinator has begun the job.
   MirrorProcess(asio::io_context& io, const Job& job, bool is_under_way, Callbacks callbacks);
-  ~MirrorProcess() { kill(); }
-  MirrorProcess(const MirrorProcess&) = delete;
-  MirrorProcess& operator=(const MirrorProcess&) = delete;
+
+  /// That node has the ranks from this one on, and uploads their files. The owner's own has none.
+  void place(int first_rank, std::optional<NodeId> node);
+  void on_carried(const FileCarried& carried);
+  void on_node_lost(NodeId node);
 
   /// No more will be saved, and these are the latest that have been.
   void finish(const Steps& saved);
 
  private:
   void start(const std::string& mode);
-  void read();
   void on_message(const Json& message);
   void on_gone();
   void end(const std::string& problem);
-  void kill();
+  void ask(const Json& message);
   std::string masked(const std::string& text) const;
 
   const Job& job_;
   Callbacks callbacks_;
-  PythonSupport support_;
-  asio::posix::stream_descriptor socket_;
+  asio::io_context& io_;
+  std::optional<MirrorPython> python_;
   Alarm alarm_;
-  Lifetime lifetime_;
-  pid_t pid_ = 0;
-  std::string unread_;
-  std::string last_line_;  // that tells it to finish
+  std::optional<Steps> saved_;
+  std::map<int, std::optional<NodeId>> carriers_{{0, std::nullopt}};  // by first rank
+  std::map<std::string, NodeId> asked_;                               // by key
   bool is_ready_ = false;
   int restarts_ = 0;
 };

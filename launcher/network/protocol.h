@@ -13,7 +13,7 @@
 namespace dtrain::launch::protocol {
 
 /// Raise it with any change to what goes over a Link or through ssh.
-inline constexpr int kVersion = 7;
+inline constexpr int kVersion = 8;
 
 /// An agent's first byte, which tells it from the store's clients on the port that they share.
 inline constexpr char kMagic = '\xD7';
@@ -113,8 +113,8 @@ struct Farewell {
   Verdict verdict;
 };
 
-using ToAgent =
-    std::variant<Welcome, Refusal, Pong, NodeCommand, Notice, Farewell, JobNews, JournalUpdate>;
+using ToAgent = std::variant<Welcome, Refusal, Pong, NodeCommand, Notice, Farewell, JobNews,
+                             JournalUpdate, CarryFile>;
 
 Identity identity_of(const JobRequest& request);
 

@@ -76,6 +76,12 @@ struct KillRanks {
   int attempt = 0;
 };
 
+/// Has a node upload a file to the mirror, if it has that file.
+struct CarryFile {
+  std::string key;
+  std::string file;  ///< As the mirror's Python describes it. Empty if it is no longer wanted.
+};
+
 using SnapshotCommand =
     std::variant<runtime::CommitSnapshot, runtime::SaveSnapshot, runtime::AbandonSave>;
 
@@ -332,6 +338,11 @@ struct NodeQuiet {
   int attempt = 0;
 };
 
+struct FileCarried {
+  std::string key;
+  bool has_arrived = false;
+};
+
 using SnapshotReport =
     std::variant<runtime::SnapshotReady, runtime::SaveEnded, runtime::SaveWanted>;
 
@@ -339,6 +350,6 @@ using NodeReport =
     std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,
                  runtime::RestoreEnded, SnapshotReport, RankFailing, NodePrompting, RankProfiled,
                  StandbyReady, RankImports, runtime::CopyReport, WorldMismatch, StillWriting,
-                 LeftoversEnded, RankFinding, RankFingerprints, RankNotice>;
+                 LeftoversEnded, RankFinding, RankFingerprints, RankNotice, FileCarried>;
 
 }  // namespace dtrain::launch

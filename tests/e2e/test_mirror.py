@@ -11,8 +11,10 @@ import dtrain
 import pytest
 import stores
 import torch
+from fleet import Fleet
 from harness import DTRAIN, ROOT, SMOKE, read_json_lines
 from safetensors.torch import load_file
+from workloads import ONE_THREAD
 
 SLOW = pytest.mark.slow
 S3 = pytest.param(
@@ -136,6 +138,28 @@ def test_python_goes_on_from_the_mirror_which_has_its_history_and_what_is_frozen
         one["loss"] for one in job.metrics("train")
     ]
     assert not (fork.run_dir / "mirror.json").exists()
+
+
+@pytest.mark.parametrize("reaches_store", [True, False])
+def test_each_node_uploads_its_own_files_or_else_the_owner_does(
+    start, launch, tmp_path, reaches_store
+):
+    bucket, arguments = tmp_path / "bucket", [ONE_THREAD, *OFTEN, "train.epochs=10"]
+    bucket.mkdir()
+    fleet = Fleet(start, tmp_path, f"--mirror=file://{bucket}", *arguments)
+    owner = fleet.add()
+    owner.wait_for(lambda: owner.events("node_joined"), "the coordinator")
+    # A file's mode tells which node wrote it.
+    hidden = "" if reaches_store else f"mount -t tmpfs none {bucket} && "
+    other = fleet.add(prefix=["unshare", "-rm", "sh", "-c", hidden + 'umask 77 && exec "$@"', "-"])
+    other.finish()
+    step = mirrored_step(owner.finish())
+    files = bucket.glob(f"files/*/run/checkpoints/step-{step:08}/rank-*")
+    is_others = {one.name[:10]: one.stat().st_mode & 0o44 == 0 for one in files}
+    assert is_others == {"rank-00000": False, "rank-00001": reaches_store}
+    assert not (other.run_dir / ".dtrain-outbox").exists()
+    resumed = launch(2, "--resume", f"--mirror=file://{bucket}", *arguments).finish()
+    assert outcome_of(resumed) == outcome_of(launch(2, *arguments).finish())
 
 
 def test_a_stop_sends_the_last_step_and_status_shows_it(mirrored, status):

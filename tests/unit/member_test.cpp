@@ -60,6 +60,7 @@ class MemberStory final : public scenario::Story {
                      return strf("send {}", messages.at(one.index()));
                    },
                    [](const NodeCommand&) { return Text("execute"); },
+                   [](const CarryFile&) { return Text("carry"); },
                    [](const Join&) { return Text("join"); },
                    [](const RunUntil& one) {
                      return strf("run until {:g} s", to_seconds(one.deadline.time_since_epoch()));

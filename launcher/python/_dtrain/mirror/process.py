@@ -1,6 +1,7 @@
-"""`serve URL RUN MODE` keeps a job's mirror, and `fetch URL FOLDER WANTED` reads from one.
+"""Moves a mirror's files, and talks to launcher/mirror/ in lines of JSON on its standard input.
 
-It talks to launcher/mirror/mirror_process.cpp in lines of JSON, on its standard input.
+`serve URL RUN MODE` keeps a job's mirror, `carry URL RUN` helps with that on another node, and
+`fetch URL FOLDER WANTED` reads from a mirror.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
 
 from _dtrain.mirror import store as stores
+from _dtrain.mirror.carriers import Carriers, carry, tell
 from _dtrain.mirror.owner import SECONDS_BETWEEN_BEATS, Owner
 from _dtrain.mirror.run import RESULTS, Run
 from _dtrain.mirror.store import DamagedError, Fields, MirrorError, Store
@@ -27,17 +28,13 @@ SECONDS_TO_TRY_AT_THE_END = 20
 LONGEST_BACKOFF = 30
 
 
-def _tell(kind: str, **fields: Any) -> None:
-    os.write(0, json.dumps({"type": kind, **fields}).encode() + b"\n")
-
-
 def _describe(error: BaseException) -> str:
     text = str(error).partition("\n")[0]
     return text if isinstance(error, MirrorError) else f"{type(error).__name__}: {text}"
 
 
 def _fail(error: BaseException) -> None:
-    _tell("failed", text=_describe(error))
+    tell("failed", text=_describe(error))
     os._exit(1)
 
 
@@ -59,7 +56,8 @@ class Mirror:
         }
         index = found or empty
         self.restored = self._restore(index) if mode == "resume" else {}
-        self._uploads = Uploads(self._store, self._owner, self._run, index)
+        self._carriers = Carriers()
+        self._uploads = Uploads(self._store, self._owner, self._run, self._carriers, index)
         self._run.write_state(url, index)
         self._has_ended = threading.Event()
         self._saved: dict[str, int] = {}
@@ -112,13 +110,13 @@ class Mirror:
             try:
                 self._run.download(self._store, checkpoint)
             except DamagedError as error:
-                _tell(
+                tell(
                     "say",
                     text=f"warning: step {checkpoint['step']} in the mirror is damaged: {error}",
                 )
                 index["checkpoints"].remove(checkpoint)
                 continue
-            _tell("say", text=f"fetched step {checkpoint['step']} from the mirror")
+            tell("say", text=f"fetched step {checkpoint['step']} from the mirror")
             return checkpoint
         raise MirrorError("none of its checkpoints is whole")
 
@@ -132,9 +130,14 @@ class Mirror:
             except Exception:  # The uploads say what is wrong.
                 continue
 
-    def _await_end(self) -> None:
-        self._saved = json.loads(sys.stdin.readline() or "{}")
-        self._has_ended.set()
+    def _listen(self) -> None:
+        for message in map(json.loads, sys.stdin):
+            if "key" in message:
+                self._carriers.on_answer(message)
+            else:
+                self._saved = message["saved"]
+                self._has_ended.set()
+        os._exit(1)
 
     def _is_superseded(self, checkpoint: Fields) -> bool:
         return self._has_ended.is_set() and self._uploads.next_due() != checkpoint
@@ -151,7 +154,7 @@ class Mirror:
                 continue
             self._run.write_state(self._url, self._uploads.index)
             if self._has_ended.is_set():
-                _tell("arrived", step=checkpoint["step"])
+                tell("arrived", step=checkpoint["step"])
             else:
                 self._uploads.sweep()
         if is_last and self._uploads.index["checkpoints"]:
@@ -159,7 +162,7 @@ class Mirror:
             self._uploads.sweep()
 
     def serve(self) -> None:
-        threading.Thread(target=self._await_end, daemon=True).start()
+        threading.Thread(target=self._listen, daemon=True).start()
         backoff, is_failing, give_up_at = SECONDS_BETWEEN_LOOKS, False, None
         while True:
             is_last = self._has_ended.wait(backoff)
@@ -169,7 +172,7 @@ class Mirror:
                 raise
             except Exception as error:
                 if not is_failing:
-                    _tell("trouble", text=_describe(error))
+                    tell("trouble", text=_describe(error))
                 is_failing, backoff = True, min(2 * backoff, LONGEST_BACKOFF)
                 self._run.write_state(self._url, self._uploads.index, is_failing=True)
                 if is_last:
@@ -194,9 +197,7 @@ class Mirror:
                     f"step {step} was saved on another machine, whose disk this one cannot see"
                 )
         if not have:
-            _tell(
-                "say", text="the mirror has nothing of this job, since dtrain saved no checkpoint"
-            )
+            tell("say", text="the mirror has nothing of this job, since dtrain saved no checkpoint")
         with contextlib.suppress(Exception):
             self._owner.beat(is_released=True)
 
@@ -209,27 +210,29 @@ def _fetch(url: str, folder: str, wanted: str) -> None:
         raise MirrorError("it holds no run")
     run.write_state(url, index)
     if wanted == "list":
-        return _tell("fetched", path="")
+        return tell("fetched", path="")
     checkpoint = stores.fetch_checkpoint(store, stores.choose(index, wanted), run.root)
     files = index["files"].items()
     small = {
         name: one for name, one in files if name.startswith("run/") and not name.endswith(RESULTS)
     }
     store.download(small, run.place_of)
-    return _tell("fetched", path=str(checkpoint))
+    return tell("fetched", path=str(checkpoint))
 
 
 def main() -> None:
-    command, url, folder, choice = sys.argv[1:]
+    command, url, folder, *choice = sys.argv[1:]
     try:
         if command == "fetch":
-            _fetch(url, folder, choice)
+            _fetch(url, folder, *choice)
+        elif command == "carry":
+            carry(url, folder)
         else:
-            mirror = Mirror(url, folder, choice)
-            _tell("ready", restored=mirror.restored)
+            mirror = Mirror(url, folder, *choice)
+            tell("ready", restored=mirror.restored)
             os.nice(10)
             mirror.serve()
-            _tell("done")
+            tell("done")
     except Exception as error:
         _fail(error)
     # A transfer that was given up may still hold a thread.

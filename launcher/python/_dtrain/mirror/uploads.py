@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from _dtrain.mirror.carriers import Carriers
 from _dtrain.mirror.owner import Owner
 from _dtrain.mirror.run import Run
 from _dtrain.mirror.store import MANIFEST, TRANSFERS, Fields, Store, best_of
@@ -50,7 +51,10 @@ class Superseded(Exception):
 
 
 class Uploads:
-    def __init__(self, store: Store, owner: Owner, run: Run, index: Fields) -> None:
+    def __init__(
+        self, store: Store, owner: Owner, run: Run, carriers: Carriers, index: Fields
+    ) -> None:
+        self._carriers = carriers
         self._store, self._owner, self._run, self.index = store, owner, run, index
         self._serial = self._commits = 0
         self._sent = {part["id"]: part for part in _parts_of(index)}
@@ -148,21 +152,28 @@ class Uploads:
         return files, stamps
 
     def _transfer(self, due: list[tuple[Fields, Any]], is_superseded: Callable[[], bool]) -> None:
+        asked = {self._carriers.ask(part): (part, source) for part, source in due}
+        own: list[tuple[Fields, Any]] = []
         running: dict[concurrent.futures.Future[Any], Fields] = {}
         try:
-            while due or running:
-                while due and len(running) < TRANSFERS:
-                    part, source = due.pop()
+            while asked or own or running:
+                while own and len(running) < TRANSFERS:
+                    part, source = own.pop()
                     running[self._store.start_upload(source, part["key"])] = part
-                done, _ = concurrent.futures.wait(running, 0.2, concurrent.futures.FIRST_COMPLETED)
+                done, _ = concurrent.futures.wait(
+                    [*asked, *running], 0.2, concurrent.futures.FIRST_COMPLETED
+                )
                 for transfer in done:
-                    transfer.result()
-                    part = running.pop(transfer)
-                    self._sent[part["id"]] = part
+                    has_arrived = transfer.result() or transfer in running
+                    part, source = asked.pop(transfer, None) or (running.pop(transfer), None)
+                    if has_arrived:
+                        self._sent[part["id"]] = part
+                    else:
+                        own.append((part, source))
                 if is_superseded():
                     raise Superseded
         finally:
-            for transfer in running:
+            for transfer in [*asked, *running]:
                 transfer.cancel()
 
     def _commit(self, index: Fields) -> None:
