@@ -7,7 +7,8 @@ import pytest
 from harness import DTRAIN, ROOT
 from tracked import needing
 
-GUIDE = (ROOT / "docs" / "python-guide.md").read_text()
+PAGES = ("guide.md", "verify.md", "frameworks.md")
+GUIDE = "".join((ROOT / "docs" / "python" / page).read_text() for page in PAGES)
 PROGRAMS = dict(re.findall(r"^```python\n# (\S+)\n(.*?)^```", GUIDE, re.MULTILINE | re.DOTALL))
 
 

@@ -10,12 +10,24 @@ import pytest
 import yaml
 from harness import BIN, DTRAIN, ROOT, SMOKE
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+INDEX = ROOT / "docs" / "README.md"
 SCHEMA = ROOT / "docs" / "config.schema.json"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def links(page):
+    """The file and the anchor of each link that stays within the checkout."""
+    prose = "".join(page.read_text().split("```")[::2])
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        yield (page.parent / target).resolve() if target else page, anchor
 
 
 def printed(*arguments):
@@ -33,9 +45,7 @@ def workspace(tmp_path):
 
 
 # A block marked `sh` runs as it stands. One marked `console` needs other machines or a long build.
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=name_of)
 def test_the_commands_run(start, workspace, page):
     job = start("bash", "-euo", "pipefail", "-c", "".join(blocks(page, "sh")), env=workspace)
     assert job.process.wait() == 0, job.stderr
@@ -72,19 +82,24 @@ def test_the_code_is_taken_from_examples_that_are_built():
 
 def test_every_link_leads_somewhere():
     for page in PAGES:
-        prose = "".join(page.read_text().split("```")[::2])
-        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-            file = page.parent / target if target else page
-            assert file.exists(), f"{page.name}: {target}"
+        for file, anchor in links(page):
+            assert file.exists(), f"{name_of(page)}: {file}"
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [
-                re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
-            ]
+            anchors = [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+            assert not anchor or anchor in anchors, f"{name_of(page)}: {file}#{anchor}"
+
+
+def test_the_index_leads_to_every_page():
+    assert set(PAGES) - {file for file, _ in links(INDEX)} == {ROOT / "README.md", INDEX}
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in PAGES) < 26_000
 
 
 def test_the_reference_and_the_schema_are_those_of_the_program():
     assert SCHEMA.read_text() == printed("schema"), "run dtrain schema >docs/config.schema.json"
-    assert printed("schema", "--markdown") in (ROOT / "docs" / "config.md").read_text()
+    assert printed("schema", "--markdown") in (ROOT / "docs/reference/config.md").read_text()
 
 
 def test_the_schema_judges_configs_as_dtrain_does(start, tmp_path):
