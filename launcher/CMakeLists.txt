@@ -36,6 +36,7 @@ dtrain_library(dtrain_policy
   supervisor/copies.cpp
   supervisor/diagnosis.cpp
   supervisor/ledger.cpp
+  supervisor/membership.cpp
   supervisor/recovery_plan.cpp
   supervisor/roster.cpp
   supervisor/stacks.cpp

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "launcher/supervisor/ledger.h"
+#include "launcher/supervisor/recovery_plan.h"
 
 // What lets a job outlive its coordinator. Every node keeps it, and brings it to the next one.
 namespace dtrain::launch {
@@ -23,6 +24,15 @@ struct JobState {
   Ledger::Balance accounts;
   std::string launch;
   std::vector<CheckFinding> findings;
+  Marks marks;
+
+  /// Grows with the steps that the job has made safe.
+  std::int64_t progress() const {
+    std::int64_t steps = 0;
+    for (const auto& known : known_checkpoints) steps += known.second.step;
+    for (const auto& mark : marks) steps += mark.second.copied;
+    return steps;
+  }
 };
 
 /// One node's account of how it lost its coordinator.

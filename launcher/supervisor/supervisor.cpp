@@ -16,12 +16,6 @@ constexpr Duration kYoung = 1s;
 constexpr int kImmediateRestarts = 5;
 constexpr Duration kFirstBackoff = 50ms;
 
-// While nodes are missing, say so soon after a change, and now and then.
-constexpr Duration kTellAfterChange = 1s;
-constexpr Duration kTellAgain = 30s;
-// The nodes of a job that has lost its coordinator call its address more often than this.
-constexpr Duration kTimeToReturn = 1s;
-
 Failure gathering_failure(std::string how, int exit_code) {
   return {.kind = FailureKind::kRendezvous,
           .rank = std::nullopt,
@@ -33,39 +27,31 @@ Failure gathering_failure(std::string how, int exit_code) {
 
 Supervisor::Supervisor(SupervisorOptions options, Time now)
     : options_(std::move(options)),
-      roster_(options_.membership.min_nodes, options_.membership.max_nodes,
-              options_.membership.expected),
+      nodes_(options_.membership, actions_, now),
       watchdog_(options_.hangs),
       copies_(options_.keeps_copies, actions_),
       commits_(options_.known_checkpoints, copies_, actions_),
       ledger_(now),
       next_attempt_(options_.first_attempt),
-      phase_began_(now),
-      not_before_(now),
-      tell_at_(now + kTellAfterChange),
-      mirror_(options_.has_mirror ? Mirror::kStarting : Mirror::kOver) {}
+      mirror_(options_.has_mirror) {}
 
 std::optional<std::string> Supervisor::on_join(const Node& node, Time now,
                                                const Succession* succession) {
-  if (is_ending_ || interrupt_) return "the job is ending";
-  if (options_.membership.max_nodes == 1 && options_.membership.expected.empty() &&
-      roster_.size() == 1)
-    return "the job already has its 1 node";
-  if (auto refusal = roster_.add(node)) return refusal;
+  if (is_ending()) return "the job is ending";
+  if (auto refusal = nodes_.add(node, now)) return refusal;
   if (succession != nullptr) adopt(*succession, now);
   const MembershipOptions& membership = options_.membership;
   if (membership.nodes_can_return || membership.max_nodes > 1)
     record("node_joined", {{"host", node.host}, {"ranks", node.ranks}});
   copies_.on_join(node, /*is_spare=*/attempt_.has_value());
-  has_state_changed_ = has_state_changed_ || attempts_ > 0;
-  last_join_ = now;
-  tell_at_ = std::min(tell_at_, now + kTellAfterChange);
-  if (attempt_ && std::ssize(roster_.line_up()) > attempt_->node_count()) {
+  has_state_changed_ = has_state_changed_ || has_started_an_attempt();
+  if (attempt_ && std::ssize(roster().line_up()) > attempt_->node_count()) {
     grow_at_ = std::min(grow_at_,
-                        roster_.size() >= membership.max_nodes ? now : now + membership.last_call);
+                        roster().size() >= membership.max_nodes ? now : now + membership.last_call);
   } else if (attempt_) {
     actions_.emplace_back(Say{printable(node.host) + " has joined, and stands by as a spare"});
-    for (const Node& running : std::exchange(may_restart_, true) ? std::vector<Node>() : line_up_)
+    for (const Node& running :
+         std::exchange(may_restart_, true) ? std::vector<Node>() : nodes_.last_line_up())
       actions_.emplace_back(Command{running.id, StandBy{}});
     warm_spares();
   }
@@ -79,19 +65,14 @@ void Supervisor::adopt(const Succession& succession, Time now) {
   const int last_attempt = std::max(state.next_attempt - 1, 0);
   next_attempt_ = std::max(next_attempt_, state.next_attempt);
   has_state_changed_ = true;
-  if (attempts_ > 0) return;
-  const bool is_first = !adoption_;
-  if (is_first) {
-    adoption_.emplace(LeaseTerms{options_.timeouts.heartbeat},
-                      options_.membership.authority == Authority::Basis::kElection);
-  }
-  if (!adoption_.value().on_return(succession, now)) return;
+  if (has_started_an_attempt()) return;
+  const bool is_first = !nodes_.has_adopted();
+  copies_.adopt(state.marks, next_attempt_);
+  if (!nodes_.on_return(succession, {options_.timeouts.heartbeat}, now)) return;
   const bool costs_restart = state.takeover == JobState::Takeover::kCostsRestart;
   restarts_ = state.restarts + (costs_restart ? 1 : 0);
   if (state.has_begun) options_.launch = state.launch;
-  for (const std::string& name : state.left_out) roster_.leave_out(name);
   checks_.adopt(state.findings);
-  copies_.adopt(next_attempt_);
   commits_.adopt(state.known_checkpoints, next_attempt_);
   ledger_.adopt(state.accounts, now - from_seconds(succession.seconds_since_heard),
                 state.is_attempt_on
@@ -114,17 +95,17 @@ void Supervisor::adopt(const Succession& succession, Time now) {
 JobState Supervisor::state(Time now) const {
   using Takeover = JobState::Takeover;
   const MembershipOptions& membership = options_.membership;
-  const bool has_begun = attempts_ > 0 || (adoption_ && adoption_->has_begun());
+  const bool has_begun = nodes_.has_begun();
   const bool is_elected = membership.authority == Authority::Basis::kElection;
   const bool has_restart = restarts_ < options_.max_restarts;
   Takeover takeover = has_restart ? Takeover::kCostsRestart : Takeover::kNone;
-  if (is_elected ? !has_begun || roster_.size() > membership.min_nodes : has_restart && !has_begun)
+  if (is_elected ? !has_begun || roster().size() > membership.min_nodes : has_restart && !has_begun)
     takeover = Takeover::kFree;
-  if (!options_.may_be_taken_over || is_ending_ || interrupt_) takeover = Takeover::kNone;
-  return {takeover,         has_begun,          attempt_.has_value(),
-          next_attempt_,    restarts_,          roster_.size(),
-          commits_.known(), roster_.left_out(), ledger_.balance(now),
-          options_.launch,  checks_.found()};
+  if (!options_.may_be_taken_over || is_ending()) takeover = Takeover::kNone;
+  return {takeover,         has_begun,           attempt_.has_value(),
+          next_attempt_,    restarts_,           roster().size(),
+          commits_.known(), roster().left_out(), ledger_.balance(now),
+          options_.launch,  checks_.found(),     copies_.marks()};
 }
 
 void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
@@ -134,15 +115,15 @@ void Supervisor::on_report(NodeId node, const NodeReport& report, Time now) {
     ledger_.note_work(*ended->end.work, now);
   }
   if (const auto* const snapshot = std::get_if<SnapshotReport>(&report);
-      snapshot != nullptr && !has_ended_) {
+      snapshot != nullptr && phase_ != Phase::kEnded) {
     commits_.on_report(node, *snapshot, now);
     const auto* const save = std::get_if<runtime::SaveEnded>(snapshot);
     has_state_changed_ = has_state_changed_ || (save != nullptr && save->is_home);
   }
   if (const auto* const copy = std::get_if<runtime::CopyReport>(&report);
-      copy != nullptr && !has_ended_)
-    copies_.on_report(node, *copy, now);
-  if (!has_ended_) on_probes_report(report, now);
+      copy != nullptr && phase_ != Phase::kEnded)
+    has_state_changed_ = copies_.on_report(node, *copy, now) || has_state_changed_;
+  if (phase_ != Phase::kEnded) on_probes_report(report, now);
   if (attempt_) attempt_->on_report(node, report, now);
   on_spares_report(node, report);
   advance(now);
@@ -215,7 +196,7 @@ void Supervisor::on_spares_report(NodeId node, const NodeReport& report) {
   }
   const auto* const ready = std::get_if<StandbyReady>(&report);
   if (ready == nullptr || attempt_->includes(node)) return;
-  for (const Node& spare : roster_.all()) {
+  for (const Node& spare : roster().all()) {
     if (spare.id == node)
       record("spare_ready",
              {{"host", spare.host}, {"pid", ready->pid}, {"memory_bytes", ready->memory_bytes}});
@@ -223,8 +204,8 @@ void Supervisor::on_spares_report(NodeId node, const NodeReport& report) {
 }
 
 void Supervisor::warm_spares() {
-  const int nodes = static_cast<int>(line_up_.size());
-  for (const Node& node : roster_.all()) {
+  const int nodes = static_cast<int>(nodes_.last_line_up().size());
+  for (const Node& node : roster().all()) {
     if (!attempt_ || attempt_->includes(node.id)) continue;
     const Placement last{
         next_attempt_, nodes - 1, nodes,          std::max(world_size_ - node.ranks, 0),
@@ -234,32 +215,31 @@ void Supervisor::warm_spares() {
 }
 
 void Supervisor::on_node_lost(NodeId node, const std::string& reason, Time now) {
-  if (has_ended_) return;
+  if (phase_ == Phase::kEnded) return;
   commits_.on_node_lost(node, now);
   copies_.on_node_lost(node);
   on_node_broken(node, reason, now);
 }
 
 void Supervisor::on_node_broken(NodeId node, const std::string& reason, Time now) {
-  if (has_ended_) return;
+  if (phase_ == Phase::kEnded) return;
   leavers_.erase(node);
-  if (const auto lost = roster_.remove(node);
+  if (const auto lost = nodes_.remove(node, now);
       lost && (options_.membership.max_nodes > 1 || options_.membership.nodes_can_return)) {
-    has_state_changed_ = has_state_changed_ || attempts_ > 0;
+    has_state_changed_ = has_state_changed_ || has_started_an_attempt();
     actions_.emplace_back(Say{strf("lost the node {}: {}", printable(lost->host), reason)});
     record("node_lost", {{"host", lost->host}, {"detail", reason}});
-    tell_at_ = now + kTellAfterChange;
   }
   if (attempt_) attempt_->on_node_lost(node, reason, now);
   advance(now);
 }
 
 void Supervisor::on_node_interrupted(NodeId node, int signal, Time now) {
-  if (is_ending_ || interrupt_) return;
+  if (is_ending()) return;
   const bool is_needed = attempt_ && attempt_->includes(node);
-  if (is_needed && roster_.size() <= options_.membership.min_nodes && !leavers_.contains(node))
+  if (is_needed && roster().size() <= options_.membership.min_nodes && !leavers_.contains(node))
     return on_interrupt(signal, now);
-  const auto leaver = roster_.remove(node);
+  const auto leaver = nodes_.remove(node, now);
   if (!leaver) return;
   leavers_[node] = signal;
   has_state_changed_ = true;
@@ -271,7 +251,7 @@ void Supervisor::on_node_interrupted(NodeId node, int signal, Time now) {
 }
 
 void Supervisor::on_interrupt(int signal, Time now) {
-  if (has_ended_) return;
+  if (phase_ == Phase::kEnded) return;
   if (interrupt_) {
     if (!interrupt_->is_escalated_by(signal, now)) return;
     if (attempt_) return attempt_->kill(now);
@@ -283,7 +263,7 @@ void Supervisor::on_interrupt(int signal, Time now) {
   interrupt_ = {signal, now};
   has_state_changed_ = true;
   record("interrupted", {{"signal", signal_name(signal)}});
-  if (is_ending_) {
+  if (phase_ == Phase::kEnding) {
     actions_.emplace_back(Say{"the job ends once its checkpoint is saved (Ctrl-C gives that up)"});
     return;
   }
@@ -310,41 +290,36 @@ int Supervisor::profile(std::int64_t steps, const std::vector<int>& ranks) {
 }
 
 void Supervisor::abandon(const std::string& problems, Time now) {
-  if (is_ending_ || attempts_ > 0) return;
+  if (phase_ >= Phase::kEnding || has_started_an_attempt()) return;
   finish(gathering_failure(problems, kExitBadInput));
   advance(now);
 }
 
 void Supervisor::on_mirror_ready(const KnownCheckpoints& fetched, Time now) {
-  if (mirror_ != Mirror::kStarting) return;
-  mirror_ = Mirror::kRunning;
-  phase_began_ = now;
+  if (!mirror_.is_starting()) return;
+  mirror_.on_ready();
+  nodes_.begin_gathering(now);
   commits_.adopt(fetched, next_attempt_);
   advance(now);
 }
 
 void Supervisor::on_mirror_ended(const std::string& problem, Time now) {
-  const Mirror was = std::exchange(mirror_, Mirror::kOver);
-  if (was == Mirror::kStarting) return abandon("cannot use " + problem, now);
-  if (was == Mirror::kOver || problem.empty()) return advance(now);
-  mirror_problem_ =
-      (was == Mirror::kFinishing ? "the last checkpoint is not in " : "lost ") + problem;
-  condemn(FailureKind::kCheckpointLost, mirror_problem_, now);
-  if (!attempt_ && !is_ending_) finish(std::nullopt);
+  if (mirror_.is_starting()) {
+    mirror_.on_ended("");
+    return abandon("cannot use " + problem, now);
+  }
+  if (mirror_.on_ended(problem)) {
+    condemn(FailureKind::kCheckpointLost, mirror_.problem(), now);
+    if (!attempt_ && phase_ < Phase::kEnding) finish(std::nullopt);
+  }
   advance(now);
 }
 
-/// Returns whether that is done.
-bool Supervisor::finish_mirror(Time now) {
-  if (mirror_ == Mirror::kRunning) {
-    mirror_ = Mirror::kFinishing;
-    mirror_due_at_ = now + options_.timeouts.save;
-    actions_.emplace_back(FinishMirror{commits_.known()});
-  }
-  if (mirror_ != Mirror::kFinishing) return true;
-  if (now < mirror_due_at_ && !has_given_up_) return false;
-  mirror_problem_ = "the last checkpoint is not in the mirror: its upload was given up";
-  return true;
+void Supervisor::give_way(Time now) {
+  phase_ = Phase::kGivingWay;
+  if (attempt_) attempt_->kill(now);
+  commits_.give_up("the job goes on from later state", now);
+  copies_.give_up();
 }
 
 void Supervisor::on_tick(Time now) {
@@ -353,16 +328,15 @@ void Supervisor::on_tick(Time now) {
 }
 
 Time Supervisor::deadline() const {
-  if (has_ended_) return kNever;
+  if (phase_ == Phase::kEnded) return kNever;
   const Time copies = std::min(copies_.deadline(), commits_.deadline());
   if (attempt_) return std::min({attempt_->deadline(), grow_at_, copies, checks_.deadline()});
   if (saves_due_at_ != kNever || copies != kNever) return std::min(saves_due_at_, copies);
-  if (mirror_ == Mirror::kStarting || mirror_ == Mirror::kFinishing) return mirror_due_at_;
-  return has_enough_nodes() ? start_time() : std::min(tell_at_, gathering_ends_at());
+  return mirror_.is_awaited() ? mirror_.deadline() : nodes_.deadline();
 }
 
 void Supervisor::advance(Time now) {
-  if (has_ended_) return;
+  if (phase_ == Phase::kEnded) return;
   if (now >= saves_due_at_) {
     commits_.give_up("it took too long", now);
     copies_.give_up();
@@ -370,9 +344,9 @@ void Supervisor::advance(Time now) {
   if (attempt_ && now >= grow_at_) {
     grow_at_ = kNever;
     // Once a rank has finished, the job is about to, and starting over would only lose its work.
-    if (attempt_->is_in_full_swing() && std::ssize(roster_.line_up()) > attempt_->node_count()) {
+    if (attempt_->is_in_full_swing() && std::ssize(roster().line_up()) > attempt_->node_count()) {
       actions_.emplace_back(
-          Say{strf("growing to {}", count_of(std::ssize(roster_.line_up()), "node"))});
+          Say{strf("growing to {}", count_of(std::ssize(roster().line_up()), "node"))});
       attempt_->stop(SIGTERM, now);
     }
   }
@@ -381,14 +355,18 @@ void Supervisor::advance(Time now) {
   if (attempt_ && attempt_->is_over()) end_attempt(now);
   copies_.advance(now);
   if (!commits_.is_saving() && !copies_.is_writing()) saves_due_at_ = kNever;
-  if (!is_ending_) dismiss_leavers(now);
-  if (!attempt_ && !is_ending_ && mirror_ != Mirror::kStarting) gather(now);
-  if (is_ending_ && secure_state(now) && finish_mirror(now)) conclude(now);
+  if (phase_ < Phase::kEnding) dismiss_leavers(now);
+  if (!attempt_ && phase_ == Phase::kWorking && !mirror_.is_starting()) gather(now);
+  copies_.advance(now);
+  const Duration patience = has_given_up_ ? Duration() : options_.timeouts.save;
+  if (phase_ == Phase::kEnding && secure_state(now) &&
+      mirror_.finish(commits_.known(), patience, actions_, now))
+    conclude(now);
 }
 
 /// Returns whether that is done. Ranks that have succeeded have asked for all that they wanted.
 bool Supervisor::save_snapshots(Time now) {
-  commits_.save_all({.only_owed = succeeded_, .tries_again = is_ending_}, now);
+  commits_.save_all({.only_owed = succeeded_, .tries_again = phase_ == Phase::kEnding}, now);
   if (!commits_.is_saving()) return true;
   saves_due_at_ = std::min(saves_due_at_, now + options_.timeouts.save);
   return false;
@@ -397,9 +375,9 @@ bool Supervisor::save_snapshots(Time now) {
 /// Returns whether the newest state is on the disks of two nodes, as far as that can be done.
 bool Supervisor::secure_state(Time now) {
   if (!save_snapshots(now)) return false;
-  if (is_ending_ && !succeeded_ && copies_.is_recovering() && roster_.size() > 0) {
+  if (phase_ == Phase::kEnding && !succeeded_ && copies_.is_recovering() && roster().size() > 0) {
     if (!copies_.list_holdings(now, options_.timeouts.heartbeat)) return false;
-    copies_.save_from_copies(roster_.line_up().at(0).id);
+    copies_.save_from_copies(roster().line_up().at(0).id);
   }
   if (!copies_.is_writing()) return true;
   saves_due_at_ = std::min(saves_due_at_, now + options_.timeouts.save);
@@ -407,18 +385,24 @@ bool Supervisor::secure_state(Time now) {
 }
 
 void Supervisor::start_attempt(Time now) {
-  const std::vector<Node> nodes = roster_.line_up();
+  const std::vector<Node> nodes = roster().line_up();
   const bool keeps_snapshots = commits_.would_keep_snapshots(nodes);
   if (!leavers_.empty() || (!keeps_snapshots && !save_snapshots(now))) return;
-  if ((!keeps_snapshots || copies_.is_recovering()) &&
-      !copies_.list_holdings(now, options_.timeouts.heartbeat))
-    return;
-  const bool is_first_of_job = attempts_++ == 0 && !adoption_;
+  if (!keeps_snapshots || copies_.is_recovering()) {
+    const LeaseTerms terms{options_.timeouts.heartbeat};
+    const bool has_saved = !commits_.known().empty() && options_.membership.nodes_can_return;
+    if (!copies_.list_holdings(now, terms.timeout) ||
+        copies_.awaits_state(
+            now, terms.loyalty(),
+            has_saved ? std::optional(options_.membership.join_timeout) : std::nullopt))
+      return;
+  }
+  const bool is_first_of_job = !nodes_.has_begun();
   const int number = next_attempt_++;
-  phase_began_ = now;
+  attempt_began_ = now;
   saves_due_at_ = kNever;
   has_state_changed_ = true;
-  roster_.note_places(line_up_ = nodes);
+  nodes_.begin_attempt(nodes);
   std::vector<int> ranks_by_node;
   std::ranges::transform(nodes, std::back_inserter(ranks_by_node), &Node::ranks);
   actions_.emplace_back(ResetStore{ranks_by_node});
@@ -432,60 +416,17 @@ void Supervisor::start_attempt(Time now) {
   start.recoveries = copies_.begin_attempt(number, nodes, is_first_of_job);
   start.may_restart = may_restart_ =
       restarts_ < options_.max_restarts ||
-      options_.membership.min_nodes < std::max(options_.membership.max_nodes, roster_.size());
+      options_.membership.min_nodes < std::max(options_.membership.max_nodes, roster().size());
   attempt_.emplace(std::move(start), nodes, options_.timeouts, watchdog_, actions_, now);
   world_size_ = attempt_->world_size();
   checks_.begin_attempt(world_size_);
   warm_spares();
 }
 
-int Supervisor::nodes_needed() const {
-  const MembershipOptions& membership = options_.membership;
-  return std::max(membership.min_nodes,
-                  attempts_ == 0 ? static_cast<int>(membership.expected.size()) : 0);
-}
-
-bool Supervisor::has_enough_nodes() const {
-  return roster_.size() >= nodes_needed() && (attempts_ > 0 || roster_.has_all_expected());
-}
-
-// Hosts that are being started have a time limit each, which gives the better explanation.
-Time Supervisor::gathering_ends_at() const {
-  const MembershipOptions& membership = options_.membership;
-  return attempts_ == 0 && !membership.expected.empty() ? kNever
-                                                        : phase_began_ + membership.join_timeout;
-}
-
-Time Supervisor::start_time() const {
-  const MembershipOptions& membership = options_.membership;
-  bool more_may_come = roster_.size() < membership.max_nodes && membership.expected.empty();
-  Time earliest = not_before_;
-  if (attempts_ == 0 && adoption_) {
-    more_may_come = !adoption_->have_all_returned() || (more_may_come && !adoption_->has_begun());
-    earliest = adoption_->safe_from();
-  } else if (attempts_ == 0 && more_may_come && options_.may_be_taken_over) {
-    earliest = phase_began_ + kTimeToReturn;
-  }
-  return more_may_come ? std::max(earliest, last_join_ + membership.last_call) : earliest;
-}
-
 void Supervisor::gather(Time now) {
-  const MembershipOptions& membership = options_.membership;
-  if (has_enough_nodes() && now >= start_time()) return start_attempt(now);
+  if (nodes_.may_start(now)) return start_attempt(now);
   copies_.stop_listing();
-  if (has_enough_nodes()) return;
-  if (attempts_ > 0 && !membership.nodes_can_return) {
-    finish(gathering_failure("too few nodes are left: " + roster_.describe(nodes_needed()), 1));
-  } else if (now >= gathering_ends_at()) {
-    finish(gathering_failure(
-        strf("after {}, only {}", format_seconds(to_seconds(membership.join_timeout)),
-             roster_.describe(nodes_needed())),
-        1));
-  } else if (now >= tell_at_) {
-    tell_at_ = now + kTellAgain;
-    actions_.emplace_back(
-        Say{"waiting: " + roster_.describe(nodes_needed()), /*to_all_nodes=*/true});
-  }
+  if (auto why = nodes_.keep_waiting(now)) finish(gathering_failure(std::move(*why), 1));
 }
 
 void Supervisor::record_failure(const Failure& failure) {
@@ -498,7 +439,7 @@ void Supervisor::record_failure(const Failure& failure) {
 
 bool Supervisor::is_final(const Failure& failure) const {
   return failure.permanent || restarts_ >= options_.max_restarts ||
-         (!has_enough_nodes() && !options_.membership.nodes_can_return);
+         (!nodes_.has_enough() && !options_.membership.nodes_can_return);
 }
 
 void Supervisor::foretell(Time now) {
@@ -525,29 +466,32 @@ void Supervisor::end_attempt(Time now) {
   std::optional<Failure> failure = condemned_ ? condemned_ : attempt_->failure();
   if (failure) failure = recurrence_.judge(*failure);
   succeeded_ = attempt_->has_succeeded() && !condemned_;
-  young_deaths_ = failure && now - phase_began_ < kYoung ? young_deaths_ + 1 : 0;
+  young_deaths_ = failure && now - attempt_began_ < kYoung ? young_deaths_ + 1 : 0;
   leftovers_ = attempt_->leftovers();
   const bool is_recorded = foretold_attempt_ == attempt_->number();
   attempt_.reset();
   copies_.end_attempt();
   has_state_changed_ = true;
-  phase_began_ = now;
-  tell_at_ = now + kTellAfterChange;
+  nodes_.begin_gathering(now);
   grow_at_ = kNever;
   // A scheduler signals every process at once, and a rank's end can arrive before our own signal.
   if (failure && interrupt_ && failure->exit_code == 128 + interrupt_->signal) failure.reset();
   if (failure) ledger_.note_failure(*failure);
   if (failure && !is_recorded) record_failure(*failure);
   if (succeeded_ || interrupt_) return finish(failure);
-  if (failure) plan_restart(*failure, now);
+  if (failure && phase_ == Phase::kWorking) plan_restart(*failure, now);
 }
 
 void Supervisor::plan_restart(const Failure& failure, Time now) {
-  strikes_.note(failure, line_up_);
-  if (failure.kind == FailureKind::kNodeLost && has_enough_nodes()) {
+  const auto judge_host = [&] {
+    const bool is_last_try = restarts_ > 0 && restarts_ == options_.max_restarts;
+    if (const auto name = nodes_.judge_host(failure, is_last_try))
+      record("node_left_out", {{"host", *name}});
+  };
+  if (failure.kind == FailureKind::kNodeLost && nodes_.has_enough()) {
     judge_host();
     actions_.emplace_back(
-        Say{strf("going on with {}", count_of(std::ssize(roster_.line_up()), "node")),
+        Say{strf("going on with {}", count_of(std::ssize(roster().line_up()), "node")),
             /*to_all_nodes=*/true});
     return;
   }
@@ -555,7 +499,7 @@ void Supervisor::plan_restart(const Failure& failure, Time now) {
   const int doublings = std::min(young_deaths_ - kImmediateRestarts - 1, 30);
   const Duration backoff =
       doublings < 0 ? 0s : std::min(kFirstBackoff * (1 << doublings), options_.max_backoff);
-  not_before_ = now + backoff;
+  nodes_.begin_gathering(now, backoff);
   actions_.emplace_back(Say{
       strf("{} {}; restart {} of {}{}", failure.subject(), failure.detail(), ++restarts_,
            options_.max_restarts, backoff > 0s ? " in " + format_seconds(to_seconds(backoff)) : ""),
@@ -565,17 +509,6 @@ void Supervisor::plan_restart(const Failure& failure, Time now) {
         Say{strf("going back to the last good state, to watch the steps up to {}", step)});
   }
   judge_host();
-}
-
-void Supervisor::judge_host() {
-  const std::string& name = strikes_.name();
-  if (!strikes_.is_out(/*is_last_try=*/restarts_ > 0 && restarts_ == options_.max_restarts) ||
-      !roster_.can_do_without(name) || !roster_.leave_out(name))
-    return;
-  record("node_left_out", {{"host", name}});
-  actions_.emplace_back(Say{strf("leaving out {}, which was the root cause {} times in a row",
-                                 printable(name), strikes_.count()),
-                            /*to_all_nodes=*/true});
 }
 
 // A leaver holds a part of the last snapshot, so it stays until others have that on their disks.
@@ -594,12 +527,13 @@ Verdict Supervisor::verdict(Verdict::Status status, int exit_code) const {
           .exit_code = exit_code,
           .restarts = restarts_,
           .world_size = world_size_,
-          .left_out = roster_.left_out(),
+          .left_out = roster().left_out(),
           .warning = warning_};
 }
 
 void Supervisor::finish(std::optional<Failure> failure) {
-  is_ending_ = has_state_changed_ = true;
+  phase_ = Phase::kEnding;
+  has_state_changed_ = true;
   failure_ = std::move(failure);
 }
 
@@ -615,15 +549,16 @@ Verdict Supervisor::judge(const std::optional<Failure>& failure, bool has_succee
 }
 
 void Supervisor::conclude(Time now) {
-  has_ended_ = true;
+  phase_ = Phase::kEnded;
   // Who gives up the save of a job that is being stopped knows that it is lost.
   if (const auto lost = commits_.last_checkpoint_lost();
       lost && !failure_ && (succeeded_ || !has_given_up_))
     failure_ = {.kind = FailureKind::kCheckpointLost, .rank = std::nullopt, .how = *lost};
-  if (!mirror_problem_.empty() && !failure_ && (succeeded_ || !has_given_up_)) {
-    failure_ = {.kind = FailureKind::kCheckpointLost, .rank = std::nullopt, .how = mirror_problem_};
-  } else if (!mirror_problem_.empty() && (!failure_ || failure_->how != mirror_problem_)) {
-    actions_.emplace_back(Say{"warning: " + mirror_problem_});
+  if (!mirror_.problem().empty() && !failure_ && (succeeded_ || !has_given_up_)) {
+    failure_ = {
+        .kind = FailureKind::kCheckpointLost, .rank = std::nullopt, .how = mirror_.problem()};
+  } else if (!mirror_.problem().empty() && (!failure_ || failure_->how != mirror_.problem())) {
+    actions_.emplace_back(Say{"warning: " + mirror_.problem()});
   }
   Verdict result = judge(failure_, succeeded_);
   result.accounts = ledger_.close(now);
@@ -632,9 +567,9 @@ void Supervisor::conclude(Time now) {
 }
 
 void Supervisor::record(const std::string& event, Record::Fields fields) {
-  actions_.emplace_back(Record{event,
-                               std::max(next_attempt_ - 1, adoption_ ? 0 : options_.first_attempt),
-                               std::move(fields)});
+  actions_.emplace_back(
+      Record{event, std::max(next_attempt_ - 1, nodes_.has_adopted() ? 0 : options_.first_attempt),
+             std::move(fields)});
 }
 
 }  // namespace dtrain::launch

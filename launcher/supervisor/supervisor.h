@@ -6,28 +6,15 @@
 #include <utility>
 #include <vector>
 
-#include "launcher/supervisor/adoption.h"
 #include "launcher/supervisor/attempt.h"
 #include "launcher/supervisor/checks.h"
 #include "launcher/supervisor/commits.h"
 #include "launcher/supervisor/interrupt.h"
+#include "launcher/supervisor/membership.h"
+#include "launcher/supervisor/mirror_wait.h"
 #include "launcher/supervisor/recurrence.h"
-#include "launcher/supervisor/strikes.h"
 
 namespace dtrain::launch {
-
-struct MembershipOptions {
-  int min_nodes = 1;
-  int max_nodes = 1;
-  /// Hosts that the launcher starts itself. The first attempt waits for all of them.
-  std::vector<std::string> expected;
-  /// Whether a lost node is worth waiting for, as it is unless it is the job's only one.
-  bool nodes_can_return = false;
-  Duration join_timeout = std::chrono::minutes(10);
-  /// How long to wait for more nodes after one has joined, if there is room for more.
-  Duration last_call = std::chrono::seconds(3);
-  Authority::Basis authority = Authority::Basis::kSoleCoordinator;
-};
 
 struct SupervisorOptions {
   MembershipOptions membership;
@@ -82,6 +69,10 @@ class Supervisor {
   void on_mirror_ready(const KnownCheckpoints& fetched, Time now);
   /// The problem is empty if it has finished as it was told to.
   void on_mirror_ended(const std::string& problem, Time now);
+  /// Kills the attempt and starts no other, since the job that this one stands in for has turned
+  /// up.
+  void give_way(Time now);
+  bool has_given_way() const { return phase_ == Phase::kGivingWay && !attempt_; }
   void on_tick(Time now);
 
   /// What holds the job up, while it is stalled and left running.
@@ -93,7 +84,8 @@ class Supervisor {
   int first_live_attempt() const {
     return attempt_ && !attempt_->is_being_killed() ? attempt_->number() : next_attempt_;
   }
-  bool has_started_an_attempt() const { return attempts_ > 0; }
+  bool has_started_an_attempt() const { return nodes_.has_started_an_attempt(); }
+  bool is_ending() const { return phase_ >= Phase::kEnding || interrupt_; }
 
   JobState state(Time now) const;
   /// Whether the nodes are to be told of `state`, before any further action is carried out.
@@ -103,24 +95,24 @@ class Supervisor {
   Actions take_actions() { return std::exchange(actions_, {}); }
 
  private:
-  enum class Mirror { kStarting, kRunning, kFinishing, kOver };
+  enum class Phase {
+    kWorking,  ///< It gathers nodes, or has an attempt on.
+    kGivingWay,
+    kEnding,  ///< The verdict is settled, and only saves may be left.
+    kEnded
+  };
 
+  const Roster& roster() const { return nodes_.roster(); }
   void advance(Time now);
   void adopt(const Succession& succession, Time now);
   void gather(Time now);
-  bool has_enough_nodes() const;
-  int nodes_needed() const;
-  Time gathering_ends_at() const;
-  Time start_time() const;
   void end_attempt(Time now);
   void foretell(Time now);
   void record_failure(const Failure& failure);
   bool is_final(const Failure& failure) const;
   void plan_restart(const Failure& failure, Time now);
-  void judge_host();
   bool save_snapshots(Time now);
   bool secure_state(Time now);
-  bool finish_mirror(Time now);
   void warm_spares();
   void on_probes_report(const NodeReport& report, Time now);
   void warn_of(const WorldMismatch& mismatch, Time now);
@@ -137,45 +129,35 @@ class Supervisor {
 
   SupervisorOptions options_;
   Actions actions_;
-  Roster roster_;
+  Phase phase_ = Phase::kWorking;
+  Membership nodes_;
   std::map<NodeId, int> leavers_;  // and their signals
   Watchdog watchdog_;
   std::optional<Attempt> attempt_;
-  std::vector<Node> line_up_;  // of the latest attempt
   Copies copies_;
   Commits commits_;
   Ledger ledger_;
-  Strikes strikes_;
   Checks checks_;
   Recurrence recurrence_;
   std::set<std::string> noticed_;     // the subjects of the ranks' notices
   std::optional<Failure> condemned_;  // why the job fails, though its ranks may not
-  std::optional<Adoption> adoption_;
   RankImports imports_;
   int next_attempt_;
-  int attempts_ = 0;
   int restarts_ = 0;
   int world_size_ = 0;
-  Time phase_began_;  // the attempt, or the gathering
-  Time not_before_;
-  Time last_join_;
-  Time tell_at_;
+  Time attempt_began_;
   Time grow_at_ = kNever;
   int young_deaths_ = 0;  // in a row
   std::optional<Interrupt> interrupt_;
   Time saves_due_at_ = kNever;  // while they are all that the job waits for
   std::optional<Failure> failure_;
-  Mirror mirror_;
-  Time mirror_due_at_ = kNever;
-  std::string mirror_problem_;
+  MirrorWait mirror_;
   std::string warning_;
   std::vector<Leftover> leftovers_;
   int foretold_attempt_ = -1;
   bool may_restart_ = false;  // as the nodes have been told
   bool succeeded_ = false;
   bool has_given_up_ = false;  // the last save, at the user's wish
-  bool is_ending_ = false;     // the verdict is settled, and only saves may be left
-  bool has_ended_ = false;
   bool has_state_changed_ = false;
 };
 
