@@ -3,7 +3,6 @@ dtrain_library(dtrain_policy
   agent/agent_core.cpp
   cli/arguments.cpp
   cli/foreign_flags.cpp
-  job/member_core.cpp
   job/throughput.cpp
   network/protocol.cpp
   network/authenticator.cpp
@@ -28,6 +27,10 @@ dtrain_library(dtrain_policy
   plan/scheduler.cpp
   plan/tracking.cpp
   process/keeper_core.cpp
+  role/election.cpp
+  role/member.cpp
+  role/office.cpp
+  role/role.cpp
   supervisor/attempt.cpp
   supervisor/blame.cpp
   supervisor/checks.cpp
@@ -75,7 +78,7 @@ dtrain_library(dtrain_launcher
   agent/python_support.cpp
   agent/standbys.cpp
   etcd/client.cpp
-  etcd/election.cpp
+  etcd/election_thread.cpp
   http/client.cpp
   http/health_server.cpp
   job/control_server.cpp
@@ -116,6 +119,7 @@ dtrain_library(dtrain_launcher
   plan/own_code.cpp
   plan/programs.cpp
   plan/resolve.cpp
+  plan/secret.cpp
   plan/topology.cpp
   plan/tpus.cpp
   process/message_socket.cpp

@@ -8,7 +8,6 @@
 #include "runtime/error_file.h"
 
 // The channel between a rank and its agent carries JSON objects, one to a line, each with a `type`.
-// docs/runtime.md lists them.
 namespace dtrain::runtime {
 
 /// "<attempt>:<local rank>:<name of the agent's socket>".

@@ -29,7 +29,7 @@ dtrain_executable(unit-tests
   unit/rank_plan_test.cpp
   unit/authenticator_test.cpp
   unit/settings_test.cpp
-  unit/simulation_test.cpp
+  unit/simulation/simulation_test.cpp
   unit/snapshot_test.cpp
   unit/store_protocol_test.cpp
   unit/store_server_test.cpp

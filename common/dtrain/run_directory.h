@@ -16,7 +16,7 @@ fs::path own_place(const fs::path& usual);
 /// The link to the best checkpoint of a checkpoint folder.
 inline fs::path best_in(const fs::path& checkpoints) { return own_place(checkpoints / "best"); }
 
-/// Where a run keeps its files. docs/run-directory.md describes the format.
+/// Where a run keeps its files. docs/reference/run-directory.md describes the format.
 class RunDirectory {
  public:
   static constexpr int kFormatVersion = 1;

@@ -1,4 +1,4 @@
-# A job of two pods; docs/schedulers.md has the commands. Put in your image, arguments and resources.
+# A job of two pods; docs/clusters/schedulers.md has the commands. Put in your image, arguments and resources.
 apiVersion: v1
 kind: Secret
 metadata:

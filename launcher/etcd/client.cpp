@@ -35,10 +35,19 @@ std::optional<http::Tls> tls_of(const config::EtcdTuning& tuning) {
   return http::Tls{tuning.ca_cert, tuning.ssl_cert, tuning.ssl_cert_key};
 }
 
+std::string folder_of(const Rendezvous& rendezvous) {
+  const std::string& prefix = rendezvous.etcd_tuning.prefix;
+  return strf("{}/{}/", prefix.empty() ? "/dtrain" : prefix,
+              rendezvous.job_id.empty() ? "none" : replace_all(rendezvous.job_id, "/", "%2F"));
+}
+
 }  // namespace
 
 Client::Client(const Rendezvous& rendezvous, Duration patience)
-    : endpoints_(rendezvous.etcd), patience_(patience), http_(tls_of(rendezvous.etcd_tuning)) {}
+    : endpoints_(rendezvous.etcd),
+      folder_(folder_of(rendezvous)),
+      patience_(patience),
+      http_(tls_of(rendezvous.etcd_tuning)) {}
 
 http::Request Client::request(const std::string& call, const Json& body) const {
   return {endpoint().host, endpoint().port.value_or(0), "/v3/" + call, to_text(body)};
@@ -49,7 +58,10 @@ Json Client::call(const std::string& name, const Json& body, std::string_view ex
     const std::string text = http_.post(request(name, body), patience_);
     Json reply = parse_shallow(text);
     if (reply.contains("result")) reply = Json(reply["result"]);
-    if (reply.contains("header")) return reply;
+    if (reply.contains("header")) {
+      revision_ = to_integer(text_in(reply["header"], "revision")).value_or(revision_);
+      return reply;
+    }
     if (!expected.empty() && contains(text, expected)) return {};
     const std::string message = text_in(reply, "message");
     throw http::Error(message.empty() ? "it does not answer as etcd 3.4 or later does, but " +
@@ -65,7 +77,7 @@ Json Client::call(const std::string& name, const Json& body, std::string_view ex
 }
 
 // The gateway writes 64-bit numbers as text, and leaves out those that are 0.
-Lease Client::grant(Duration time_to_live) {
+Client::Lease Client::grant(Duration time_to_live) {
   const auto seconds = std::chrono::ceil<std::chrono::seconds>(time_to_live).count();
   const Json reply = call("lease/grant", {{"TTL", seconds}});
   return {text_in(reply, "ID"),
@@ -78,33 +90,58 @@ bool Client::keep_alive(const Lease& lease) {
 
 void Client::revoke(const Lease& lease) { call("lease/revoke", {{"ID", lease.id}}, "not found"); }
 
-void Client::campaign(const std::string& election, const Lease& lease, const std::string& value) {
-  http_.post_and_hold(
-      request("election/campaign",
-              {{"name", encode(election)}, {"lease", lease.id}, {"value", encode(value)}}));
+void Client::campaign(const Lease& lease, const std::string& value) {
+  http_.post_and_hold(request(
+      "election/campaign",
+      {{"name", encode(folder_ + "coordinator")}, {"lease", lease.id}, {"value", encode(value)}}));
 }
 
-std::optional<Entry> Client::leader(const std::string& election) {
-  const Json reply = call("election/leader", {{"name", encode(election)}}, "election: no leader");
+std::optional<Client::Leader> Client::leader() {
+  revision_before_look_ = revision_;
+  const Json reply =
+      call("election/leader", {{"name", encode(folder_ + "coordinator")}}, "election: no leader");
   if (!reply.contains("kv")) return std::nullopt;
-  return Entry{bytes_in(reply["kv"], "key"), bytes_in(reply["kv"], "value")};
+  return Leader{bytes_in(reply["kv"], "key"), bytes_in(reply["kv"], "value")};
 }
 
-std::optional<std::string> Client::get(const std::string& key) {
-  const Json reply = call("kv/range", {{"key", encode(key)}});
-  if (!reply.contains("kvs") || !reply["kvs"].is_array() || reply["kvs"].empty())
-    return std::nullopt;
-  return bytes_in(reply["kvs"][0], "value");
+role::Notice Client::read_notice() try {
+  const Json reply = call("kv/range", {{"key", encode(folder_ + "notice")}});
+  const Json fields = parse_shallow(bytes_in(reply.at("kvs").at(0), "value"));
+  role::Notice notice{fields.at("leader"), fields.at("instance"), fields.at("addresses"),
+                      fields.at("port")};
+  if (!fields.at("exit_code").is_null()) notice.exit_code = fields["exit_code"];
+  return notice;
+} catch (const Json::exception&) {
+  return {};
 }
 
-void Client::put_if(const std::string& guard, const Entry& entry, const Lease& lease) {
+void Client::post_notice(const std::string& guard, const role::Notice& notice, const Lease& lease) {
+  const Json fields{{"leader", notice.leader},
+                    {"instance", notice.instance},
+                    {"addresses", notice.addresses},
+                    {"port", notice.port},
+                    {"exit_code", notice.exit_code ? Json(*notice.exit_code) : Json()}};
   const Json exists{{"key", encode(guard)},
                     {"target", "CREATE"},
                     {"result", "GREATER"},
                     {"create_revision", "0"}};
-  const Json put{{"key", encode(entry.key)}, {"value", encode(entry.value)}, {"lease", lease.id}};
+  const Json put{
+      {"key", encode(folder_ + "notice")}, {"value", encode(to_text(fields))}, {"lease", lease.id}};
   call("kv/txn", {{"compare", Json::array({exists})},
                   {"success", Json::array({Json{{"request_put", put}}})}});
+}
+
+void Client::wait(Time deadline, bool watches) {
+  if (!watches) return http_.wait(deadline, std::nullopt);
+  const Time began = Clock::now();
+  std::string end = folder_;
+  ++end.back();
+  const Json range{{"key", encode(folder_)},
+                   {"range_end", encode(end)},
+                   {"start_revision", revision_before_look_ + 1}};
+  http_.wait(deadline, request("watch", {{"create_request", range}}));
+  // A watch that a proxy refuses, or a burst of changes, must not turn into a flood of calls.
+  http_.wait(std::min(deadline, began + std::chrono::milliseconds(50)), std::nullopt);
 }
 
 }  // namespace dtrain::launch::etcd

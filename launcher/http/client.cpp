@@ -1,8 +1,12 @@
 #include "launcher/http/client.h"
 
+#include <atomic>
+
 #include <boost/asio/connect.hpp>
+#include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/post.hpp>
 #include <boost/asio/ssl.hpp>
 #include <boost/asio/ssl/impl/src.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
@@ -112,16 +116,21 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   }
 
   const std::optional<error_code>& outcome() const { return outcome_; }
-  std::string& body() { return reply_.body(); }
+  std::string& body() { return reply_.get().body(); }
 
  private:
   template <class Stream>
   void converse(Stream& stream) {
-    beast::http::async_write(stream, request_, then([this, &stream](std::size_t) {
-                               beast::http::async_read(
-                                   stream, buffer_, reply_,
-                                   then([this](std::size_t) { outcome_ = error_code(); }));
-                             }));
+    beast::http::async_write(stream, request_,
+                             then([this, &stream](std::size_t) { read(stream); }));
+  }
+
+  template <class Stream>
+  void read(Stream& stream) {
+    beast::http::async_read_some(stream, buffer_, reply_, then([this, &stream](std::size_t) {
+                                   if (!reply_.is_done()) return read(stream);
+                                   outcome_ = error_code();
+                                 }));
   }
 
   std::string host_;
@@ -131,7 +140,7 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   std::optional<asio::ssl::stream<tcp::socket&>> secure_;
   beast::http::request<beast::http::string_body> request_;
   beast::flat_buffer buffer_;
-  beast::http::response<beast::http::string_body> reply_;
+  beast::http::response_parser<beast::http::string_body> reply_;
   std::optional<error_code> outcome_;
 };
 
@@ -145,7 +154,9 @@ class Client::Impl {
 
   std::optional<asio::ssl::context> tls;
   asio::io_context io{1};
+  asio::executor_work_guard<asio::io_context::executor_type> work{io.get_executor()};
   std::shared_ptr<Exchange> held;
+  std::atomic<bool> is_woken = false;
 };
 
 Client::Client(const std::optional<Tls>& tls) : impl_(std::make_unique<Impl>()) {
@@ -157,7 +168,6 @@ Client::~Client() = default;
 std::string Client::post(const Request& request, Duration patience) {
   const std::shared_ptr<Exchange> exchange = impl_->start(request);
   const Time deadline = Clock::now() + patience;
-  impl_->io.restart();
   while (!exchange->outcome() && impl_->io.run_one_until(deadline) > 0) {
   }
   exchange->cancel();
@@ -169,6 +179,21 @@ std::string Client::post(const Request& request, Duration patience) {
 void Client::post_and_hold(const Request& request) {
   hang_up();
   impl_->held = impl_->start(request);
+}
+
+void Client::wait(Time deadline, const std::optional<Request>& stream) {
+  const std::shared_ptr<Exchange> exchange = stream ? impl_->start(*stream) : nullptr;
+  const auto has_news = [&] {
+    return exchange && (exchange->outcome() || std::ranges::count(exchange->body(), '\n') > 1);
+  };
+  while (!impl_->is_woken && !has_news() && impl_->io.run_one_until(deadline) > 0) {
+  }
+  exchange ? exchange->cancel() : void(impl_->is_woken = false);
+}
+
+void Client::wake() {
+  impl_->is_woken = true;
+  asio::post(impl_->io, [] {});
 }
 
 void Client::hang_up() {

@@ -50,6 +50,12 @@ class Client {
   void post_and_hold(const Request& request);
   void hang_up();
 
+  /// Returns at `deadline`, or once `wake` has been called, or when the endless reply to `stream`
+  /// has a second line or fails. Only a wait without a stream uses a `wake` up.
+  void wait(Time deadline, const std::optional<Request>& stream);
+  /// Any thread may call this.
+  void wake();
+
  private:
   class Impl;
   std::unique_ptr<Impl> impl_;

@@ -19,11 +19,10 @@ constexpr Duration kLongestWaitForOrphans = 30s;
 
 }  // namespace
 
-Coordinator::Coordinator(LocalNode& node, Options options, Callbacks callbacks)
+Coordinator::Coordinator(LocalNode& node, Options options)
     : node_(node),
       job_(node.job),
       options_(std::move(options)),
-      callbacks_(std::move(callbacks)),
       bound_(address_to_bind(job_.rendezvous())),
       store_(node.frontend.io(), store_options()),
       nodes_(node.frontend.io(), node.network, node_options(), node_callbacks()),
@@ -97,25 +96,37 @@ RemoteNodes::Callbacks Coordinator::node_callbacks() {
           .say = node_.speaker()};
 }
 
+role::Office::Options Coordinator::office_options() const {
+  // With rank 0 here, all of the run's record is on one node.
+  const Node own{kThisNode, job_.machine.host, job_.ranks, job_.rendezvous().node_rank,
+                 /*last_place=*/0};
+  return {random_id(),
+          random_id(),
+          job_.run_id,
+          job_.machine.host,
+          protocol::identity_of(job_.request),
+          may_be_taken_over(job_),
+          node_.keeper != nullptr ? std::optional(own) : std::nullopt,
+          options_.handover};
+}
+
 void Coordinator::start() {
-  if (!options_.handover && may_be_taken_over(job_)) orphaned_run_ = find_orphaned_run(job_);
-  if (orphaned_run_) return await_orphans();
-  open(options_.handover ? &*options_.handover : nullptr);
+  const auto orphaned =
+      !options_.handover && may_be_taken_over(job_) ? find_orphaned_run(job_) : std::nullopt;
+  if (orphaned) {
+    const Duration patience =
+        std::min(from_seconds(job_.rendezvous().join_timeout), kLongestWaitForOrphans);
+    say(strf("{} holds a run that has not ended; waiting up to {} for its nodes, to take it over",
+             in_quotes(shown_path(job_.options().run_dir)), format_seconds(to_seconds(patience))));
+    job_.on_under_way();
+    office_.await_orphans(*orphaned, Clock::now() + patience);
+  } else {
+    office_.open(Clock::now());
+  }
+  act();
 }
 
-// Unless they come, opening the directory refuses it as it would any other job's.
-void Coordinator::await_orphans() {
-  const Duration patience =
-      std::min(from_seconds(job_.rendezvous().join_timeout), kLongestWaitForOrphans);
-  node_.frontend.console().say(
-      strf("{} holds a run that has not ended; waiting up to {} for its nodes, to take it over",
-           in_quotes(shown_path(job_.options().run_dir)), format_seconds(to_seconds(patience))));
-  callbacks_.on_instance("");
-  job_.on_under_way();
-  alarm_.set_in(patience, [this] { open(nullptr); });
-}
-
-void Coordinator::open(const protocol::Handover* handover) {
+SupervisorOptions Coordinator::open(const protocol::Handover* handover) {
   const bool was_member = node_.agent.has_value();
   if (!node_.record && (was_member || handover != nullptr)) {
     node_.record.emplace(
@@ -124,24 +135,19 @@ void Coordinator::open(const protocol::Handover* handover) {
   } else if (!node_.record) {
     node_.record.emplace(job_, node_.speaker());
   }
-  orphaned_run_.reset();
   job_.paths = record().paths();
   job_.run = record().reference();
   // The run directory keeps its earlier config until the ranks have found that this one fits.
   if (record().earlier().exist) node_.give_ranks_own_config();
   if (may_be_taken_over(job_)) record().begin_own_lines();
-  supervisor_.emplace(supervisor_options(job_, record().earlier()), Clock::now());
   admission_ = {record().earlier().exist, job_.request.target.empty()};
   control_.emplace(node_.frontend.io(), job_.paths.run_dir, control_callbacks());
   node_.say_notes();
-  if (!job_.options().mirror.empty()) start_mirror(handover != nullptr);
+  outlets_.start_mirror(handover != nullptr, mirror_callbacks());
   if (job_.paths.is_run) keep_beating();
-  handover != nullptr ? adopt(*handover) : callbacks_.on_instance(instance_);
-  node_.keeper != nullptr ? start_own_agent(options_.handover ? &*options_.handover : nullptr)
-                          : start_hosts();
+  node_.keeper != nullptr ? start_own_agent() : start_hosts();
   if (job_.rendezvous().nodes.max > 1 && !hosts_) job_.on_under_way();
-  // A node from the job that is taken over comes first, so that no attempt begins without it.
-  if (handover == nullptr || was_member) act();
+  return supervisor_options(job_, record().earlier());
 }
 
 // A resume on another machine tells from this whether the claim on the directory is a dead job's.
@@ -152,7 +158,7 @@ void Coordinator::keep_beating() {
   });
 }
 
-void Coordinator::start_own_agent(const protocol::Handover* handover) {
+void Coordinator::start_own_agent() {
   const Rendezvous& rendezvous = job_.rendezvous();
   // Ranks get the name that the user gave, unless that stands for more than one address.
   const std::string own = bound_ == store::kEveryAddress ? "127.0.0.1" : bound_;
@@ -165,10 +171,6 @@ void Coordinator::start_own_agent(const protocol::Handover* handover) {
                         supervisor().on_node_broken(kThisNode, reason, Clock::now());
                         act();
                       }});
-  // With rank 0 here, all of the run's record is on one node.
-  supervisor().on_join(
-      {kThisNode, job_.machine.host, job_.ranks, rendezvous.node_rank, /*last_place=*/0},
-      Clock::now(), handover != nullptr ? &handover->succession : nullptr);
 }
 
 void Coordinator::start_hosts() {
@@ -187,12 +189,7 @@ void Coordinator::start_hosts() {
                                             }});
 }
 
-void Coordinator::start_tracker() {
-  if (!tracker_ && !job_.options().track.empty())
-    tracker_.emplace(node_.frontend.io(), job_, node_.speaker());
-}
-
-void Coordinator::start_mirror(bool is_under_way) {
+MirrorProcess::Callbacks Coordinator::mirror_callbacks() {
   const auto on_ready = [this](const MirrorProcess::Steps& steps) {
     KnownCheckpoints fetched;
     for (const auto& [folder, step] : steps) fetched[folder] = {step, job_.machine.host};
@@ -201,92 +198,42 @@ void Coordinator::start_mirror(bool is_under_way) {
   };
   const auto on_ended = [this](const std::string& problem) {
     is_mirror_unusable_ =
-        !problem.empty() && !supervisor().has_started_an_attempt() && !has_adopted_;
+        !problem.empty() && !supervisor().has_started_an_attempt() && !office_.has_adopted();
     supervisor().on_mirror_ended(problem, Clock::now());
     act();
   };
-  mirror_.emplace(node_.frontend.io(), job_, is_under_way,
-                  MirrorProcess::Callbacks{
-                      node_.speaker(), on_ready, on_ended,
-                      [this](NodeId node, const CarryFile& order) { nodes_.send(node, order); }});
+  return {node_.speaker(), on_ready, on_ended,
+          [this](NodeId node, const CarryFile& order) { nodes_.send(node, order); }};
 }
 
 void Coordinator::on_hello(NodeId id, const protocol::Hello& hello) {
-  if (!orphaned_run_) return consider(id, hello);
-  if (hello.handover && hello.handover->run.id == orphaned_run_ && !check_handover(hello)) {
-    open(&*hello.handover);
-    consider(id, hello);
-    for (const auto& [other, its_hello] : std::exchange(held_back_, {})) {
-      if (nodes_.is_asking(other)) consider(other, its_hello);
-    }
-    return;
-  }
-  held_back_[id] = hello;
-  std::erase_if(held_back_, [this](const auto& one) { return !nodes_.is_asking(one.first); });
-  if (std::ssize(held_back_) + 1 >= job_.rendezvous().nodes.max) open(nullptr);
-}
-
-void Coordinator::consider(NodeId id, const protocol::Hello& hello) {
-  if (const auto refusal = check_handover(hello)) return nodes_.refuse(id, *refusal);
   Node node{id, hello.host, hello.ranks, hello.node_rank};
-  const bool is_host = hosts_ && hello.came_through_ssh;
-  if (is_host && !hosts_->is_expected(hello.node_rank.value_or(0))) node.node_rank.reset();
-  // A node that was merely cut off from this coordinator has nothing to hand over.
-  const protocol::Handover* const handover =
-      hello.handover && hello.handover->coordinator_id != id_ ? &*hello.handover : nullptr;
-  if (handover != nullptr && !supervisor().has_started_an_attempt()) {
-    node.last_place = handover->place;
-    adopt(*handover);
-  }
-  if (const auto refusal = supervisor().on_join(
-          node, Clock::now(), handover != nullptr ? &handover->succession : nullptr))
-    return nodes_.refuse(id, *refusal);
-  nodes_.admit(id, {news(), id_, job_.machine.host, job_.rendezvous().heartbeat_timeout,
-                    static_cast<int>(job_.options().max_restarts)});
-  if (may_be_taken_over(job_)) heirs_.appoint(record());
-  if (is_host) hosts_->on_joined(hello.node_rank.value_or(0), id);
+  if (hosts_ && hello.came_through_ssh && !hosts_->is_expected(hello.node_rank.value_or(0)))
+    node.node_rank.reset();
+  office_.on_hello(node, hello, Clock::now());
   act();
 }
 
-std::optional<std::string> Coordinator::check_handover(const protocol::Hello& hello) const {
-  if (!hello.handover || hello.handover->instance == instance_) return std::nullopt;
-  const std::string waits =
-      "it waits for the coordinator of a job that is under way, and this one ";
-  if (!may_be_taken_over(job_)) return waits + "may not restart; give it the same --max-restarts";
-  if (hello.identity.arguments_digest != protocol::identity_of(job_.request).arguments_digest)
-    return waits + "runs another command";
-  if (!supervisor_) return std::nullopt;
-  if (has_adopted_ || supervisor_->has_started_an_attempt()) return waits + "has begun another";
-  if (record().earlier().exist && record().reference().id != hello.handover->run.id)
-    return waits + "resumes another run";
-  return std::nullopt;
+void Coordinator::admit(NodeId node, const protocol::Hello& hello) {
+  nodes_.admit(
+      node, {office_.news(Clock::now()), office_.id(), job_.machine.host,
+             job_.rendezvous().heartbeat_timeout, static_cast<int>(job_.options().max_restarts)});
+  if (may_be_taken_over(job_)) heirs_.appoint(record());
+  if (hosts_ && hello.came_through_ssh) hosts_->on_joined(hello.node_rank.value_or(0), node);
 }
 
 void Coordinator::adopt(const protocol::Handover& handover) {
   record().adopt(handover.run, handover.journal);
   heirs_.dismiss_all();
-  if (std::exchange(has_adopted_, true)) return;
-  instance_ = handover.instance;
   job_.run_id = handover.run_id;
   job_.run = record().reference();
   admission_ = {/*resumes=*/false, job_.request.target.empty()};
-  callbacks_.on_instance(instance_);
-}
-
-protocol::JobNews Coordinator::news() const {
-  return {instance_, job_.run_id, job_.run, supervisor_.value().state(Clock::now())};
 }
 
 std::optional<protocol::Handover> Coordinator::hand_over(const std::string& reason) const {
-  if (!supervisor_ || news().state.takeover == JobState::Takeover::kNone) return std::nullopt;
-  const Succession succession{news().state,
-                              job_.machine.host,
-                              reason,
-                              0,
-                              /*saw_it_end=*/false,
-                              /*was_coordinator=*/true};
-  return protocol::Handover{
-      instance_, job_.run_id, job_.run, id_, succession, 0, record().read_journal()};
+  std::optional<protocol::Handover> handover = office_.hand_over(reason, Clock::now());
+  if (handover) handover->journal = record().read_journal();
+  return handover;
 }
 
 void Coordinator::on_report(NodeId node, NodeReport report) {
@@ -294,8 +241,9 @@ void Coordinator::on_report(NodeId node, NodeReport report) {
   if (auto* const ended = std::get_if<RankEnded>(&report);
       ended != nullptr && ended->end.succeeded())
     ended->end.has_deserted_mpi = store_.has_deserted_mpi(ended->rank);
-  if (const auto* const carried = std::get_if<FileCarried>(&report); carried != nullptr && mirror_)
-    return mirror_->on_carried(*carried);
+  if (const auto* const carried = std::get_if<FileCarried>(&report);
+      carried != nullptr && outlets_.mirror() != nullptr)
+    return outlets_.mirror()->on_carried(*carried);
   control_.value().on_report(node, report);
   if (const auto* const inspected = std::get_if<RanksInspected>(&report)) {
     if (const auto line = throughput_.on_report(*inspected)) heirs_.append(record().append(*line));
@@ -304,7 +252,7 @@ void Coordinator::on_report(NodeId node, NodeReport report) {
     hosts_->on_prompting(node, prompt->is_prompting);
   if (!verdict_ && admission_.on_report(report)) {
     record().accept();
-    start_tracker();
+    outlets_.start_tracker();
   }
   supervisor().on_report(node, report, Clock::now());
   act();
@@ -313,29 +261,28 @@ void Coordinator::on_report(NodeId node, NodeReport report) {
 
 void Coordinator::on_lost(NodeId node, const std::string& reason) {
   if (verdict_) return end_when_nodes_have();
-  if (mirror_) mirror_->on_node_lost(node);
+  if (outlets_.mirror() != nullptr) outlets_.mirror()->on_node_lost(node);
   if (hosts_ && hosts_->hang_up(node))
     supervisor().abandon("a host was lost before the job began: " + reason, Clock::now());
-  if (may_be_taken_over(job_)) heirs_.appoint(record());
-  supervisor().on_node_lost(node, reason, Clock::now());
+  if (may_be_taken_over(job_) && office_.supervisor() != nullptr) heirs_.appoint(record());
+  office_.on_lost(node, reason, Clock::now());
   act();
 }
 
 void Coordinator::on_interrupt(int signal) {
-  if (has_ended_ && tracker_) tracker_->give_up();
-  if (has_ended_) return hook_.give_up();
+  if (has_ended_) return outlets_.give_up();
   if (verdict_) return end();
-  if (!supervisor_)
+  if (office_.supervisor() == nullptr)
     return node_.frontend.end({.status = Verdict::Status::kStopped, .exit_code = 128 + signal},
                               nullptr);
   is_interrupted_ = true;
-  supervisor_->on_interrupt(signal, Clock::now());
+  supervisor().on_interrupt(signal, Clock::now());
   act();
 }
 
 void Coordinator::pass_to_hosts(int signal) {
-  if (!supervisor_) return;
-  supervisor_->forward(signal);
+  if (office_.supervisor() == nullptr) return;
+  supervisor().forward(signal);
   act();
 }
 
@@ -347,18 +294,19 @@ void Coordinator::act() {
       !is_interrupted_)
     return alarm_.set_in(20ms, [this] { act(); });
   is_acting_ = true;
-  while (!verdict_) {
-    if (supervisor().take_state_change() && may_be_taken_over(job_)) nodes_.send_to_all(news());
+  while (!verdict_ && office_.supervisor() != nullptr) {
+    if (supervisor().take_state_change() && may_be_taken_over(job_))
+      nodes_.send_to_all(office_.news(Clock::now()));
     nodes_.allow_from(supervisor().first_live_attempt());
     const Actions actions = supervisor().take_actions();
-    if (actions.empty()) break;
+    if (actions.empty() && !office_.advance(Clock::now())) break;
     for (const Action& action : actions)
       std::visit([this](const auto& one) { perform(one); }, action);
   }
   is_acting_ = false;
   if (verdict_) return;
-  alarm_.set(supervisor().deadline(), [this] {
-    supervisor().on_tick(Clock::now());
+  alarm_.set(office_.deadline(), [this] {
+    office_.on_tick(Clock::now());
     act();
   });
 }
@@ -369,9 +317,9 @@ void Coordinator::perform(Command order) {
     start->outside_address = outside;
     if (start->placement.node_rank == 0) place_rank_zero(order.node);
     start->rank_zero = rank_zero_;
-    if (mirror_)
-      mirror_->place(start->placement.first_rank,
-                     order.node == kThisNode ? std::nullopt : std::optional(order.node));
+    if (outlets_.mirror() != nullptr)
+      outlets_.mirror()->place(start->placement.first_rank,
+                               order.node == kThisNode ? std::nullopt : std::optional(order.node));
   } else if (auto* const stand_by = std::get_if<StandBy>(&order.command)) {
     stand_by->outside_address = outside;
   } else if (auto* const list = std::get_if<runtime::ListHoldings>(
@@ -408,22 +356,21 @@ Verdict Coordinator::with_world_checked(Verdict verdict) const {
   return verdict;
 }
 
-void Coordinator::perform(const Say& say) {
-  node_.frontend.console().say(say.text);
-  if (say.to_all_nodes) nodes_.send_to_all(protocol::Notice{say.text});
+void Coordinator::perform(const Say& line) {
+  say(line.text);
+  if (line.to_all_nodes) nodes_.send_to_all(protocol::Notice{line.text});
 }
 
 void Coordinator::perform(const Record& line) {
   heirs_.append(record().append(line));
   // The ending is passed on with its verdict.
-  if (line.event != "job_finished" && !job_.options().on_event.empty())
-    hook_.on_event(record().to_json(line));
+  if (line.event != "job_finished") outlets_.on_event(line);
 }
 
 void Coordinator::perform(const FinishMirror& finish) {
   MirrorProcess::Steps saved;
   for (const auto& [folder, checkpoint] : finish.saved) saved[folder] = checkpoint.step;
-  mirror_.value().finish(saved);
+  outlets_.mirror()->finish(saved);
 }
 
 void Coordinator::perform(const Dismiss& dismiss) {
@@ -438,8 +385,7 @@ void Coordinator::perform(const Foretell& foretell) {
 
 void Coordinator::tell(const Verdict& verdict) {
   const std::string report = describe(verdict);
-  if (std::exchange(told_, report) != report && !report.empty())
-    node_.frontend.console().say(report);
+  if (std::exchange(told_, report) != report && !report.empty()) say(report);
 }
 
 void Coordinator::perform(const Finish& finish) {
@@ -448,14 +394,14 @@ void Coordinator::perform(const Finish& finish) {
   if (node_.agent) node_.agent->release_output();
   if (verdict.is_refused) record().withdraw();
   record().write_summary(verdict);
-  if (!verdict.is_refused) start_tracker();
-  hook_.on_event(record().to_json({"job_finished",
-                                   std::max(supervisor().first_live_attempt() - 1, 0),
-                                   {{"status", name_of(verdict.status)},
-                                    {"exit_code", verdict.exit_code},
-                                    {"detail", describe(verdict)}}}));
+  if (!verdict.is_refused) outlets_.start_tracker();
+  outlets_.on_event({"job_finished",
+                     std::max(supervisor().first_live_attempt() - 1, 0),
+                     {{"status", name_of(verdict.status)},
+                      {"exit_code", verdict.exit_code},
+                      {"detail", describe(verdict)}}});
   nodes_.send_to_all(protocol::Farewell{verdict});
-  callbacks_.on_verdict(verdict);
+  options_.announce(office_.news(Clock::now()).instance, verdict.exit_code);
   if (hosts_) hosts_->stop_starting();
   wait_for_nodes();
   end_when_nodes_have();
@@ -486,10 +432,8 @@ void Coordinator::end() {
   if (const std::string hint = record().how_to_resume();
       !hint.empty() && verdict.status == Verdict::Status::kStopped)
     console.say(hint);
-  const auto leave = [this, &verdict] {
-    hook_.finish([this, &verdict] { node_.frontend.end(verdict, &record()); });
-  };
-  tracker_ ? tracker_->finish(verdict.status == Verdict::Status::kStopped, leave) : leave();
+  outlets_.finish(verdict.status == Verdict::Status::kStopped,
+                  [this, &verdict] { node_.frontend.end(verdict, &record()); });
 }
 
 }  // namespace dtrain::launch

@@ -1,38 +1,32 @@
 #pragma once
 
 #include "launcher/job/control_server.h"
-#include "launcher/job/event_hook.h"
 #include "launcher/job/heirs.h"
 #include "launcher/job/local_node.h"
-#include "launcher/job/tracker_process.h"
-#include "launcher/mirror/mirror_process.h"
+#include "launcher/job/outlets.h"
 #include "launcher/remote/host_starter.h"
+#include "launcher/role/office.h"
 #include "launcher/supervisor/admission.h"
-#include "launcher/supervisor/supervisor.h"
 #include "rendezvous/store_server.h"
 
 namespace dtrain::launch {
 
-/// Connects the supervisor to the world: the store, the agents, time and the run directory. If the
-/// node has a keeper, it is also one of the job's nodes.
-class Coordinator {
+/// Connects role::Office and its supervisor to the world: the store, the agents, time and the run
+/// directory. If the node has a keeper, it is also one of the job's nodes.
+class Coordinator final : role::Office::Driver {
  public:
   struct Options {
     /// Set if this node was a member until now.
     std::optional<protocol::Handover> handover;
     /// Set with etcd. It must outlive the coordinator.
     const std::atomic<Time>* elected_until = nullptr;
-  };
-
-  struct Callbacks {
-    /// The job's `instance` is known, or has turned out to be that of an earlier coordinator.
-    std::function<void(const std::string& instance)> on_instance;
-    std::function<void(const Verdict&)> on_verdict;
+    /// Tells of the job's instance, whenever that changes, and at last of its exit code.
+    std::function<void(const std::string& instance, std::optional<int> exit_code)> announce;
   };
 
   /// Throws InputError, and in particular store::AddressInUse. So may the event loop later, if the
   /// run directory turns out not to be this job's.
-  Coordinator(LocalNode& node, Options options, Callbacks callbacks);
+  Coordinator(LocalNode& node, Options options);
 
   void start();
   std::uint16_t port() const { return store_.port(); }
@@ -41,8 +35,7 @@ class Coordinator {
   /// Where each node has its own launcher, a scheduler signals them all.
   void pass_to_hosts(int signal);
 
-  /// What this node brings to the next coordinator, once it has lost its office for that reason.
-  /// Nothing if the job is as good as over, or has not begun.
+  /// As role::Office has it, with the journal.
   std::optional<protocol::Handover> hand_over(const std::string& reason) const;
   bool has_verdict() const { return verdict_.has_value(); }
 
@@ -53,26 +46,28 @@ class Coordinator {
   RemoteNodes::Options node_options();
   RemoteNodes::Callbacks node_callbacks();
 
-  void await_orphans();
-  void open(const protocol::Handover* handover);
-  void start_own_agent(const protocol::Handover* handover);
+  role::Office::Options office_options() const;
+
+  SupervisorOptions open(const protocol::Handover* handover) override;
+  RunReference run() const override { return job_.run; }
+  void adopt(const protocol::Handover& handover) override;
+  void announce(const std::string& instance) override { options_.announce(instance, std::nullopt); }
+  void admit(NodeId node, const protocol::Hello& hello) override;
+  void refuse(NodeId node, const std::string& reason) override { nodes_.refuse(node, reason); }
+  void say(const std::string& text) override { node_.frontend.console().say(text); }
+
+  void start_own_agent();
   void start_hosts();
-  void start_tracker();
-  void start_mirror(bool is_under_way);
+  MirrorProcess::Callbacks mirror_callbacks();
 
   void on_hello(NodeId id, const protocol::Hello& hello);
-  void consider(NodeId id, const protocol::Hello& hello);
-  std::optional<std::string> check_handover(const protocol::Hello& hello) const;
-  void adopt(const protocol::Handover& handover);
-  protocol::JobNews news() const;
-
   void on_report(NodeId node, NodeReport report);
   void on_lost(NodeId node, const std::string& reason);
 
   void act();
   void perform(Command order);
   void perform(const ResetStore& reset) { store_.reset(reset.ranks_by_node); }
-  void perform(const Say& say);
+  void perform(const Say& line);
   void perform(const Record& line);
   void perform(const FinishMirror& finish);
   void perform(const Dismiss& dismiss);
@@ -88,38 +83,27 @@ class Coordinator {
   void end();
 
   RunRecord& record() const { return node_.record.value(); }
-  Supervisor& supervisor() { return supervisor_.value(); }
+  Supervisor& supervisor() { return *office_.supervisor(); }
 
   LocalNode& node_;
   Job& job_;
   Options options_;
-  Callbacks callbacks_;
-  std::string id_ = random_id();
-  std::string instance_ = random_id();
   std::string bound_;
   store::Server store_;
   RemoteNodes nodes_;
   Heirs heirs_{nodes_};
-
-  // While the run directory is another job's, unless that job's nodes come and say otherwise.
-  std::optional<std::string> orphaned_run_;
-  std::map<NodeId, protocol::Hello> held_back_;
-
-  std::optional<Supervisor> supervisor_;
+  role::Office office_{office_options(), *this};
   Admission admission_{false, false};
   std::optional<ControlServer> control_;
   ThroughputMeter throughput_;
   RankZero rank_zero_;
   std::optional<HostStarter> hosts_;
-  std::optional<TrackerProcess> tracker_;
-  std::optional<MirrorProcess> mirror_;
-  bool is_mirror_unusable_ = false;
-  EventHook hook_{node_.frontend.io(), job_, node_.speaker()};
+  Outlets outlets_{node_};
   Alarm alarm_;
   Alarm heartbeat_;
   std::optional<Verdict> verdict_;
   std::string told_;
-  bool has_adopted_ = false;
+  bool is_mirror_unusable_ = false;
   bool is_interrupted_ = false;
   bool is_acting_ = false;
   bool has_ended_ = false;

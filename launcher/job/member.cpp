@@ -3,6 +3,7 @@
 #include "dtrain/error.h"
 #include "dtrain/overloaded.h"
 #include "dtrain/text.h"
+#include "launcher/role/role.h"
 #include "runtime/wire.h"
 
 namespace dtrain::launch {
@@ -137,12 +138,13 @@ void Member::join(const protocol::Welcome& welcome, const SocketEnds& ends) {
   node_.job.request.options.max_restarts = welcome.max_restarts;
   const bool is_new = !node_.agent;
   try {
-    take_paths(welcome.job.run);
+    take_paths(welcome.job);
   } catch (const InputError& error) {
     return on_broken(error.what(), kExitBadInput);
   }
-  admission_.emplace(is_new && node_.record && node_.record->earlier().exist,
-                     node_.job.kind == Job::Kind::kWorker);
+  admission_.emplace(
+      is_new && node_.record && node_.record->earlier().exist && node_.job.options().resume,
+      node_.job.kind == Job::Kind::kWorker);
   node_.give_ranks_own_config();
   node_.attach_agent({ends.peer, port_, ends.local},
                      {[this](const NodeReport& report) { on_report(report); },
@@ -152,13 +154,26 @@ void Member::join(const protocol::Welcome& welcome, const SocketEnds& ends) {
 
 // The run directory is the coordinator's. This node has its own only where the user gave it
 // another.
-void Member::take_paths(const RunReference& run) {
+void Member::take_paths(const protocol::JobNews& news) {
   Job& job = node_.job;
+  const RunReference& run = news.run;
   const fs::path& asked = job.options().run_dir;
   const bool has_own = run.directory.empty() || (!asked.empty() && asked != run.directory);
-  if (node_.agent && (node_.record || has_own)) return;
+  run_id_ = role::run_id_of(news);
+  if (node_.agent && node_.record) return node_.record->belong_to(run_id_);
+  if (node_.agent && has_own) return;
   if (node_.agent && job.paths.run_dir == run.directory) return mark_hosts_directory(run);
-  job.paths = has_own ? node_.record.emplace(job, node_.speaker()).paths() : guest_paths(job, run);
+  if (!has_own) {
+    job.paths = guest_paths(job, run);
+    return;
+  }
+  // After a reboot, the directory is the one that this node has had in this job.
+  const bool rejoins = !job.options().resume && holds_idle_run(asked, run_id_);
+  RunRecord& record = rejoins
+                          ? node_.record.emplace(job, claim_to_take_over(asked), node_.speaker())
+                          : node_.record.emplace(job, node_.speaker());
+  job.paths = record.paths();
+  if (rejoins || !record.earlier().exist) record.belong_to(run_id_);
 }
 
 void Member::on_report(const NodeReport& report) {
@@ -169,7 +184,7 @@ void Member::on_report(const NodeReport& report) {
                started->attempt,
                {{"rank", started->rank}, {"pid", started->pid}, {"host", node_.job.machine.host}}});
   }
-  if (admission_.value().on_report(report) && record) record->accept();
+  if (admission_.value().on_report(report) && record) record->belong_to(run_id_);
   uplink_.post([report](Uplink& uplink) {
     uplink.tell([&](member::Core& core, Time /*now*/) { core.on_report(report); });
   });

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "launcher/job/local_node.h"
-#include "launcher/job/member_core.h"
 #include "launcher/network/dialer.h"
+#include "launcher/role/member.h"
 #include "launcher/supervisor/admission.h"
 
 namespace dtrain::launch {
@@ -35,13 +35,14 @@ class Member {
 
   void perform(const member::Action& action, const SocketEnds& ends);
   void join(const protocol::Welcome& welcome, const SocketEnds& ends);
-  void take_paths(const RunReference& run);
+  void take_paths(const protocol::JobNews& news);
   void on_report(const NodeReport& report);
   void end(const Verdict& verdict);
 
   LocalNode& node_;
   std::uint16_t port_;
   Callbacks callbacks_;
+  std::string run_id_;
   std::optional<Admission> admission_;
   std::optional<int> last_attempt_;
   Lifetime lifetime_;

@@ -131,6 +131,12 @@ std::optional<std::string> find_orphaned_run(const Job& job) try {
   return std::nullopt;  // claiming it says what is wrong
 }
 
+bool holds_idle_run(const fs::path& root, const std::string& id) try {
+  return !root.empty() && id_in(RunDirectory(root)) == id && !RunDirectory(root).is_in_use();
+} catch (const std::system_error&) {
+  return false;  // claiming it says what is wrong
+}
+
 RunClaim claim_to_take_over(const fs::path& root) try {
   const RunDirectory run(root);
   // A frozen coordinator keeps its claim on a shared directory, and a guest's has no events yet.

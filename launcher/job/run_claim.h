@@ -41,7 +41,10 @@ RunClaim claim_run(const Job& job);
 /// nodes may then be waiting for a coordinator.
 std::optional<std::string> find_orphaned_run(const Job& job);
 
-/// Takes the directory of the job that this node is to take over. Throws InputError.
+/// Whether `root` has the run with that id, and no launcher.
+bool holds_idle_run(const fs::path& root, const std::string& id);
+
+/// Takes the directory of a job that is under way. Throws InputError.
 RunClaim claim_to_take_over(const fs::path& root);
 
 /// Throws InputError unless what this host has at the path of the coordinator's run directory

@@ -264,12 +264,15 @@ void RunRecord::begin_own_lines() {
     inherited_bytes_[file] = try_read_file(file).value_or("").size();
 }
 
-void RunRecord::adopt(const RunReference& run, const protocol::Journal& journal) {
+void RunRecord::belong_to(const std::string& id) {
   accept();
-  if (!reference_.directory.empty() && !run.id.empty()) {
-    if (reference_.id != run.id) write(claim_.directory.id(), run.id + '\n');
-    reference_ = {.directory = reference_.directory, .id = run.id, .is_resumed = run.is_resumed};
-  }
+  if (!reference_.directory.empty() && !id.empty() && std::exchange(reference_.id, id) != id)
+    write(claim_.directory.id(), id + '\n');
+}
+
+void RunRecord::adopt(const RunReference& run, const protocol::Journal& journal) {
+  belong_to(run.id);
+  if (!run.id.empty()) reference_ = {reference_.directory, reference_.id, run.is_resumed};
   try {
     adopt_lines(claim_.directory.events(), journal.events);
     adopt_lines(claim_.directory.throughput(), journal.throughput);

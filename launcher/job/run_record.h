@@ -40,6 +40,8 @@ class RunRecord {
 
   void accept();
   void withdraw();
+  /// Accepts the job, and marks the directory as a part of the run with that id.
+  void belong_to(const std::string& id);
 
   /// As in events.jsonl, but for its time.
   Json to_json(const Record& record) const;

@@ -57,7 +57,7 @@ void Dialer::try_next() {
       tell_at_ = now + 30s;
       callbacks_.on_waiting(problem_);
     }
-    pause_ = std::min<Duration>(2 * pause_, 250ms);
+    pause_ = std::min<Duration>(2 * pause_, 100ms);
     return alarm_.set_in(pause_, [this] { begin_round(); });
   }
   error_code error;

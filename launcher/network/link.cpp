@@ -47,10 +47,11 @@ void Link::receive(std::string_view frame) {
   if (!incoming_) return accept_greeting(frame);
   const auto message = incoming_->verify(frame);
   if (!message) {
-    return close(
-        {is_ready_ ? "a message was altered on its way"
-                   : "the secrets differ; give every node the same DTRAIN_SECRET or --secret-file",
-         /*is_final=*/true});
+    return close({is_ready_ ? "a message was altered on its way"
+                            : "the secrets differ; give every node the same "
+                              "~/.config/dtrain/secret, DTRAIN_SECRET or --secret-file, or on a "
+                              "trusted network give all of them --no-secret",
+                  /*is_final=*/true});
   }
   if (std::exchange(is_ready_, true)) return std::function(callbacks_.on_message)(*message);
   handshake_alarm_.cancel();

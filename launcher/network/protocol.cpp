@@ -33,6 +33,10 @@ std::optional<std::string> find_mismatch(const Identity& ours, const Identity& t
     return "its config differs from the coordinator's; only name, data.path and launch options may "
            "differ between nodes";
   }
+  if (ours.job_id.empty() && ours.arguments_digest != theirs.arguments_digest) {
+    return "it runs another program than the coordinator, or gives it other arguments; if the two "
+           "do belong to one job, give every node the same --rdzv-id";
+  }
   return std::nullopt;
 }
 

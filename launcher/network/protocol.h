@@ -24,7 +24,7 @@ struct Identity {
   int min_nodes = 1;
   int max_nodes = 1;
   std::string config_digest;
-  std::string arguments_digest;  ///< A difference here is only worth a warning.
+  std::string arguments_digest;  ///< It may differ in a job that has an id.
 };
 
 /// Lines of the coordinator's files in the run directory.

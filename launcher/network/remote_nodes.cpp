@@ -58,8 +58,8 @@ void RemoteNodes::drop(NodeId node, const std::string& reason) {
 }
 
 void RemoteNodes::on_closed(NodeId id, const SocketEnds& ends, const std::string& reason) {
-  if (strangers_.erase(id) + asking_.erase(id) > 0)
-    callbacks_.say(strf("refused a node at {}: {}", ends.peer, reason));
+  if (strangers_.erase(id) > 0) callbacks_.say(strf("refused a node at {}: {}", ends.peer, reason));
+  if (asking_.erase(id) > 0) callbacks_.on_lost(id, reason);
   drop(id, reason);
 }
 
@@ -119,11 +119,10 @@ void RemoteNodes::admit(NodeId node, const protocol::Welcome& welcome) {
   member_addresses_.insert({peer.ends.peer, peer.ranks_address});
   if (!is_loopback(peer.ends.local)) outside_addresses_.insert(peer.ends.local);
   links().post([node, welcome](AgentLinks& all) { all.admit(node, welcome); });
-  if (options_.identity.job_id.empty() && options_.links.secret.empty() &&
-      peer.has_other_arguments) {
+  if (peer.has_other_arguments) {
     const std::string warning = strf(
-        "warning: {} runs the program with different arguments than the coordinator. If these "
-        "are two jobs, they have merged: give each its own --rdzv-id",
+        "warning: {} runs another program than the coordinator, or gives it other arguments. If "
+        "these are two jobs, they have merged: give each its own --rdzv-id",
         printable(peer.host));
     callbacks_.say(warning);
     send(node, protocol::Notice{warning});

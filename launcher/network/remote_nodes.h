@@ -32,7 +32,6 @@ class RemoteNodes {
   /// Takes a connection that began with protocol::kMagic.
   void accept(UniqueFd socket);
 
-  bool is_asking(NodeId node) const { return asking_.contains(node); }
   void admit(NodeId node, const protocol::Welcome& welcome);
   void refuse(NodeId node, const std::string& reason);
 

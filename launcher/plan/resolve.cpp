@@ -8,23 +8,12 @@
 #include "dtrain/text.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/own_code.h"
+#include "launcher/plan/secret.h"
 #include "launcher/plan/topology.h"
 #include "launcher/plan/tpus.h"
 
 namespace dtrain::launch {
 namespace {
-
-std::string read_input(const fs::path& file, std::string_view option) {
-  constexpr std::size_t kLongest = 16 << 20;
-  try {
-    std::string content = read_file(file, kLongest);
-    if (content.size() == kLongest)
-      throw InputError(strf("{}: {} is over 16 MiB long", option, in_quotes(file.native())));
-    return content;
-  } catch (const std::system_error& error) {
-    throw InputError(strf("{}: {}", option, error.what()));
-  }
-}
 
 /// What a rank will find, but for the variables that dtrain sets.
 Environment users_environment(const Job& job) {
@@ -262,18 +251,21 @@ std::vector<Host> read_hosts(const LaunchOptions& options) {
 
 }  // namespace
 
+std::string read_input(const fs::path& file, std::string_view option) {
+  constexpr std::size_t kLongest = 16 << 20;
+  try {
+    std::string content = read_file(file, kLongest);
+    if (content.size() == kLongest)
+      throw InputError(strf("{}: {} is over 16 MiB long", option, in_quotes(file.native())));
+    return content;
+  } catch (const std::system_error& error) {
+    throw InputError(strf("{}: {}", option, error.what()));
+  }
+}
+
 Rendezvous arrange_rendezvous(const LaunchOptions& options, const Environment& environment) {
   Rendezvous rendezvous = plan_rendezvous(options, environment, read_hosts(options));
-  rendezvous.secret =
-      trim(options.secret_file.empty() ? value_of(environment, kSecretVariable)
-                                       : read_input(options.secret_file, "--secret-file"));
-  if (rendezvous.secret.empty() && !options.secret_file.empty()) {
-    throw InputError(
-        strf("--secret-file: {} is empty; fill it, for example with `openssl rand -hex 32`",
-             in_quotes(options.secret_file.native())));
-  }
-  if (rendezvous.secret.empty() && !rendezvous.hosts.empty())
-    rendezvous.secret = random_id() + random_id() + random_id();
+  rendezvous.secret = choose_secret(options, environment, rendezvous);
   return rendezvous;
 }
 
@@ -286,12 +278,6 @@ Job resolve(JobRequest request, Machine machine) {
   if (!rendezvous.hosts.empty()) {
     check_descriptors(job);
     return job;  // each host resolves the rest for itself
-  }
-  if (rendezvous.nodes.max > 1 && rendezvous.secret.empty()) {
-    job.notes.emplace_back(
-        "warning: the job has no secret, so anyone who can reach its port can join it, and its "
-        "state is not copied to other nodes; set "
-        "DTRAIN_SECRET or give --secret-file on every node");
   }
   job.kind = classify(job.request, job.machine);
   if (job.kind == Job::Kind::kWorker) job.runner = find_worker(job.machine);

@@ -10,7 +10,7 @@
 namespace dtrain::launch {
 
 /// Of the CPUs that this process may use. It is read from /sys and not through hwloc, which would
-/// tie the launcher to more than glibc; docs/launching.md has the measurement.
+/// tie the launcher to more than glibc.
 Topology read_topology(const VisibleGpus& gpus = {});
 
 /// Open MPI takes the launcher for one rank, and by default binds it to one core or socket. This

@@ -28,10 +28,11 @@ struct JobState {
 
   /// Grows with the steps that the job has made safe.
   std::int64_t progress() const {
-    std::int64_t steps = 0;
-    for (const auto& known : known_checkpoints) steps += known.second.step;
-    for (const auto& mark : marks) steps += mark.second.copied;
-    return steps;
+    std::int64_t saved = 0;
+    std::int64_t copied = 0;
+    for (const auto& known : known_checkpoints) saved += known.second.step;
+    for (const auto& mark : marks) copied += mark.second.copied;
+    return std::max(saved, copied);
   }
 };
 

@@ -37,6 +37,13 @@ Supervisor::Supervisor(SupervisorOptions options, Time now)
 
 std::optional<std::string> Supervisor::on_join(const Node& node, Time now,
                                                const Succession* succession) {
+  std::optional<std::string> refusal = add(node, now, succession);
+  advance(now);
+  return refusal;
+}
+
+std::optional<std::string> Supervisor::add(const Node& node, Time now,
+                                           const Succession* succession) {
   if (is_ending()) return "the job is ending";
   if (auto refusal = nodes_.add(node, now)) return refusal;
   if (succession != nullptr) adopt(*succession, now);
@@ -55,7 +62,6 @@ std::optional<std::string> Supervisor::on_join(const Node& node, Time now,
       actions_.emplace_back(Command{running.id, StandBy{}});
     warm_spares();
   }
-  advance(now);
   return std::nullopt;
 }
 

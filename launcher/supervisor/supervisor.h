@@ -47,6 +47,9 @@ class Supervisor {
   /// brings a `succession`, and the job goes on from that.
   std::optional<std::string> on_join(const Node& node, Time now,
                                      const Succession* succession = nullptr);
+  /// The same, but nothing follows from it until the next event.
+  std::optional<std::string> add(const Node& node, Time now,
+                                 const Succession* succession = nullptr);
   void on_report(NodeId node, const NodeReport& report, Time now);
   void on_node_lost(NodeId node, const std::string& reason, Time now);
 

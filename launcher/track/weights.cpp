@@ -64,7 +64,7 @@ void refuse_to_replace(const fs::path& file) {
 
 }  // namespace
 
-// docs/checkpoint-format.md describes the tree.
+// docs/reference/checkpoint-format.md describes the tree.
 Weights::Weights(const fs::path& checkpoint, const std::string& only)
     : reader_(runtime::open_checkpoint(checkpoint),
               std::make_unique<runtime::LocalFiles>(checkpoint)) {

@@ -1,4 +1,4 @@
-"""Exact, quick recovery for PyTorch training. docs/python-package.md is the manual.
+"""Exact, quick recovery for PyTorch training. docs/python/package.md is the manual.
 
 Each name is loaded when it is first used, so importing this package does not import PyTorch.
 """

@@ -1,4 +1,4 @@
-"""A run's mirror in an object store, through fsspec. docs/mirror.md describes its layout.
+"""A run's mirror in an object store, through fsspec; see docs/reference/run-directory.md.
 
 The launcher's side process has this file too, so it imports nothing of the package.
 """

@@ -9,7 +9,7 @@
 #include "runtime/checkpoint/checksum.h"
 #include "runtime/checkpoint/region.h"
 
-// What a checkpoint holds and where, as docs/checkpoint-format.md describes it.
+// What a checkpoint holds and where, as docs/reference/checkpoint-format.md describes it.
 namespace dtrain::runtime {
 
 inline constexpr int kCheckpointFormatVersion = 3;

@@ -5,7 +5,7 @@
 #include "dtrain/json.h"
 #include "runtime/session/ownership.h"
 
-// Rank 0's dealings with the disk about whose folder it is. docs/checkpoints.md has the rules.
+// Rank 0's dealings with the disk about whose folder it is. docs/python/trainings.md has the rules.
 namespace dtrain::runtime {
 
 /// "<id>:<digest of the launcher's command>", the same in every attempt.

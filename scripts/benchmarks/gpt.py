@@ -19,7 +19,9 @@ STEPS = 70
 def run(rounds: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as name:
         text = Path(name) / "manual.txt"
-        text.write_bytes(4 * b"".join(page.read_bytes() for page in sorted(ROOT.glob("docs/*.md"))))
+        text.write_bytes(
+            4 * b"".join(page.read_bytes() for page in sorted(ROOT.glob("docs/**/*.md")))
+        )
         own = [
             *DTRAIN,
             "--nproc-per-node=2",

@@ -10,7 +10,7 @@ from harness import ROOT
 
 @functools.cache
 def _manuals_reader():
-    page = (ROOT / "docs" / "checkpoint-format.md").read_text()
+    page = (ROOT / "docs/reference/checkpoint-format.md").read_text()
     names = {}
     exec(re.search(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[1], names)
     return names["read_checkpoint"]

@@ -1,8 +1,10 @@
 """A real etcd, on loopback or on a host of a test's own."""
 
 import json
+import re
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 from harness import free_port
@@ -63,6 +65,14 @@ class Etcd:
         job = self._start(*self._control, *words)
         job.process.wait()
         return job
+
+    def put(self, key, value):
+        self._ask("put", key, value)
+
+    def count_requests(self):
+        with urllib.request.urlopen(f"http://{self.endpoint}/metrics") as page:
+            counts = re.findall(r"^grpc_server_started_total\S+ (\d+)", page.read().decode(), re.M)
+        return sum(map(int, counts))
 
     def notice(self, key):
         text = self._ask("get", "--print-value-only", key).stdout

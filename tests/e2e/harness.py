@@ -70,6 +70,7 @@ class Job:
             PYTHON_EXEC=os.environ.get("DTRAIN_TEST_PYTHON", sys.executable),
             DTRAIN_TEST_JOB=self._mark,
             TMPDIR=str(temporary),
+            XDG_CONFIG_HOME=str(folder / ".config"),
             HF_HUB_OFFLINE="1",
             TERM="xterm",
             PWD=str(folder),

@@ -83,7 +83,7 @@ def test_the_commands_of_the_page_on_fine_tuning_survive_kills(start, tmp_path):
         for at in range(96)
     )
     (tmp_path / "notes" / "train.jsonl").write_text("\n".join(rows))
-    page = (ROOT / "docs" / "fine-tuning.md").read_text().replace("\\\n", "")
+    page = (ROOT / "docs/python/fine-tuning.md").read_text().replace("\\\n", "")
     train, *rest = (
         shlex.split(one) for one in re.findall(r"^dtrain (.* runs/tuned.*)", page, re.MULTILINE)
     )

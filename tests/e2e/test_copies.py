@@ -9,7 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from fleet import SECRET, Fleet, await_copy, last_attempt
+from etcd import Etcd
+from fleet import SECRET, Fleet, await_copy, last_attempt, signal_all
 from harness import DTRAIN, PATIENCE, SMOKE, free_port
 from reference import largest_difference, weights
 from workloads import ONE_THREAD, WORKLOADS, assert_no_bit_changed
@@ -89,6 +90,41 @@ def test_a_job_that_shrinks_goes_on_from_the_copy(start, launch, tmp_path):
     assert largest_difference(weights(ended), weights(launch(1, *ending).finish())) < 1e-4
 
 
+def test_a_second_loss_before_the_next_snapshot_costs_nothing(start, launch, tmp_path):
+    workload = WORKLOADS["ddp"]
+    held_up = ["sh", "-c", 'while [ -e hold ]; do sleep 0.05; done; exec "$PYTHON_EXEC" "$@"', "-"]
+    one_thread, *program = workload.arguments
+    arguments = [one_thread, "--no-python", *held_up, *program]
+    fleet = Fleet(
+        start, tmp_path, "--max-restarts=2", *arguments, etcd=Etcd(start), tuning=",ttl=3"
+    )
+    coordinator, member, spare = fleet.add_in_turn(3)
+    await_copy(coordinator)
+    (tmp_path / "hold").touch()
+    fleet.lose(member)
+    coordinator.wait_for(lambda: coordinator.events("copy_repaired"), "a second holder")
+    step = coordinator.events("copy_repaired")[0]["step"]
+    fleet.lose(coordinator)
+    (tmp_path / "hold").unlink()
+    spare.wait_for_output("taking over")
+    fleet.add()
+    spare.wait_for(lambda: f"resuming after step {step}" in spare.stdout + spare.stderr, "the copy")
+    assert spare.events("state_lost") == []
+    assert_no_bit_changed(launch, workload, spare, ranks=2)
+
+
+def test_a_job_waits_for_lost_state_and_says_when_it_goes_back(start, launch, tmp_path):
+    arguments = [*UNSAVED, "checkpoint.every_steps=1000000"]
+    fleet = Fleet(start, tmp_path, "--heartbeat-timeout=2", *arguments, nodes="1:3")
+    coordinator, *others = fleet.add_in_turn(3)
+    coordinator.wait_for(lambda: coordinator.events("worker_started")[-1]["rank"] == 2, "3 nodes")
+    await_copy(coordinator, last_attempt(coordinator))
+    signal_all(others, signal.SIGSTOP)
+    coordinator.wait_for_output("for a lost node, since those that are here lack step")
+    coordinator.wait_for_output("so the job goes back to")
+    assert coordinator.events("state_lost")[0]["step"] > 0
+
+
 def test_a_job_that_cannot_go_on_saves_the_copy(start, launch, tmp_path):
     fleet = Fleet(start, tmp_path, *UNSAVED)
     coordinator, member = fleet.add_in_turn(2)
@@ -153,10 +189,10 @@ def test_status_tells_the_copys_age_and_its_port_wants_the_secret(start, launch)
         assert [list(json.loads(line)) for line in stranger.makefile()] == [["nonce"]]
 
 
-@pytest.mark.parametrize(("flags", "env"), [([], {}), (["--no-copies"], SECRET)])
-def test_there_are_no_copies_without_a_secret_or_if_unwanted(start, tmp_path, flags, env):
-    fleet = Fleet(start, tmp_path, *flags, SMOKE)
-    nodes = [fleet.add(env=env) for _ in range(2)]
+@pytest.mark.parametrize("flag", ["--no-secret", "--no-copies"])
+def test_there_are_no_copies_without_a_secret_or_if_unwanted(start, tmp_path, flag):
+    fleet = Fleet(start, tmp_path, flag, SMOKE)
+    nodes = [fleet.add() for _ in range(2)]
     for node in nodes:
         assert node.finish().events("copy_ready") == []
         assert not (node.run_dir / "copies").exists()

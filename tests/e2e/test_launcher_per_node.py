@@ -98,10 +98,35 @@ def test_a_node_that_disagrees_is_refused_and_the_job_goes_on(static, launch, po
     coordinator.finish()
 
 
-def test_without_an_id_or_a_secret_there_are_warnings(static):
-    for node in [static(0, "echo 1", env={}), static(1, "echo 100", env={})]:
-        assert "has no secret" in node.finish().stderr
-        assert "different arguments" in node.stderr
+def test_another_program_is_refused_or_with_an_id_warned_of(static):
+    coordinator = static(0, "echo 1")
+    assert "runs another program" in static(1, "echo 100").finish(2).stderr
+    coordinator.wait_for_output("give every node the same --rdzv-id")
+    for node in [static(1, "echo 1"), coordinator]:
+        assert node.finish().stdout == "1\n"
+    for node in [static(rank, f"echo {rank}", "--rdzv-id=a") for rank in (0, 1)]:
+        assert "runs another program" in node.finish().stderr
+
+
+def test_nodes_that_share_a_home_make_one_secret_and_keep_others_out(static, tmp_path):
+    home = {"HOME": str(tmp_path / "home"), "XDG_CONFIG_HOME": None}
+    nodes = [static(rank, "true", nodes=8, env=home) for rank in range(7)]
+    nodes[0].wait_for(lambda: len(nodes[0].events("node_joined")) == 7, "the nodes")
+    (secret,) = (tmp_path / "home" / ".config" / "dtrain").iterdir()
+    assert (secret.stat().st_mode & 0o777, len(secret.read_text()) > 32) == (0o600, True)
+
+    remedy = "give every node the same ~/.config/dtrain/secret"
+    for count, flags in enumerate([[], ["--no-secret"]], start=1):
+        assert remedy in static(7, "true", *flags, nodes=8, env={}).finish(2).stderr
+        nodes[0].wait_for_output(remedy, count)
+    for node in [*nodes, static(7, "true", nodes=8, env=home)]:
+        node.finish()
+
+    secret.chmod(0o644)
+    assert "chmod 600" in static(0, "true", env=home).finish(2).stderr
+    homeless = {**home, "HOME": str(secret)}
+    assert "--no-secret" in static(0, "true", env=homeless).finish(2).stderr
+    static(0, "true", nodes=1, env=homeless).finish()
 
 
 def test_the_secret_is_neither_sent_nor_given_to_the_ranks(static, port, tmp_path):

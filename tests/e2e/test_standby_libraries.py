@@ -91,6 +91,6 @@ def test_the_witness_sees_what_would_go_wrong(start, tmp_path):
 
 
 def test_the_manual_lists_the_same_libraries():
-    page = (ROOT / "docs" / "python.md").read_text()
+    page = (ROOT / "docs/python/unchanged-scripts.md").read_text()
     listed = re.search(r"^The list is (.*?)\.\n\n", page, re.MULTILINE | re.DOTALL)[1]
     assert set(re.findall(r"`(\w+)`", listed)) == LISTED

@@ -62,7 +62,7 @@ class RawClient:
 
 
 def random_request(rng):
-    """Leaves out the PyTorch bugs that we do not copy; see docs/store.md."""
+    """Leaves out the PyTorch bugs that we do not copy; see docs/reference/store.md."""
 
     def key(prefix=b"k"):
         return string(prefix + rng.choice([b"", b"1", b"2", b"\xff\0"]))

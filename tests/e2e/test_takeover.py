@@ -1,5 +1,6 @@
 """The coordinator is lost with its disk, and is replaced at its address or by an election."""
 
+import re
 import signal
 import time
 
@@ -73,11 +74,44 @@ def test_members_give_up_waiting_and_a_new_job_is_not_let_into_the_run(start, tm
     assert (coordinator.run_dir / "events.jsonl").read_text() == before
 
 
-def test_without_a_secret_there_is_no_takeover(start, tmp_path):
+def test_a_rebooted_node_rejoins_with_its_own_run_directory(start, tmp_path):
     fleet = Fleet(start, tmp_path, "--max-restarts=1", *UNTIL_DONE)
-    coordinator = fleet.add(env={})
-    coordinator.wait_for_output("waiting")
-    member = fleet.add(env={})
+    coordinator, member = fleet.add_in_turn(2)
+    member.wait_for_output("0: 1 of 2")
+    fleet.lose(member, keeps_disk=True)
+    rebooted = fleet.add(disk=member.run_dir.parent)
+    rebooted.wait_for_output("1: 1 of 2")
+    (tmp_path / "done").touch()
+    assert coordinator.finish().summary["restarts"] == 1
+    rebooted.finish()
+
+    another = Fleet(start, tmp_path, *UNTIL_DONE)
+    another.add().wait_for_output("waiting")
+    refused = another.add(disk=member.run_dir.parent).finish(2)
+    assert "a run never overwrites another" in refused.stderr
+
+
+def test_fresh_nodes_give_way_to_a_survivor_that_comes_late(start, launch, tmp_path):
+    workload = WORKLOADS["worker"]
+    fleet = Fleet(start, tmp_path, "--max-restarts=1", *workload.arguments)
+    coordinator, survivor = fleet.add_in_turn(2)
+    coordinator.wait_for(lambda: len(coordinator.events("checkpoint_copied")) > 20, "progress")
+    reached = coordinator.events("checkpoint_copied")[-1]["step"]
+    fleet.lose(coordinator)
+    survivor.wait_for_output("for a coordinator at that address")
+    signal_all([survivor], signal.SIGSTOP)
+    replacement, _ = fleet.add_in_turn(2)
+    replacement.wait_for(lambda: replacement.metrics("train"), "a step of the fresh job")
+    signal_all([survivor], signal.SIGCONT)
+    replacement.wait_for_output("resuming after step")
+    assert int(re.findall(r"resuming after step (\d+)", replacement.stdout)[0]) >= reached
+    assert "refused" not in survivor.stderr
+    assert_no_bit_changed(launch, workload, replacement, ranks=2)
+
+
+def test_without_a_secret_there_is_no_takeover(start, tmp_path):
+    fleet = Fleet(start, tmp_path, "--no-secret", "--max-restarts=1", *UNTIL_DONE)
+    coordinator, member = fleet.add_in_turn(2)
     member.wait_for_output("0: 1 of 2")
     fleet.lose(coordinator)
     assert "lost the coordinator" in member.finish(1).stderr
@@ -152,6 +186,16 @@ def test_a_job_outlasts_the_loss_of_etcd_and_a_late_node_learns_of_its_end(start
     }
     signal_all([late], signal.SIGCONT)
     assert "the job has ended without this node" in late.finish().stderr
+
+
+def test_a_node_that_seeks_a_leader_waits_on_etcd(start, tmp_path):
+    etcd = Etcd(start)
+    etcd.put("/dtrain/a/coordinator/0", "one that never announces itself")
+    before = etcd.count_requests()
+    place = ["--nnodes=2", "--rdzv-backend=etcd", f"--rdzv-endpoint={etcd.endpoint}", "--rdzv-id=a"]
+    node = start(DTRAIN, "launch", *place, "--rdzv-conf=join_timeout=3", *UNTIL_DONE)
+    assert "found no coordinator" in node.finish(1).stderr
+    assert 0 < etcd.count_requests() - before < 10
 
 
 def test_etcd_with_tls_and_torchruns_options(start, tmp_path):

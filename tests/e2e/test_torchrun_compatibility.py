@@ -27,7 +27,9 @@ VALUES = {
 
 def test_every_flag_of_the_installed_torchrun_is_accepted_and_documented(start, tmp_path):
     (tmp_path / "script.py").touch()
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("launching.md", "torchrun.md"))
+    manual = "".join(
+        (ROOT / "docs/reference" / page).read_text() for page in ("launching.md", "torchrun.md")
+    )
     actions = [action for action in get_args_parser()._actions if action.option_strings]
     assert len(actions) > 25
     for action in actions:

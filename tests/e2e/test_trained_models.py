@@ -173,7 +173,7 @@ def test_the_manuals_python_gives_what_predict_does(start, predict, tmp_path):
     ).finish()
     (tmp_path / "new.csv").write_text("length,angle,place\n1.2,30,Moon\n")
     (code,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / "predicting.md").read_text(), re.DOTALL
+        r"```python\n(.*?)```", (ROOT / "docs/cpp/predicting.md").read_text(), re.DOTALL
     )
     names = {}
     exec(code, names)

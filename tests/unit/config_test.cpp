@@ -189,7 +189,7 @@ TEST_F(ConfigTest, AMangledFileIsAcceptedOrRefusedWithALine) {
 
 TEST(ConfigReference, NamesEverySetting) {
   std::string reference;
-  for (const fs::path& page : list_directory(fs::path(DTRAIN_SOURCE_DIR) / "docs"))
+  for (const fs::path& page : list_directory(fs::path(DTRAIN_SOURCE_DIR) / "docs/reference"))
     reference += read_file(page);
   Config config;
   for (const auto& field : config::fields(config)) {

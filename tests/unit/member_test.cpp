@@ -1,4 +1,5 @@
-#include "launcher/job/member_core.h"
+#include "launcher/role/member.h"
+
 #include "tests/unit/scenario.h"
 
 namespace dtrain::launch::member {

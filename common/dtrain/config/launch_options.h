@@ -78,6 +78,7 @@ struct LaunchOptions {
   std::string rdzv_conf;
   std::string local_addr;
   fs::path secret_file;
+  bool no_secret = false;
   double heartbeat_timeout = 10;
 
   fs::path hostfile;

@@ -287,7 +287,10 @@ void add_node_options(Table& table, LaunchOptions& o) {
   table.add("local_addr", "ADDRESS", text(o.local_addr),
             "This node's own address, where the route would choose another.");
   table.add("secret_file", "FILE", path(o.secret_file),
-            "Holds the secret that the nodes prove to each other; or set DTRAIN_SECRET.");
+            "Holds the secret that the nodes prove to each other; or set DTRAIN_SECRET. Without "
+            "either it is ~/.config/dtrain/secret, which is made on first use.");
+  table.add("no_secret", "", boolean(o.no_secret),
+            "For a trusted network: any node may join, and there are no copies or takeovers.");
   table.add("heartbeat_timeout", "SECONDS", number(o.heartbeat_timeout, kPositiveSeconds),
             "A node that is silent for this long is given up.");
 }

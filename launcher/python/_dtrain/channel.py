@@ -1,4 +1,4 @@
-"""The probe's end of runtime/channel.h. docs/runtime.md lists the messages."""
+"""The probe's end of runtime/channel.h."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Nested state as typed JSON, which names its tensors. docs/checkpoint-format.md describes it.
+"""Nested state as typed JSON, which names its tensors; see docs/reference/checkpoint-format.md.
 
 Only the types that are listed here are ever made from it, so reading it runs no code.
 """

@@ -3,7 +3,7 @@
 #include "dtrain/data/parts.h"
 #include "dtrain/data/task_data.h"
 
-// docs/data.md describes each format. All throw an InputError that names the file at fault.
+// docs/cpp/data.md describes each format. All throw an InputError that names the file at fault.
 namespace dtrain {
 
 /// An IDX file of unsigned bytes, gzipped or not.

@@ -28,8 +28,9 @@ class Classifier : public torch::nn::Module {
 };
 
 /// Builds the configured model, with the initialisation and the names that it has in PyTorch
-/// (docs/models.md), loads `config.weights` and applies `config.freeze`. With 0 `classes` it has no
-/// last layer, and gives features. Throws InputError if the samples or the weights do not fit it.
+/// (docs/cpp/models.md), loads `config.weights` and applies `config.freeze`. With 0 `classes` it
+/// has no last layer, and gives features. Throws InputError if the samples or the weights do not
+/// fit it.
 std::shared_ptr<Classifier> make_model(const ModelConfig& config,
                                        const std::vector<std::int64_t>& sample_shape,
                                        std::int64_t classes, c10::Device device = c10::kCPU);

@@ -1,1 +1,1 @@
-"""Looks for the mistakes that raise nothing. docs/checks.md says what each check does."""
+"""Looks for the mistakes that raise nothing. docs/python/checks.md says what each check does."""

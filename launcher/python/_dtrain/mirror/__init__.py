@@ -1,1 +1,1 @@
-"""The side process that keeps a run in an object store. docs/mirror.md describes it."""
+"""The side process that keeps a run in an object store; see docs/python/spot-machines.md."""

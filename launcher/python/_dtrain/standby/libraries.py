@@ -1,7 +1,7 @@
 """The libraries that a standby may import before the program's first line.
 
 Importing one touches none of the user's files, and leaves alone what the program may have set up
-before it. tests/e2e/test_standby_libraries.py checks each, and docs/python.md lists them.
+before it. tests/e2e/test_standby_libraries.py checks each, and the manual lists them.
 """
 
 LISTED = frozenset(

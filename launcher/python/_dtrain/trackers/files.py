@@ -1,4 +1,4 @@
-"""The notes in a run's tracking/ folder. docs/run-directory.md describes them."""
+"""The notes in a run's tracking/ folder. docs/reference/run-directory.md describes them."""
 
 from __future__ import annotations
 

@@ -3,7 +3,6 @@
 #include <csignal>
 #include <set>
 
-#include "dtrain/overloaded.h"
 #include "launcher/supervisor/messages.h"
 #include "tests/support.h"
 
@@ -12,7 +11,7 @@ namespace dtrain::launch::simulation {
 using namespace std::chrono_literals;
 using Event = std::function<void()>;
 
-/// Time and chance.
+/// Time and chance, and what has been seen to happen.
 class World {
  public:
   explicit World(unsigned seed) : dice(seed) {}
@@ -30,15 +29,41 @@ class World {
     return true;
   }
 
+  void check(bool holds, const char* violation) {
+    if (!holds) violations.insert(violation);
+    if (!holds) trace(0, violation);
+  }
+  void trace(int machine, const std::string& text) const {
+    if (is_traced) std::printf("%9.3f %2d %s\n", to_seconds(now - Time(1h)), machine, text.c_str());
+  }
+
   test::Dice dice;
   Time now = Time(1h);
+  std::set<std::string> seen;
+  std::set<std::string> violations;
+  bool is_traced = false;
 
  private:
   std::multimap<Time, Event> events_;
 };
 
-/// A machine with its agent, keeper and ranks, which fail, linger and copy their state at random.
+/// What outlives a reboot. Each number is a step.
+struct Disk {
+  std::string run_id;
+  std::int64_t checkpoint = 0;
+  std::int64_t copied_checkpoint = 0;
+  std::int64_t metrics = 0;
+  Time written_at;
+};
+
+/// A machine from its boot to its death, with its keeper and ranks.
 struct Machine {
+  struct Part {
+    runtime::HeldPart held;
+    bool is_own = true;
+    Time since;
+  };
+
   /// Runs `event` at that time, or as soon afterwards as the machine is not frozen.
   void at(Time time, Event event) {
     world.at(time, [this, event = std::move(event)]() mutable {
@@ -48,21 +73,38 @@ struct Machine {
   }
   void after(Duration delay, Event event) { at(world.now + delay, std::move(event)); }
 
+  /// Calls `tick` at `deadline`, unless `set_for` shows that an earlier call is to come.
+  void set_alarm(Time& set_for, Time deadline, Event tick) {
+    if (deadline >= set_for) return;
+    at(set_for = deadline, [this, &set_for, tick = std::move(tick)] {
+      if (world.now < set_for) return;
+      set_for = kNever;
+      tick();
+    });
+  }
+
+  bool is_in_touch() const { return !is_dead && world.now >= std::max(deaf_until, mute_until); }
+  bool is_calm_for(Duration time) const {
+    return !is_dead && world.now - time >= std::max({deaf_until, mute_until, frozen_until});
+  }
   bool runs_ranks() const {
     return !is_dead && !living.empty() && world.now >= frozen_until && world.now < lease_ends_at;
   }
 
-  void start_ranks(const StartRanks& start) {
-    const Placement& place = start.placement;
+  void start_ranks(const Placement& place) {
     placement = place;
     is_stopping = false;
-    take_snapshots(++starts, 1);
+    ++starts;
     for (int rank = place.first_rank; rank < place.first_rank + ranks; ++rank) {
       living.insert(rank);
-      RankEnd end{.exit_code = world.dice.one_in(10) ? 1 : 0};
-      if (world.dice.one_in(2)) end.stderr_tail = "Connection closed by peer [";
-      end_rank_in(end.succeeded() ? 25s + world.within(5s) : world.within(25s), rank, end);
+      if (world.dice.one_in(12)) fail_rank_in(world.within(60s), rank);
     }
+  }
+
+  void fail_rank_in(Duration delay, int rank) {
+    end_rank_in(
+        delay, rank,
+        {.exit_code = 1, .stderr_tail = world.dice.one_in(2) ? "Connection closed by peer [" : ""});
   }
 
   void signal_ranks(int signal) {
@@ -82,47 +124,43 @@ struct Machine {
     });
   }
 
-  // Ranks that live copy their state every few seconds, and now and then want it on the disk.
-  void take_snapshots(int start, std::int64_t step) {
-    after(4s, [this, start, step] {
-      if (start != starts || std::ssize(living) < ranks) return;
-      runtime::HeldPart part{{"series", (1000 * placement.attempt) + step},
-                             placement.attempt,
-                             step,
-                             placement.world_size,
-                             {living.begin(), living.end()},
-                             true};
-      report(SnapshotReport(runtime::SnapshotReady{placement.attempt, part.id, step, ranks,
-                                                   placement.world_size, step % 3 == 0}));
-      snapshots[part.id.number] = std::move(part);
-      take_snapshots(start, step + 1);
+  void report(const NodeReport& message) {
+    after(0s, [this, message, to = uplinks] {
+      if (to == uplinks) on_report(message);
     });
   }
 
-  bool holds(const runtime::SnapshotId& id, int rank) const {
-    return std::ranges::any_of(shelf, [&](const runtime::HeldPart& part) {
-      return part.id == id && std::ranges::count(part.ranks, rank) > 0;
+  const Part* find(const runtime::SnapshotId& id, int rank) const {
+    const auto found = std::ranges::find_if(shelf, [&](const Part& part) {
+      return part.held.id == id && std::ranges::count(part.held.ranks, rank) > 0;
     });
+    return found == shelf.end() || is_dead ? nullptr : &*found;
   }
 
   World& world;
-  std::uint16_t number = 0;  ///< From 1, and also its port for copies.
+  std::uint16_t number = 0;  ///< From 1, and also its port.
   int ranks = 1;
-  std::function<void(const NodeReport&)> report;
+  std::shared_ptr<Disk> disk;
+  std::function<void(const NodeReport&)> on_report = [](const auto&) {};
+  int uplinks = 0;  ///< Counts the coordinators that it has left.
 
   bool is_dead = false;
   Time frozen_until;
   Time deaf_until;
   Time mute_until;
 
+  Time granted_until;
   Time lease_ends_at;
   int coordinator = -1;  ///< That started its ranks.
+  std::string instance;  ///< Of the job that they belong to.
   Placement placement{.attempt = -1};
   int starts = 0;
   bool is_stopping = false;
   std::set<int> living;
-  std::map<std::int64_t, runtime::HeldPart> snapshots;
-  std::vector<runtime::HeldPart> shelf;
+
+  std::map<std::int64_t, runtime::HeldPart> snapshots;  ///< Its own, by number.
+  std::optional<runtime::HeldPart> committed;
+  std::vector<Part> shelf;
 };
 
 }  // namespace dtrain::launch::simulation

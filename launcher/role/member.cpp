@@ -1,10 +1,16 @@
-#include "launcher/job/member_core.h"
+#include "launcher/role/member.h"
 
 #include "dtrain/error.h"
 #include "dtrain/signals.h"
 #include "dtrain/text.h"
 
 namespace dtrain::launch::member {
+
+Verdict failed_node(const std::string& host, const std::string& why, int exit_code) {
+  const Failure failure{
+      .kind = FailureKind::kRendezvous, .rank = std::nullopt, .host = host, .how = why};
+  return {.status = Verdict::Status::kFailed, .exit_code = exit_code, .failure = failure};
+}
 
 void Core::on_connected(const std::string& ranks_address, Time now) {
   protocol::Hello& hello = options_.hello;
@@ -182,11 +188,7 @@ Time Core::deadline() const {
 void Core::give_up(const std::string& why, int exit_code) {
   if (has_ended_) return;
   say(why);
-  const Failure failure{.kind = FailureKind::kRendezvous,
-                        .rank = std::nullopt,
-                        .host = options_.hello.host,
-                        .how = why};
-  end({.status = Verdict::Status::kFailed, .exit_code = exit_code, .failure = failure});
+  end(failed_node(options_.hello.host, why, exit_code));
 }
 
 void Core::end(const Verdict& verdict) {

@@ -41,6 +41,9 @@ struct Orphaned {
   bool was_refused = false;
 };
 
+/// The verdict of a node that leaves a job which it cannot take part in.
+Verdict failed_node(const std::string& host, const std::string& why, int exit_code);
+
 using Action = std::variant<protocol::ToCoordinator, NodeCommand, CarryFile, Join, RunUntil,
                             ReleaseOutput, Say, End, Orphaned>;
 
