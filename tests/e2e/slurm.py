@@ -1,4 +1,4 @@
-"""A real SLURM in a sandbox: the controller and login node `ctl`, and the nodes `n1` and `n2`."""
+"""A real SLURM in a sandbox: the controller and login node `ctl`, and the nodes `n1` to `n3`."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from harness import ROOT
 from sandbox import Sandbox, why_no_sandbox
 
 SLURM = ROOT / ".cache" / "slurm"
-NODES = ["n1", "n2"]
+NODES = ["n1", "n2", "n3"]
 # As root, SLURM would change the groups of each task, which a user namespace does not allow.
 AS_USER = ["unshare", "--user", "--map-user=1", "--map-group=1"]
 
@@ -34,8 +34,8 @@ SelectType=select/cons_tres
 ReturnToService=2
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
-NodeName=n[1-2] CPUs=2
-PartitionName=main Nodes=n[1-2] Default=YES State=UP
+NodeName=n[1-3] CPUs=2
+PartitionName=main Nodes=n[1-3] Default=YES State=UP
 """
 
 
@@ -71,7 +71,7 @@ class Slurm:
             slurmd = ["slurmd", "-D", "-d", SLURM / "sbin" / "slurmstepd"]
             sandbox.start_daemon(node, node, *self._prefix, *slurmd)
         states = [*self._prefix, "sinfo", "--noheader", "--format=%T %D"]
-        sandbox.wait_for(lambda: sandbox.run("ctl", *states).stdout == "idle 2\n", "idle nodes")
+        sandbox.wait_for(lambda: sandbox.run("ctl", *states).stdout == "idle 3\n", "idle nodes")
 
     def enter(self, folder, host="ctl"):
         """The prefix of a user's command that runs in that folder."""
@@ -82,6 +82,11 @@ class Slurm:
         result = self._sandbox.run(host, *self._prefix, *command)
         assert result.returncode == 0, result.stderr
         return result.stdout.strip()
+
+    def fail(self, node):
+        """All on it ends at once. SLURM is told so, where it would take minutes to find out."""
+        self._sandbox.run("ctl", "sh", "-c", f"kill -KILL $(ip netns pids {node})")
+        self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=killed")
 
     def show(self, job, field):
         """A field of squeue's --Format, such as State or RestartCnt."""

@@ -1,4 +1,4 @@
-"""Jobs under a real SLURM of two nodes."""
+"""Jobs under a real SLURM of three nodes."""
 
 import json
 import re
@@ -240,6 +240,22 @@ def test_lightning_alone_saves_and_requeues_on_slurms_signal(sbatch, slurm, tmp_
     assert sorted(starts) == [("0", "0"), ("0", "5"), ("1", "0"), ("1", "5")]
     first, second = re.findall(r"result 10 .*", job.output)
     assert first == second
+
+
+@pytest.mark.parametrize("has_spare", [True, False])
+def test_a_job_outlives_a_failed_node(sbatch, slurm, launch, has_spare):
+    arguments = [SMOKE, "train={max_steps: 3000, epochs: 1000, batch_size: 64}"]
+    flags = ["--nnodes=2", "--nproc-per-node=1", "--rdzv-conf=join_timeout=5"]
+    job = sbatch([f"--nodes={2 + has_spare}"], *flags, *arguments)
+    job.wait_for(lambda: job.events("copy_ready"), "a copy")
+    (victim,) = (one["host"] for one in job.events("worker_started") if one["rank"] == 1)
+    slurm.fail(victim)
+    job.finish()
+    assert [one["host"] for one in job.events("node_lost")] == [victim]
+    assert (job.requeues, "resuming after step" in job.output) == (not has_spare, True)
+    unbroken = launch(2, *arguments, env=ENVIRONMENT).finish()
+    weights = [run / "model.safetensors" for run in (job.run_dir, unbroken.run_dir)]
+    assert weights[0].read_bytes() == weights[1].read_bytes()
 
 
 @pytest.mark.parametrize(("command", "state"), [("scancel", "CANCELLED"), ("stop", "FAILED")])
