@@ -113,11 +113,13 @@ def test_a_second_loss_before_the_next_snapshot_costs_nothing(start, launch, tmp
     assert_no_bit_changed(launch, workload, spare, ranks=2)
 
 
-def test_a_job_waits_for_lost_state_and_says_when_it_goes_back(start, launch, tmp_path):
+def test_a_job_waits_for_lost_state_and_says_when_it_goes_back(start, tmp_path):
     arguments = [*UNSAVED, "checkpoint.every_steps=1000000"]
     fleet = Fleet(start, tmp_path, "--heartbeat-timeout=2", *arguments, nodes="1:3")
     coordinator, *others = fleet.add_in_turn(3)
-    coordinator.wait_for(lambda: coordinator.events("worker_started")[-1]["rank"] == 2, "3 nodes")
+    coordinator.wait_for(
+        lambda: 2 in (e["rank"] for e in coordinator.events("worker_started")), "3 nodes"
+    )
     await_copy(coordinator, last_attempt(coordinator))
     signal_all(others, signal.SIGSTOP)
     coordinator.wait_for_output("for a lost node, since those that are here lack step")

@@ -9,7 +9,7 @@ from harness import ROOT
 
 PARTS = ["common", "runtime", "rendezvous", "python", "launcher", "worker"]
 LAUNCHER = (
-    "plan supervisor process output http etcd network observe doctor remote agent "
+    "plan supervisor process output http network role etcd observe doctor remote agent "
     "mirror track job cli"
 )
 WORKER = (

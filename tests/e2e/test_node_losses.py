@@ -1,6 +1,7 @@
-"""Nodes die and are cut off at random. scripts/soak runs this with many more losses."""
+"""Nodes die, reboot and are cut off at random. scripts/soak runs this with many more losses."""
 
 import contextlib
+import glob
 import os
 import random
 import time
@@ -30,8 +31,13 @@ class Job:
         for host in HOSTS:
             self.boot(host)
 
-    def boot(self, host):
-        self.nodes[host] = self.fleet.add(prefix=self._cluster.enter(host))
+    def boot(self, host, disk=None):
+        self.nodes[host] = self.fleet.add(prefix=self._cluster.enter(host), disk=disk)
+
+    def has_checkpoint_without(self, host):
+        others = (node.run_dir for name, node in self.nodes.items() if name != host)
+        patterns = ("checkpoints/*/manifest.json", "copies/*/*/manifest.json")
+        return any(glob.glob(f"{run}/{pattern}") for run in others for pattern in patterns)
 
     def leader(self):
         """Its host, or None."""
@@ -74,24 +80,30 @@ def test_random_losses_of_nodes_change_no_bit(start, launch, tmp_path_factory, t
         job = Job(start, tmp_path, cluster, WORKLOADS[kind])
         for host in HOSTS:
             job.await_event(["node_joined"], host, since=0)
+        job.wait_for(lambda leader: leader.events("checkpoint_copied"), "a checkpoint")
         faults = []
         for loss in range(LOSSES):
-            job.await_copy()
-            time.sleep(dice.uniform(0, 0.5))  # The moment is the test's input.
+            # The moment is the test's input. Most come before the job has trained again.
+            if loss % 5 == 4:
+                job.await_copy()
+            time.sleep(dice.uniform(0, 0.5))
             leader = job.leader()
-            host = leader if loss % 3 == 0 else dice.choice(HOSTS)
+            host = leader if loss % 2 == 0 else dice.choice(HOSTS)
+            fault = ("wiped", "cut off", "rebooted")[loss % 3]
+            if fault == "wiped" and not job.has_checkpoint_without(host):
+                fault = "rebooted"
             since = time.time()
-            if loss % 2 == 0:
-                job.fleet.lose(job.nodes[host])
-                time.sleep(dice.uniform(0, 1))
-                job.boot(host)
-            else:
+            if fault == "cut off":
                 cluster.cut_off(host)
                 job.await_event(["node_lost", "coordinator_replaced"], host, since)
                 time.sleep(dice.uniform(0, 1))
                 cluster.reconnect(host)
+            else:
+                job.fleet.lose(job.nodes[host], keeps_disk=fault == "rebooted")
+                time.sleep(dice.uniform(0, 1))
+                job.boot(host, job.nodes[host].run_dir.parent)
             job.await_event(["node_joined"], host, since)
-            faults.append(("cut off" if loss % 2 else "killed", host == leader))
+            faults.append((fault, host == leader))
         job.await_copy()
         coordinator = job.nodes[job.leader()]
         assert_no_bit_changed(launch, WORKLOADS[kind], coordinator, ranks=2)

@@ -88,7 +88,7 @@ def test_a_rebooted_node_rejoins_with_its_own_run_directory(start, tmp_path):
     another = Fleet(start, tmp_path, *UNTIL_DONE)
     another.add().wait_for_output("waiting")
     refused = another.add(disk=member.run_dir.parent).finish(2)
-    assert "a run never overwrites another" in refused.stderr
+    assert "holds another run" in refused.stderr
 
 
 def test_fresh_nodes_give_way_to_a_survivor_that_comes_late(start, launch, tmp_path):
