@@ -20,6 +20,7 @@ void Core::on_connected(const std::string& ranks_address, Time now) {
   terms_ = {options_.patience};
   silence_.emplace(terms_.timeout, now);
   ping_at_ = now + terms_.ping_interval();
+  asked_at_ = now;
   send(hello);
 }
 
@@ -65,6 +66,7 @@ void Core::handle(const protocol::Pong& pong, Time now) {
   if (silence_) silence_->reset(now);
   if (!welcome_) return;
   heard_at_ = now;
+  asked_at_ = Time(Duration(pong.sent_at));
   echo_ = pong.answered_at;
   lease_ends_at_ = std::max(lease_ends_at_, Time(Duration(pong.sent_at + pong.term)));
   first_attempt_ = pong.first_attempt;
@@ -110,7 +112,7 @@ void Core::handle(const protocol::Farewell& farewell, Time /*now*/) {
 
 void Core::on_closed(const std::string& reason, bool is_final, Time now) {
   if (has_ended_) return;
-  if (welcome_) return lose_coordinator(reason, !is_final && now < heard_at_ + terms_.term(), now);
+  if (welcome_) return lose_coordinator(reason, !is_final && now < asked_at_ + terms_.term(), now);
   fail_to_join(strf("cannot join the coordinator at {}: {}{}", options_.coordinator, reason,
                     options_.hello.came_through_ssh
                         ? "; open that port, or name a reachable address with --master-addr"

@@ -109,6 +109,7 @@ class Core {
   LeaseTerms terms_;
   std::optional<Silence> silence_;  // once it is connected
   Time heard_at_;
+  Time asked_at_;  // for the last answer, which may have been long on its way
   std::int64_t echo_ = 0;
   Time lease_ends_at_ = Time::min();
   int first_attempt_ = 0;

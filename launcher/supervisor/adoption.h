@@ -11,7 +11,8 @@ namespace dtrain::launch {
 class Adoption {
  public:
   /// An election has made sure that the lost coordinator's leases have run out.
-  Adoption(LeaseTerms terms, bool was_elected) : terms_(terms), was_elected_(was_elected) {}
+  Adoption(LeaseTerms terms, bool was_elected, Time began)
+      : terms_(terms), was_elected_(was_elected), began_(began) {}
 
   /// Returns whether this node knows of a later state than those before it.
   bool on_return(const Succession& account, Time now) {
@@ -33,12 +34,16 @@ class Adoption {
   /// Until then the lost coordinator, or a node that is missing, may still be running ranks.
   Time safe_from() const {
     const bool is_over = was_elected_ || (have_all_returned() && all_saw_it_end_);
-    return is_over ? Time() : heard_at_ + terms_.loyalty();
+    // Those that are here may have been cut off long ago, while others ran until this one began.
+    return is_over ? Time()
+                   : std::max(heard_at_ + terms_.loyalty(),
+                              began_ + terms_.timeout + terms_.ping_interval());
   }
 
  private:
   LeaseTerms terms_;
   bool was_elected_;
+  Time began_;
   std::pair<int, int> version_{-1, -1};
   int awaited_ = 0;
   int returned_ = 0;

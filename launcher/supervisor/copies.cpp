@@ -87,9 +87,12 @@ void Copies::handle(NodeId node, const runtime::CopyEnded& ended, Time now) {
     if (repairs_.empty())
       actions_.emplace_back(Record{"copy_repaired", attempt_, {{"step", part.step}}});
   }
+  // Either end of a round drops parts, and the next attempt may need just those.
+  if (has_lost_a_part_) return;
   for (auto& [key, folder] : folders_) {
     std::optional<Round>& round = folder.round;
     if (!round || round->ticket != ended.ticket || round->awaited.erase(node) == 0) continue;
+    if (first_fresh_listing_ != 0) first_fresh_listing_ = last_ticket_ + 1;
     folder.rests_until = std::max(folder.rests_until, now + from_seconds(ended.rest_seconds));
     if (!ended.problem.empty()) {
       // A node that has just died is not known to be lost yet.
@@ -223,6 +226,9 @@ void Copies::copy_checkpoint_if_lone(const PlannedRecovery& plan) {
 }
 
 void Copies::advance(Time now) {
+  // The job may no longer be about to start an attempt, so nothing else need come to clear these.
+  if (now >= listing_due_at_) listing_due_at_ = kNever;
+  if (now >= state_due_at_) state_due_at_ = kNever;
   if (needs_repair_) repair();
   for (auto& [key, folder] : folders_) {
     if (folder.uncopied)

@@ -37,7 +37,8 @@ std::optional<Node> Membership::remove(NodeId node, Time now) {
 }
 
 bool Membership::on_return(const Succession& succession, LeaseTerms terms, Time now) {
-  if (!adoption_) adoption_.emplace(terms, options_.authority == Authority::Basis::kElection);
+  if (!adoption_)
+    adoption_.emplace(terms, options_.authority == Authority::Basis::kElection, gathers_since_);
   for (const std::string& name : succession.state.left_out) roster_.leave_out(name);
   return adoption_->on_return(succession, now);
 }

@@ -103,7 +103,7 @@ class SupervisorStory final : public scenario::Story {
            event.integer("restarts"), event.integer("of")},
           "",
           "",
-          0,
+          event.number("silent_for", 0),
           event.integer("saw_end") == 1};
       supervisor_->on_join({event.integer("node"), "host", 1}, now, &account);
     } else if (event.verb == "leave") {

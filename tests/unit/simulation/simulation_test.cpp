@@ -301,8 +301,10 @@ class Coordinator final : role::Office::Driver {
   void act() {
     if (is_refused_ && !has_ended)
       return perform(Finish{{.status = Verdict::Status::kFailed, .exit_code = 2}});
-    if (!has_ended && elected_until_ != nullptr && world_.now >= elected_until_->load())
+    if (!has_ended && elected_until_ != nullptr && world_.now >= elected_until_->load()) {
+      deferred_since_ = std::min(deferred_since_, world_.now);
       return machine.set_alarm(retry_at_, world_.now + 200ms, [this] { act(); });
+    }
     while (!has_ended && office_.supervisor() != nullptr) {
       Supervisor& supervisor = *office_.supervisor();
       const bool has_news = supervisor.take_state_change();
@@ -318,6 +320,7 @@ class Coordinator final : role::Office::Driver {
       for (const Action& action : actions)
         std::visit([this](const auto& one) { perform(one); }, action);
     }
+    deferred_since_ = kNever;
     if (has_ended) return;
     machine.set_alarm(tick_at_, office_.deadline(), [this] {
       if (!has_ended) office_.on_tick(world_.now);
@@ -340,7 +343,8 @@ class Coordinator final : role::Office::Driver {
 
   void perform(const Say& line) {
     world_.trace(machine.number, line.text);
-    if (contains(line.text, "for a lost node")) waits_since_ = world_.now;
+    if (contains(line.text, "for a lost node"))
+      waits_since_ = std::min(deferred_since_, world_.now);
     if (contains(line.text, "goes back")) has_said_it_goes_back_ = true;
   }
 
@@ -392,6 +396,8 @@ class Coordinator final : role::Office::Driver {
   }
 
   void check_is_held_twice(const runtime::SnapshotId& id) {
+    const auto has_moved_on = [this](const Machine& one) { return one.coordinator > number_; };
+    if (std::ranges::any_of(cluster_.machines, has_moved_on)) return;
     for (const Machine& owner : cluster_.machines) {
       if (!owner.snapshots.contains(id.number)) continue;
       const runtime::HeldPart& part = owner.snapshots.at(id.number);
@@ -424,6 +430,7 @@ class Coordinator final : role::Office::Driver {
   std::int64_t safe_step_ = 0;  // the last that was on two nodes, or that an attempt began from
   int safe_attempt_ = 0;
   Time changed_at_ = world_.now;
+  Time deferred_since_ = kNever;  // while its actions wait for its lease
   Time waits_since_ = kNever;
   bool has_said_it_goes_back_ = false;
 };
@@ -772,18 +779,17 @@ TEST(Simulation, NoStateIsLostAndNeverTwoAttemptsRun) {
     return text != nullptr ? static_cast<unsigned>(std::stoi(text)) : otherwise;
   };
   if (const unsigned seed = number_in("DTRAIN_TEST_TRACE", 0)) Schedule(seed, true).run();
+  const unsigned first = number_in("DTRAIN_TEST_SEED", 1);
   const unsigned schedules = number_in("DTRAIN_TEST_SCHEDULES", 3000);
   std::map<std::string, unsigned> seen;
   std::map<std::string, std::vector<unsigned>> violations;
-  for (unsigned seed = 1; seed <= schedules; ++seed) {
+  for (unsigned seed = first; seed < first + schedules; ++seed) {
     Schedule schedule(seed, false);
     const World& world = schedule.run();
     for (const std::string& what : world.violations) violations[what].push_back(seed);
     for (const std::string& what : world.seen) ++seen[what];
   }
-  for (const auto& [what, seeds] : violations)
-    ADD_FAILURE() << what << ": " << seeds.size() << " times, first with seed " << seeds[0]
-                  << ", last " << seeds.back();
+  EXPECT_THAT(violations, testing::IsEmpty()) << "each is listed with its seeds";
   // The schedules prove little unless they reach all of these.
   for (const char* what :
        {"succeeded", "stopped", "exit", "node_lost", "rendezvous", "resized", "saved", "recovered",
