@@ -5,7 +5,6 @@ dtrain_library(dtrain_policy
   cli/foreign_flags.cpp
   job/throughput.cpp
   network/protocol.cpp
-  network/authenticator.cpp
   observe/chart.cpp
   observe/curve.cpp
   observe/listing.cpp
@@ -70,10 +69,12 @@ dtrain_library(dtrain_launcher
   agent/agent.cpp
   agent/channel_server.cpp
   agent/gpu_monitor.cpp
+  agent/inspector.cpp
   agent/keyboard.cpp
   agent/lease_feed.cpp
   agent/local_rank.cpp
   agent/oom_watch.cpp
+  agent/planner.cpp
   agent/probes.cpp
   agent/python_support.cpp
   agent/standbys.cpp

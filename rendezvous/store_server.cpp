@@ -17,6 +17,7 @@
 #include "rendezvous/horovod_store.h"
 #include "rendezvous/pmi.h"
 #include "rendezvous/store_state.h"
+#include "runtime/ipc/acceptor.h"
 
 namespace dtrain::store {
 namespace {
@@ -112,11 +113,13 @@ using ConnectionPtr = std::shared_ptr<Connection>;
 class Server::Impl : public std::enable_shared_from_this<Impl> {
  public:
   Impl(asio::io_context& io, ServerOptions options)
-      : options_(std::move(options)),
-        acceptor_(listen(io, resolve(io, options_.host, options_.port))),
-        endpoint_(acceptor_.local_endpoint()),
-        accept_retry_(io),
-        state_(sender()) {}
+      : io_(io), options_(std::move(options)), state_(sender()) {
+    tcp::acceptor listener = listen(io, resolve(io, options_.host, options_.port));
+    endpoint_ = listener.local_endpoint();
+    acceptor_.emplace(
+        io, UniqueFd(listener.release()), std::bind_front(&Impl::admit, this),
+        [this](const std::string& why) { log("store: cannot accept a connection: " + why); });
+  }
 
   const tcp::endpoint& endpoint() const { return endpoint_; }
 
@@ -126,19 +129,10 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
 
   bool has_deserted_mpi(int rank) const { return pmi_ && pmi_->has_deserted(rank); }
 
-  void accept() {
-    acceptor_.async_accept(next_peer_, [self = shared_from_this()](error_code error, auto socket) {
-      if (!self->acceptor_.is_open()) return;
-      if (error) return self->accept_later(error);
-      self->admit(std::move(socket));
-      self->accept();
-    });
-  }
-
   void reset(const std::vector<int>& ranks_by_node) {
     // One that has said nothing yet may be an agent whose first byte is on its way.
     for (const auto& [id, connection] : std::unordered_map(connections_)) {
-      if (connection->is_admitted || !acceptor_.is_open()) close(connection);
+      if (connection->is_admitted || !acceptor_) close(connection);
     }
     state_ = State(sender());
     pmi_.emplace(ranks_by_node, sender(), options_.on_abort);
@@ -146,8 +140,7 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
   }
 
   void shut_down() {
-    acceptor_.close();
-    accept_retry_.cancel();
+    acceptor_.reset();
     reset({});
   }
 
@@ -161,19 +154,15 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
     };
   }
 
-  // Out of descriptors, most likely. Accepting again at once would spin.
-  void accept_later(const error_code& error) {
-    log("store: cannot accept a connection: " + error.message());
-    accept_retry_.expires_after(std::chrono::milliseconds(250));
-    accept_retry_.async_wait([self = shared_from_this()](error_code cancelled) {
-      if (!cancelled) self->accept();
-    });
-  }
-
-  void admit(tcp::socket socket) {
-    error_code ignored;
-    socket.set_option(tcp::no_delay(true), ignored);
-    const auto connection = std::make_shared<Connection>(++last_id_, std::move(socket), next_peer_);
+  void admit(UniqueFd client) {
+    error_code error;
+    tcp::socket socket(io_);
+    socket.assign(endpoint_.protocol(), client.get(), error);
+    if (error) return;
+    client.release();
+    socket.set_option(tcp::no_delay(true), error);
+    const tcp::endpoint peer = socket.remote_endpoint(error);
+    const auto connection = std::make_shared<Connection>(++last_id_, std::move(socket), peer);
     connections_.emplace(connection->id, connection);
     read(connection);
   }
@@ -297,11 +286,10 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
       options_.log("store: leaving out further such lines for a minute");
   }
 
+  asio::io_context& io_;
   ServerOptions options_;
-  tcp::acceptor acceptor_;
+  std::optional<runtime::Acceptor> acceptor_;
   tcp::endpoint endpoint_;
-  tcp::endpoint next_peer_;
-  asio::steady_timer accept_retry_;
   State state_;
   std::optional<PmiState> pmi_;
   std::optional<HorovodState> horovod_;
@@ -312,9 +300,7 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
 };
 
 Server::Server(asio::io_context& io, ServerOptions options)
-    : impl_(std::make_shared<Impl>(io, std::move(options))) {
-  impl_->accept();
-}
+    : impl_(std::make_shared<Impl>(io, std::move(options))) {}
 
 Server::~Server() { impl_->shut_down(); }
 

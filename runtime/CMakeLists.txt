@@ -1,7 +1,5 @@
 # All that a rank and its launcher share. It needs neither LibTorch nor an event loop.
 dtrain_library(dtrain_runtime
-  cgroups.cpp
-  channel.cpp
   checkpoint/checksum.cpp
   checkpoint/draft.cpp
   checkpoint/file_name.cpp
@@ -11,21 +9,17 @@ dtrain_library(dtrain_runtime
   checkpoint/rank_file.cpp
   checkpoint/reader.cpp
   checkpoint/region.cpp
-  checkpoint/save.cpp
-  checkpoint/server.cpp
-  connection.cpp
-  copy/peer.cpp
-  copy/recovery.cpp
-  copy/replicator.cpp
-  copy/shelf.cpp
-  descriptor_passing.cpp
-  digest.cpp
-  error_file.cpp
-  fork_server.cpp
-  listener.cpp
-  liveness.cpp
-  progress.cpp
-  rank_environment.cpp
+  ipc/connection.cpp
+  ipc/descriptor_passing.cpp
+  ipc/digest.cpp
+  ipc/handshake.cpp
+  ipc/sockets.cpp
+  rank/cgroups.cpp
+  rank/environment.cpp
+  rank/error_file.cpp
+  rank/fork_server.cpp
+  rank/liveness.cpp
+  rank/progress.cpp
   session/capture.cpp
   session/check_in.cpp
   session/claim.cpp
@@ -34,19 +28,26 @@ dtrain_library(dtrain_runtime
   session/saver.cpp
   session/session.cpp
   session/stop_signals.cpp
-  snapshot/client.cpp
   snapshot/fingerprint.cpp
   snapshot/finite.cpp
   snapshot/frozen.cpp
-  snapshot/in_process.cpp
   snapshot/live.cpp
   snapshot/room.cpp
   snapshot/share.cpp
   snapshot/slot.cpp
   snapshot/slot_table.cpp
-  snapshot/storage.cpp
-  snapshot/store.cpp
-  tree.cpp)
+  storage/channel.cpp
+  storage/client.cpp
+  storage/in_process.cpp
+  storage/replicator.cpp
+  storage/storage.cpp
+  storage/store.cpp
+  storage/tree.cpp
+  transfer/peer.cpp
+  transfer/recovery.cpp
+  transfer/save.cpp
+  transfer/server.cpp
+  transfer/shelf.cpp)
 target_include_directories(dtrain_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(dtrain_runtime PUBLIC dtrain_common $<BUILD_INTERFACE:Boost::headers> Threads::Threads PRIVATE ZLIB::ZLIB)
 dtrain_optimise_for_size(dtrain_runtime)

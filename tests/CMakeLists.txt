@@ -27,7 +27,7 @@ dtrain_executable(unit-tests
   unit/ownership_test.cpp
   unit/pmi_test.cpp
   unit/rank_plan_test.cpp
-  unit/authenticator_test.cpp
+  unit/handshake_test.cpp
   unit/settings_test.cpp
   unit/simulation/simulation_test.cpp
   unit/snapshot_test.cpp

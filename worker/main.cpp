@@ -21,7 +21,7 @@
 #include "dtrain/train/trained_model.h"
 #include "dtrain/train/trainer.h"
 #include "probe.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 
 DTRAIN_FORKS_IN_MAIN;
 

@@ -10,7 +10,7 @@
 #include "dtrain/files.h"
 #include "dtrain/log/logger.h"
 #include "dtrain/text.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 
 namespace dtrain {
 

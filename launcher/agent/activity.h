@@ -4,7 +4,7 @@
 
 #include "dtrain/config/launch_options.h"
 #include "launcher/output/rank_output.h"
-#include "runtime/progress.h"
+#include "runtime/rank/progress.h"
 
 namespace dtrain::launch {
 

@@ -4,18 +4,14 @@
 #include <memory>
 
 #include "launcher/agent/agent_core.h"
-#include "launcher/agent/channel_server.h"
-#include "launcher/agent/gpu_monitor.h"
-#include "launcher/agent/keyboard.h"
+#include "launcher/agent/inspector.h"
 #include "launcher/agent/lease_feed.h"
-#include "launcher/agent/local_rank.h"
 #include "launcher/agent/oom_watch.h"
-#include "launcher/agent/python_support.h"
-#include "launcher/agent/standbys.h"
+#include "launcher/agent/planner.h"
 #include "launcher/process/keeper_process.h"
 #include "launcher/process/message_socket.h"
 #include "launcher/process/shell_command.h"
-#include "runtime/copy/replicator.h"
+#include "runtime/storage/replicator.h"
 
 namespace dtrain::launch {
 
@@ -60,8 +56,10 @@ class Agent {
   void perform(const agent::OrderStop& stop);
   void perform(NodeReport report);
   void perform(const agent::ReportExit& exit);
-  void perform(const agent::AskProbes& ask);
-  void perform(const agent::ForceStacks& force);
+  void perform(const agent::AskProbes& ask) {
+    core_.on_asked(inspector_.ask(ask.depth), Clock::now());
+  }
+  void perform(const agent::ForceStacks& /*force*/) { inspector_.force_stacks(); }
   void perform(const agent::MeasureAnswers& measure);
   void perform(const ProfileRanks& profile);
   void perform(const agent::ReportProgress& progress);
@@ -69,20 +67,16 @@ class Agent {
   void perform(const agent::ReleaseRanks& release);
   void perform(const agent::Say& say) { console_.say(say.text); }
 
-  void on_rank_message(int client, int local_rank, const Json& message);
-  void send_variables(int client, int local_rank, const std::string& name);
+  void on_request(int client, int local_rank, const runtime::channel::Request& request);
+  void on_probes_message(int client, int local_rank, const Json& message);
   void on_client_gone(int client);
   void report_profile(int local_rank, const std::string& file, const std::string& problem);
   void report_soon(NodeReport report);
   void send_reports();
   void set_lingering(int local_rank, bool does);
 
-  OutputTargets output_targets() const;
-  Environment whole_environment(Environment variables) const;
-  std::vector<int> ignored_signals() const;
   runtime::SnapshotStore::Callbacks snapshot_callbacks();
   Standbys::Callbacks standby_callbacks();
-  PlannedRank plan(const Placement& placement, int local_rank) const;
   void start_template();
   void start_rank(const OutputTargets& targets, int local_rank);
   void tell_keeper(const keeper::Request& request, std::vector<UniqueFd> descriptors = {});
@@ -91,8 +85,6 @@ class Agent {
   asio::io_context& io_;
   Console& console_;
   const Job& job_;
-  Reach reach_;
-  StoreRoute store_;
   Placement next_placement_;  // as far as it can be foreseen
   Callbacks callbacks_;
   agent::Core core_;
@@ -101,14 +93,14 @@ class Agent {
   runtime::SnapshotStore snapshots_;
   runtime::Replicator copies_;
   ChannelServer channels_;
+  Planner planner_;
   Keyboard keyboard_;
   Standbys standbys_;
-  GpuMonitor gpus_;
   std::unique_ptr<ShellCommand> health_check_;
-  std::optional<PythonSupport> python_;
   std::optional<OomWatch> oom_;
   std::optional<RankOutput> template_output_;
-  std::vector<std::unique_ptr<LocalRank>> ranks_;
+  Inspector::Ranks ranks_;
+  Inspector inspector_{ranks_, keyboard_, standbys_};
   std::vector<NodeReport> unsent_reports_;
   Alarm alarm_;
   Alarm report_alarm_;

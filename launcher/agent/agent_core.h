@@ -6,7 +6,7 @@
 #include "launcher/clock.h"
 #include "launcher/process/keeper_messages.h"
 #include "launcher/supervisor/messages.h"
-#include "runtime/progress.h"
+#include "runtime/rank/progress.h"
 
 namespace dtrain::launch::agent {
 

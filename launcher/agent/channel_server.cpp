@@ -8,34 +8,38 @@
 
 #include "dtrain/random_id.h"
 #include "dtrain/text.h"
-#include "runtime/channel.h"
-#include "runtime/connection.h"
-#include "runtime/descriptor_passing.h"
+#include "runtime/ipc/descriptor_passing.h"
 
 namespace dtrain::launch {
 namespace {
 
 using boost::system::error_code;
-using Socket = asio::local::stream_protocol::socket;
+using Socket = asio::posix::stream_descriptor;
 
 constexpr std::size_t kLongestMessage = 16 << 20;
+
+UniqueFd listen_for_ranks(const std::string& name) {
+  UniqueFd listener = runtime::listen_on_abstract_socket('\0' + name);
+  if (!listener) throw_errno("cannot open a socket for the ranks");
+  return listener;
+}
 
 }  // namespace
 
 struct ChannelServer::Client {
   Socket socket;
-  std::optional<int> local_rank;  // once it has said hello
+  std::optional<int> local_rank;       // once it has said hello
+  std::optional<wire::Frames> frames;  // unless it sends lines
   std::string incoming;
   std::string outgoing;
   Lifetime lifetime;
 };
 
 ChannelServer::ChannelServer(asio::io_context& io, Callbacks callbacks)
-    : callbacks_(std::move(callbacks)), name_("dtrain/" + random_id()), acceptor_(io), retry_(io) {
-  acceptor_ = {io, std::string(1, '\0') + name_, /*reuse_addr=*/false};
-  acceptor_.non_blocking(true);
-  await_clients();
-}
+    : io_(io),
+      callbacks_(std::move(callbacks)),
+      name_("dtrain/" + random_id()),
+      acceptor_(io, listen_for_ranks(name_), std::bind_front(&ChannelServer::admit, this)) {}
 
 ChannelServer::~ChannelServer() = default;
 
@@ -49,24 +53,10 @@ std::string ChannelServer::variable_for(int attempt, int local_rank) const {
   return strf("{}:{}:{}", attempt, local_rank, name_);
 }
 
-void ChannelServer::await_clients() {
-  acceptor_.async_wait(Socket::wait_read, lifetime_.guard([this](const error_code&) {
-    if (accept_waiting()) return await_clients();
-    // Descriptors have run out, and some may soon be free again.
-    retry_.set_in(std::chrono::milliseconds(100), [this] { await_clients(); });
-  }));
-}
-
-/// Returns whether none is left waiting.
-bool ChannelServer::accept_waiting() {
-  while (true) {
-    error_code error;
-    Socket socket = acceptor_.accept(error);
-    if (error) return error == asio::error::would_block;
-    if (!runtime::is_own_user(socket.native_handle())) continue;
-    clients_[++last_id_] = std::make_unique<Client>(Client{std::move(socket)});
-    await_input(last_id_);
-  }
+void ChannelServer::admit(UniqueFd socket) {
+  if (!runtime::is_own_user(socket.get())) return;
+  clients_[++last_id_] = std::make_unique<Client>(Client{Socket(io_, socket.release())});
+  await_input(last_id_);
 }
 
 void ChannelServer::await_input(int id) {
@@ -78,7 +68,7 @@ void ChannelServer::await_input(int id) {
 }
 
 void ChannelServer::drain() {
-  accept_waiting();
+  acceptor_.accept_waiting();
   for (auto client = clients_.begin(); client != clients_.end();) {
     const int id = client->first;
     receive(id);
@@ -96,36 +86,69 @@ void ChannelServer::receive(int id) {
         ::recv(client.socket.native_handle(), block.data(), block.size(), MSG_DONTWAIT);
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) return;
     if (count <= 0 || client.incoming.size() > kLongestMessage) return drop(id);
-    const std::string_view fresh(block.data(), static_cast<std::size_t>(count));
-    const std::size_t end = fresh.rfind('\n') + 1;
-    client.incoming += fresh.substr(0, end == 0 ? fresh.size() : end - 1);
-    if (end == 0) continue;
+    std::string_view bytes(block.data(), static_cast<std::size_t>(count));
+    if (!client.local_rank && !client.frames && bytes[0] == runtime::kFramedChannel) {
+      client.frames.emplace();
+      bytes.remove_prefix(1);
+    }
     try {
-      for (const std::string& line :
-           split(std::exchange(client.incoming, fresh.substr(end)), '\n')) {
-        if (clients_.contains(id)) dispatch(id, parse_shallow(line));
-      }
+      client.frames ? take_frames(id, bytes) : take_lines(id, bytes);
     } catch (const std::exception&) {
       return drop(id);
     }
   }
 }
 
-void ChannelServer::dispatch(int id, const Json& message) {
+void ChannelServer::take_frames(int id, std::string_view bytes) {
   Client& client = *clients_.at(id);
-  if (client.local_rank) return callbacks_.on_message(id, *client.local_rank, message);
-  if (message.at("version") != runtime::kChannelVersion || message.at("attempt") != attempt_)
-    return drop(id);
-  client.local_rank = message.at("local_rank").get<int>();
-  send(id, {{"type", "welcome"}, {"address", address_}});
+  wire::Frames& frames = client.frames.value();
+  frames.append(bytes);
+  while (const auto frame = clients_.contains(id) ? frames.take(kLongestMessage) : std::nullopt) {
+    const auto request = wire::decode<runtime::channel::Request>(frame->message);
+    if (client.local_rank) {
+      callbacks_.on_request(id, *client.local_rank, request);
+    } else if (greet(id, std::get<runtime::channel::Hello>(request))) {
+      reply(id, runtime::channel::Welcome{address_});
+    }
+  }
+}
+
+void ChannelServer::take_lines(int id, std::string_view bytes) {
+  Client& client = *clients_.at(id);
+  const std::size_t end = bytes.rfind('\n') + 1;
+  client.incoming += bytes.substr(0, end == 0 ? bytes.size() : end - 1);
+  if (end == 0) return;
+  for (const std::string& line : split(std::exchange(client.incoming, bytes.substr(end)), '\n')) {
+    if (!clients_.contains(id)) return;
+    const Json message = parse_shallow(line);
+    if (client.local_rank) {
+      callbacks_.on_message(id, *client.local_rank, message);
+    } else {
+      greet(id, {message.at("version"), message.at("attempt"), message.at("local_rank")});
+    }
+  }
+}
+
+bool ChannelServer::greet(int id, const runtime::channel::Hello& hello) {
+  clients_.at(id)->local_rank = static_cast<int>(hello.local_rank);
+  if (hello.version != runtime::kChannelVersion || hello.attempt != attempt_) drop(id);
+  return clients_.contains(id);
+}
+
+void ChannelServer::reply(int client, const runtime::channel::Reply& reply) {
+  write(client, wire::frame(wire::encode(reply)));
 }
 
 void ChannelServer::send(int client, const Json& message) {
-  if (!clients_.contains(client)) return;
-  std::string& outgoing = clients_.at(client)->outgoing;
+  write(client, to_text(message) + '\n');
+}
+
+void ChannelServer::write(int id, const std::string& bytes) {
+  if (!clients_.contains(id)) return;
+  std::string& outgoing = clients_.at(id)->outgoing;
   const bool is_idle = outgoing.empty();
-  outgoing += to_text(message) + '\n';
-  if (is_idle) flush(client);
+  outgoing += bytes;
+  if (is_idle) flush(id);
 }
 
 void ChannelServer::send_with_descriptor(int client, const Json& message, UniqueFd descriptor) {

@@ -3,7 +3,7 @@
 #include <sys/socket.h>
 
 #include "launcher/process/keeper_messages.h"
-#include "runtime/wire.h"
+#include "runtime/ipc/wire.h"
 
 namespace dtrain::launch {
 

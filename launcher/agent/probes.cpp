@@ -7,7 +7,7 @@
 
 #include "dtrain/text.h"
 #include "launcher/process/process_tree.h"
-#include "runtime/channel.h"
+#include "runtime/rank/error_file.h"
 
 namespace dtrain::launch {
 namespace {
@@ -56,6 +56,11 @@ bool is_running(int pid) {
   return status && !contains("TtZ", {&status->state, 1});
 }
 
+RecordedError error_in(const Json& message) {
+  return {message.at("message"), message.value("stack", ""), message.value("time", 0.0),
+          message.value("permanent", false)};
+}
+
 }  // namespace
 
 void Probes::on_message(int client, int pid, const Json& message) {
@@ -75,7 +80,7 @@ void Probes::on_message(int client, int pid, const Json& message) {
     ending_ = {client,
                message.at("status"),
                message.at("exit_message"),
-               message.contains("stack") ? std::optional(runtime::error_in(message)) : std::nullopt,
+               message.contains("stack") ? std::optional(error_in(message)) : std::nullopt,
                collectives_in(message),
                incident_in(message)};
   } else if (type == "pace") {

@@ -7,7 +7,7 @@
 
 #include "dtrain/json.h"
 #include "launcher/supervisor/messages.h"
-#include "runtime/error_file.h"
+#include "runtime/rank/error_file.h"
 
 namespace dtrain::launch {
 

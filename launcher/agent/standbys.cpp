@@ -4,14 +4,14 @@
 
 #include <algorithm>
 
+#include <boost/algorithm/hex.hpp>
 #include <nlohmann/json.hpp>
 
 #include "dtrain/text.h"
 #include "launcher/plan/machine.h"
 #include "launcher/process/process_tree.h"
-#include "runtime/channel.h"
-#include "runtime/descriptor_passing.h"
-#include "runtime/wire.h"
+#include "runtime/ipc/descriptor_passing.h"
+#include "runtime/ipc/wire.h"
 
 namespace dtrain::launch {
 namespace {
@@ -80,7 +80,7 @@ std::optional<StreamEnds> Standbys::promote(const PlannedRank& rank) {
                                                                   : '-';
   process.turn =
       strf("!{}{}", input,
-           runtime::encode_path(changes_between(process.start.environment, start.environment)));
+           boost::algorithm::hex(changes_between(process.start.environment, start.environment)));
   return std::move(promoted_.insert(waiting_.extract(found)).position->second->ends);
 }
 

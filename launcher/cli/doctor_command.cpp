@@ -14,7 +14,7 @@
 #include "launcher/doctor/checks.h"
 #include "launcher/plan/gpus.h"
 #include "launcher/plan/resolve.h"
-#include "runtime/descriptor_passing.h"
+#include "runtime/ipc/descriptor_passing.h"
 
 namespace dtrain::launch {
 namespace {

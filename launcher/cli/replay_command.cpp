@@ -10,7 +10,7 @@
 #include "launcher/cli/resume.h"
 #include "launcher/mirror/source.h"
 #include "launcher/observe/history.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 
 namespace dtrain::launch {
 namespace {

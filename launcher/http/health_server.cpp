@@ -1,5 +1,6 @@
 #include "launcher/http/health_server.h"
 
+#include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/ip/v6_only.hpp>
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http.hpp>
@@ -36,27 +37,24 @@ void answer(tcp::socket socket, bool is_healthy) {
                           });
 }
 
+UniqueFd listen_everywhere(asio::io_context& io, std::uint16_t port) {
+  tcp::acceptor listener(io);
+  error_code lacks_v6;
+  listener.open(tcp::v6(), lacks_v6);
+  lacks_v6 ? listener.open(tcp::v4()) : listener.set_option(asio::ip::v6_only(false));
+  listener.set_option(tcp::acceptor::reuse_address(true));
+  listener.bind({lacks_v6 ? tcp::v4() : tcp::v6(), port});
+  listener.listen();
+  return UniqueFd(listener.release());
+}
+
 }  // namespace
 
 HealthServer::HealthServer(asio::io_context& io, std::uint16_t port,
                            std::function<bool()> is_healthy)
-    : acceptor_(io), is_healthy_(std::move(is_healthy)), retry_(io) {
-  error_code lacks_v6;
-  acceptor_.open(tcp::v6(), lacks_v6);
-  lacks_v6 ? acceptor_.open(tcp::v4()) : acceptor_.set_option(asio::ip::v6_only(false));
-  acceptor_.set_option(tcp::acceptor::reuse_address(true));
-  acceptor_.bind({lacks_v6 ? tcp::v4() : tcp::v6(), port});
-  acceptor_.listen();
-  accept();
-}
-
-void HealthServer::accept() {
-  acceptor_.async_accept(lifetime_.guard([this](const error_code& error, tcp::socket socket) {
-    // Descriptors have run out, and some may soon be free again.
-    if (error) return retry_.set_in(std::chrono::milliseconds(100), [this] { accept(); });
-    answer(std::move(socket), is_healthy_());
-    accept();
-  }));
-}
+    : acceptor_(io, listen_everywhere(io, port),
+                [&io, is_healthy = std::move(is_healthy)](UniqueFd client) {
+                  answer({io, tcp::v6(), client.release()}, is_healthy());
+                }) {}
 
 }  // namespace dtrain::launch::http

@@ -2,9 +2,8 @@
 
 #include <functional>
 
-#include <boost/asio/ip/tcp.hpp>
-
 #include "launcher/event_loop.h"
+#include "runtime/ipc/acceptor.h"
 
 namespace dtrain::launch::http {
 
@@ -15,12 +14,7 @@ class HealthServer {
   HealthServer(asio::io_context& io, std::uint16_t port, std::function<bool()> is_healthy);
 
  private:
-  void accept();
-
-  asio::ip::tcp::acceptor acceptor_;
-  std::function<bool()> is_healthy_;
-  Alarm retry_;
-  Lifetime lifetime_;
+  runtime::Acceptor acceptor_;
 };
 
 }  // namespace dtrain::launch::http

@@ -3,8 +3,7 @@
 #include <boost/asio/read.hpp>
 #include <boost/asio/write.hpp>
 
-#include "runtime/connection.h"
-#include "runtime/wire.h"
+#include "runtime/ipc/wire.h"
 
 namespace dtrain::launch {
 
@@ -12,28 +11,27 @@ using boost::system::error_code;
 using namespace std::chrono_literals;
 
 ControlServer::ControlServer(asio::io_context& io, const fs::path& run_dir, Callbacks callbacks)
-    : io_(io), callbacks_(std::move(callbacks)), acceptor_(io) {
+    : io_(io), callbacks_(std::move(callbacks)) {
   try {
-    acceptor_ = {io, control::address_of(run_dir), /*reuse_addr=*/false};
-    accept();
+    asio::local::stream_protocol::acceptor listener(io, control::address_of(run_dir),
+                                                    /*reuse_addr=*/false);
+    acceptor_.emplace(io, UniqueFd(listener.release()),
+                      std::bind_front(&ControlServer::admit, this));
   } catch (const boost::system::system_error& error) {
     callbacks_.warn("dtrain status and dtrain stop will not reach this job: " +
                     error.code().message());
   }
 }
 
-void ControlServer::accept() {
-  acceptor_.async_accept(lifetime_.guard([this](const error_code& error, Socket socket) {
-    if (error) return;
-    accept();
-    if (!runtime::is_own_user(socket.native_handle())) return;
-    const auto client = std::make_shared<Socket>(std::move(socket));
-    const auto request = std::make_shared<char>();
-    client->async_read_some(
-        asio::buffer(request.get(), 1),
-        lifetime_.guard(
-            [this, client, request](const error_code&, std::size_t) { serve(client, *request); }));
-  }));
+void ControlServer::admit(UniqueFd socket) {
+  if (!runtime::is_own_user(socket.get())) return;
+  const auto client =
+      std::make_shared<Socket>(io_, asio::local::stream_protocol(), socket.release());
+  const auto request = std::make_shared<char>();
+  client->async_read_some(asio::buffer(request.get(), 1),
+                          lifetime_.guard([this, client, request](const error_code&, std::size_t) {
+                            serve(client, *request);
+                          }));
 }
 
 void ControlServer::serve(const std::shared_ptr<Socket>& client, char request) {

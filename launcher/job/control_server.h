@@ -10,6 +10,7 @@
 #include "launcher/event_loop.h"
 #include "launcher/observe/control.h"
 #include "launcher/supervisor/roster.h"
+#include "runtime/ipc/acceptor.h"
 
 namespace dtrain::launch {
 
@@ -47,7 +48,7 @@ class ControlServer {
 
   using Questions = std::list<Question>;
 
-  void accept();
+  void admit(UniqueFd socket);
   void serve(const std::shared_ptr<Socket>& client, char request);
   void survey(const std::shared_ptr<Socket>& client, Depth depth);
   void profile(const std::shared_ptr<Socket>& client, const ProfileRequest& request);
@@ -57,7 +58,7 @@ class ControlServer {
 
   asio::io_context& io_;
   Callbacks callbacks_;
-  asio::local::stream_protocol::acceptor acceptor_;
+  std::optional<runtime::Acceptor> acceptor_;
   Questions questions_;
   Lifetime lifetime_;
 };

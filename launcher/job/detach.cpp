@@ -12,7 +12,7 @@
 #include "dtrain/text.h"
 #include "launcher/job/run_claim.h"
 #include "launcher/job/run_job.h"
-#include "runtime/descriptor_passing.h"
+#include "runtime/ipc/descriptor_passing.h"
 
 namespace dtrain::launch {
 namespace {

@@ -4,7 +4,7 @@
 #include "dtrain/overloaded.h"
 #include "dtrain/text.h"
 #include "launcher/role/role.h"
-#include "runtime/wire.h"
+#include "runtime/ipc/wire.h"
 
 namespace dtrain::launch {
 namespace {

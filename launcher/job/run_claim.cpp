@@ -14,7 +14,7 @@
 #include "dtrain/text.h"
 #include "launcher/job/fork.h"
 #include "launcher/observe/control.h"
-#include "runtime/connection.h"
+#include "runtime/ipc/connection.h"
 
 namespace dtrain::launch {
 namespace {

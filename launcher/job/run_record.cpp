@@ -15,7 +15,7 @@
 #include "dtrain/random_id.h"
 #include "dtrain/text.h"
 #include "launcher/observe/secrets.h"
-#include "runtime/error_file.h"
+#include "runtime/rank/error_file.h"
 
 namespace dtrain::launch {
 namespace {

@@ -12,7 +12,7 @@
 #include "launcher/plan/tracking.h"
 #include "launcher/process/process_tree.h"
 #include "launcher/process/spawn.h"
-#include "runtime/descriptor_passing.h"
+#include "runtime/ipc/descriptor_passing.h"
 
 namespace dtrain::launch {
 

@@ -1,7 +1,7 @@
 #include "launcher/network/agent_links.h"
 
 #include "dtrain/text.h"
-#include "runtime/wire.h"
+#include "runtime/ipc/wire.h"
 
 namespace dtrain::launch {
 
@@ -31,7 +31,7 @@ AgentLinks::~AgentLinks() = default;
 void AgentLinks::accept(NodeId id, UniqueFd socket) {
   Peer& peer = *(peers_[id] = std::make_unique<Peer>(io_, options_.terms.timeout));
   peer.link = std::make_unique<Link>(
-      io_, std::move(socket), Link::Side::kCoordinator, options_.secret,
+      io_, std::move(socket), Link::Side::kServer, options_.secret,
       Link::Callbacks{
           .on_ready =
               [this, id, &peer] {

@@ -86,7 +86,7 @@ void Dialer::on_connected(const error_code& error) {
   }
   socket_.set_option(tcp::no_delay(true), ignored);
   link_ = std::make_unique<Link>(
-      io_, UniqueFd(socket_.release()), Link::Side::kAgent, options_.secret,
+      io_, UniqueFd(socket_.release()), Link::Side::kClient, options_.secret,
       Link::Callbacks{
           .on_ready =
               [this] {

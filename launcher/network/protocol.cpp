@@ -1,8 +1,8 @@
 #include "launcher/network/protocol.h"
 
 #include "dtrain/text.h"
-#include "runtime/digest.h"
-#include "runtime/wire.h"
+#include "runtime/ipc/digest.h"
+#include "runtime/ipc/wire.h"
 
 namespace dtrain::launch::protocol {
 

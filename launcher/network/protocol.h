@@ -12,9 +12,6 @@
 // command line or an environment: an agent has those from its own arguments, or through ssh.
 namespace dtrain::launch::protocol {
 
-/// Raise it with any change to what goes over a Link or through ssh.
-inline constexpr int kVersion = 8;
-
 /// An agent's first byte, which tells it from the store's clients on the port that they share.
 inline constexpr char kMagic = '\xD7';
 

@@ -7,8 +7,8 @@
 #include <array>
 
 #include "dtrain/text.h"
-#include "runtime/connection.h"
-#include "runtime/wire.h"
+#include "runtime/ipc/connection.h"
+#include "runtime/ipc/wire.h"
 
 namespace dtrain::launch {
 namespace {

@@ -10,7 +10,7 @@
 #include "dtrain/terminal.h"
 #include "dtrain/text.h"
 #include "launcher/supervisor/collectives.h"
-#include "runtime/progress.h"
+#include "runtime/rank/progress.h"
 
 namespace dtrain::launch {
 namespace {

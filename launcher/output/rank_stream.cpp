@@ -8,7 +8,7 @@
 #include <array>
 #include <cstdlib>
 
-#include "runtime/descriptor_passing.h"
+#include "runtime/ipc/descriptor_passing.h"
 
 namespace dtrain::launch {
 namespace {

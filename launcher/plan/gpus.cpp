@@ -15,8 +15,8 @@
 #include "dtrain/files.h"
 #include "dtrain/text.h"
 #include "launcher/plan/nvml.h"
-#include "runtime/descriptor_passing.h"
-#include "runtime/wire.h"
+#include "runtime/ipc/descriptor_passing.h"
+#include "runtime/ipc/wire.h"
 
 namespace dtrain::launch {
 namespace {

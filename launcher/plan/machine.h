@@ -5,8 +5,8 @@
 #include <string>
 
 #include "dtrain/files.h"
-#include "runtime/cgroups.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/cgroups.h"
+#include "runtime/rank/environment.h"
 
 namespace dtrain::launch {
 

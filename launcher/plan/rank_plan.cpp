@@ -7,8 +7,8 @@
 #include "dtrain/text.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/tracking.h"
-#include "runtime/error_file.h"
-#include "runtime/progress.h"
+#include "runtime/rank/error_file.h"
+#include "runtime/rank/progress.h"
 #include "runtime/session/claim.h"
 
 namespace dtrain::launch {

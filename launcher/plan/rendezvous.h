@@ -8,7 +8,7 @@
 #include "dtrain/config/launch_options.h"
 #include "dtrain/config/launch_syntax.h"
 #include "launcher/plan/hosts.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 
 namespace dtrain::launch {
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 
 namespace dtrain::launch {
 

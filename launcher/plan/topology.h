@@ -5,7 +5,7 @@
 
 #include "launcher/plan/gpus.h"
 #include "launcher/plan/numa.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 
 namespace dtrain::launch {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 
 namespace dtrain::launch {
 

@@ -11,9 +11,9 @@
 #include "launcher/process/message_socket.h"
 #include "launcher/process/process_tree.h"
 #include "launcher/process/spawn.h"
-#include "runtime/descriptor_passing.h"
-#include "runtime/leftovers.h"
-#include "runtime/wire.h"
+#include "runtime/ipc/descriptor_passing.h"
+#include "runtime/ipc/wire.h"
+#include "runtime/rank/leftovers.h"
 
 namespace dtrain::launch {
 namespace {

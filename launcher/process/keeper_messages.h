@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "runtime/fork_protocol.h"
+#include "runtime/rank/fork_protocol.h"
 
 // What an agent and its keeper say to each other.
 namespace dtrain::launch::keeper {

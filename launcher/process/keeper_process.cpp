@@ -15,9 +15,9 @@
 #include "launcher/process/keeper.h"
 #include "launcher/process/process_tree.h"
 #include "launcher/process/spawn.h"
-#include "runtime/descriptor_passing.h"
-#include "runtime/fork_protocol.h"
-#include "runtime/fork_server.h"
+#include "runtime/ipc/descriptor_passing.h"
+#include "runtime/rank/fork_protocol.h"
+#include "runtime/rank/fork_server.h"
 
 namespace dtrain::launch {
 namespace {

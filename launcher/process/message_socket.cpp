@@ -3,8 +3,7 @@
 #include <array>
 #include <cerrno>
 
-#include "runtime/descriptor_passing.h"
-#include "runtime/wire.h"
+#include "runtime/ipc/descriptor_passing.h"
 
 namespace dtrain::launch {
 
@@ -34,7 +33,7 @@ void MessageSocket::receive() {
       receive_with_descriptors(socket_.native_handle(), buffer, incoming_descriptors_);
   if (count < 0 && (errno == EAGAIN || errno == EINTR)) return await_input();
   if (count <= 0) return close();
-  incoming_.append(buffer.data(), static_cast<std::size_t>(count));
+  incoming_.append({buffer.data(), static_cast<std::size_t>(count)});
   try {
     deliver();
   } catch (const wire::MalformedMessage&) {
@@ -44,24 +43,16 @@ void MessageSocket::receive() {
 
 void MessageSocket::deliver() {
   const auto alive = lifetime_.watch();
-  std::string_view rest = incoming_;
-  while (rest.size() >= wire::kFrameHeaderBytes) {
-    const auto header = wire::decode<wire::FrameHeader>(rest.substr(0, wire::kFrameHeaderBytes));
-    if (header.size > limit_ || header.descriptors > incoming_descriptors_.size()) {
-      throw wire::MalformedMessage();
-    }
-    if (rest.size() < wire::kFrameHeaderBytes + header.size) break;
+  while (const auto frame = incoming_.take(limit_)) {
+    if (frame->descriptors > incoming_descriptors_.size()) throw wire::MalformedMessage();
     const auto first = incoming_descriptors_.begin();
-    const auto last = first + static_cast<std::ptrdiff_t>(header.descriptors);
+    const auto last = first + static_cast<std::ptrdiff_t>(frame->descriptors);
     std::vector<UniqueFd> descriptors(std::make_move_iterator(first),
                                       std::make_move_iterator(last));
     incoming_descriptors_.erase(first, last);
-    const std::string message(rest.substr(wire::kFrameHeaderBytes, header.size));
-    rest.remove_prefix(wire::kFrameHeaderBytes + header.size);
-    OnMessage{on_message_}(message, std::move(descriptors));
+    OnMessage{on_message_}(frame->message, std::move(descriptors));
     if (alive.expired()) return;
   }
-  incoming_.erase(0, incoming_.size() - rest.size());
   await_input();
 }
 

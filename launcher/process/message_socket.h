@@ -9,6 +9,7 @@
 
 #include "dtrain/files.h"
 #include "launcher/event_loop.h"
+#include "runtime/ipc/wire.h"
 
 namespace dtrain::launch {
 
@@ -47,7 +48,7 @@ class MessageSocket {
   OnMessage on_message_;
   OnClosed on_closed_;
   std::size_t limit_ = kMaxMessageBytes;
-  std::string incoming_;
+  wire::Frames incoming_;
   std::vector<UniqueFd> incoming_descriptors_;
   std::deque<Outgoing> outgoing_;
   Lifetime lifetime_;

@@ -7,7 +7,7 @@
 
 #include "dtrain/files.h"
 #include "launcher/event_loop.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 
 namespace dtrain::launch {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "dtrain/files.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 
 namespace dtrain::launch {
 

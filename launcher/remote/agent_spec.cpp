@@ -9,7 +9,8 @@
 #include "launcher/network/protocol.h"
 #include "launcher/observe/secrets.h"
 #include "launcher/plan/tracking.h"
-#include "runtime/wire.h"
+#include "runtime/ipc/handshake.h"
+#include "runtime/ipc/wire.h"
 
 namespace dtrain::launch {
 namespace {
@@ -29,18 +30,18 @@ std::string read_exactly(int fd, std::size_t count) {
 }  // namespace
 
 std::string encode_agent_spec(const AgentSpec& spec) {
-  return wire::encode(protocol::kVersion) + wire::frame(wire::encode(spec));
+  return wire::encode(runtime::kProtocolVersion) + wire::frame(wire::encode(spec));
 }
 
 AgentSpec read_agent_spec(int fd) {
   try {
     if (::isatty(fd) != 0) throw wire::MalformedMessage();
     const auto version = wire::decode<int>(read_exactly(fd, sizeof(std::uint64_t)));
-    if (version != protocol::kVersion) {
+    if (version != runtime::kProtocolVersion) {
       throw InputError(
           strf("its dtrain speaks protocol version {} and the launcher's {}; install the same "
                "release everywhere",
-               protocol::kVersion, version));
+               runtime::kProtocolVersion, version));
     }
     const auto header = wire::decode<wire::FrameHeader>(read_exactly(fd, wire::kFrameHeaderBytes));
     return wire::decode<AgentSpec>(read_exactly(fd, header.size));

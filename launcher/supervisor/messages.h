@@ -9,7 +9,7 @@
 #include "dtrain/phase.h"
 #include "launcher/plan/placement.h"
 #include "launcher/plan/stream.h"
-#include "runtime/copy/messages.h"
+#include "runtime/transfer/messages.h"
 
 // What the supervisor and a node's agent say to each other. Each message names its attempt, so one
 // that arrives late cannot be mistaken for news of the next.

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "launcher/supervisor/roster.h"
-#include "runtime/copy/messages.h"
+#include "runtime/transfer/messages.h"
 
 namespace dtrain::launch {
 

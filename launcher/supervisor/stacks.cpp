@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "dtrain/text.h"
-#include "runtime/progress.h"
+#include "runtime/rank/progress.h"
 
 namespace dtrain::launch {
 namespace {

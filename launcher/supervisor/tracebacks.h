@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/error_file.h"
+#include "runtime/rank/error_file.h"
 
 // Finds exceptions and crashes in what a rank has written, and cuts them down to a quote.
 namespace dtrain::launch::tracebacks {

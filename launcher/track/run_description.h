@@ -4,7 +4,7 @@
 
 #include "dtrain/json.h"
 #include "dtrain/run_directory.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 
 namespace dtrain::launch {
 

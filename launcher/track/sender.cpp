@@ -23,7 +23,7 @@
 #include "launcher/process/process_tree.h"
 #include "launcher/process/spawn.h"
 #include "launcher/track/run_description.h"
-#include "runtime/descriptor_passing.h"
+#include "runtime/ipc/descriptor_passing.h"
 
 namespace dtrain::launch {
 namespace {

@@ -5,7 +5,6 @@
 #include "dtrain/run_directory.h"
 #include "dtrain/text.h"
 #include "python/native/object.h"
-#include "runtime/channel.h"
 #include "runtime/checkpoint/folder.h"
 
 namespace dtrain::python {
@@ -81,7 +80,7 @@ fs::path find_checkpoint(const fs::path& path) {
 
 std::unique_ptr<Object> open_checkpoint(const Json& arguments) {
   try {
-    const fs::path path = find_checkpoint(runtime::decode_path(arguments.at("path")));
+    const fs::path path = find_checkpoint(decode_path(arguments.at("path")));
     const std::string name = runtime::name_of_checkpoint(path);
     runtime::CheckpointReader reader = naming_damage(name, [&] {
       return runtime::CheckpointReader(runtime::open_checkpoint(path),

@@ -8,11 +8,10 @@
 
 #include "dtrain/error.h"
 #include "python/native/object.h"
-#include "runtime/channel.h"
-#include "runtime/progress.h"
+#include "runtime/rank/progress.h"
 #include "runtime/session/claim.h"
 #include "runtime/snapshot/fingerprint.h"
-#include "runtime/tree.h"
+#include "runtime/storage/tree.h"
 
 namespace dtrain::python {
 namespace {
@@ -37,10 +36,10 @@ std::unique_ptr<Object> make(const std::string& kind, const Json& arguments, Raw
 
 /// Where a Checkpointer that is given this folder, or none, is likely to go.
 std::string place_of_folder(const Json& arguments) {
-  const fs::path folder = runtime::decode_path(arguments.at("folder"));
+  const fs::path folder = decode_path(arguments.at("folder"));
   refuse_url(folder, "the checkpoint folder");
-  return runtime::encode_path(folder.empty() ? runtime::default_folder()
-                                             : fs::absolute(folder).lexically_normal());
+  return encode_path(folder.empty() ? runtime::default_folder()
+                                    : fs::absolute(folder).lexically_normal());
 }
 
 Json answer(Object* object, const char* text, RawCallback callback) {

@@ -2,7 +2,6 @@
 
 #include "dtrain/log/metrics_file.h"
 #include "python/native/object.h"
-#include "runtime/channel.h"
 #include "runtime/session/claim.h"
 
 namespace dtrain::python {
@@ -12,7 +11,7 @@ class Log final : public Object {
  public:
   explicit Log(const Json& arguments)
       : folder_(arguments.contains("folder")
-                    ? runtime::decode_path(arguments["folder"])
+                    ? decode_path(arguments["folder"])
                     : runtime::folder_for_lone_metrics(arguments.at("command"))) {
     if (arguments.contains("resumed")) resumed_step_ = arguments["resumed"];
     // A program that logs nothing gets no files, but it may have logged before.
@@ -20,7 +19,7 @@ class Log final : public Object {
   }
 
   Json call(const std::string& name, const Json& arguments) override {
-    if (name == "folder") return runtime::encode_path(fs::absolute(folder_).lexically_normal());
+    if (name == "folder") return encode_path(fs::absolute(folder_).lexically_normal());
     detail::MetricsFile& file = file_ ? *file_ : file_.emplace(folder_, resumed_step_);
     for (const Json& given : arguments.at("lines")) {
       Json line{{"split", given.at(0)}, {"step", given.at(1)}};

@@ -3,6 +3,8 @@
 #include <functional>
 #include <memory>
 
+#include <boost/algorithm/hex.hpp>
+
 #include "dtrain/json.h"
 #include "runtime/checkpoint/reader.h"
 
@@ -27,6 +29,12 @@ std::unique_ptr<Object> make_log(const Json& arguments);
 
 std::unique_ptr<Object> open_checkpoint(const Json& arguments);
 std::unique_ptr<Object> wrap_reader(runtime::CheckpointReader reader, std::string name);
+
+/// Paths are bytes, and JSON's strings are not, so they travel in hexadecimal.
+inline std::string encode_path(const fs::path& path) {
+  return boost::algorithm::hex(path.native());
+}
+inline fs::path decode_path(const std::string& digits) { return boost::algorithm::unhex(digits); }
 
 inline std::uintptr_t address_of(const void* memory) {
   return reinterpret_cast<std::uintptr_t>(memory);

@@ -5,7 +5,7 @@
 #include "dtrain/formats/safetensors_header.h"
 #include "dtrain/text.h"
 #include "python/native/object.h"
-#include "runtime/progress.h"
+#include "runtime/rank/progress.h"
 
 namespace dtrain::python {
 namespace {
@@ -144,12 +144,12 @@ class PythonState final : public runtime::State {
 
 runtime::Session::Options options_in(const Json& arguments, const Callback& ask) {
   const auto broadcast = [ask](const std::string& text) {
-    return runtime::decode_path(ask("broadcast", {{"text", runtime::encode_path(text)}})).native();
+    return decode_path(ask("broadcast", {{"text", encode_path(text)}})).native();
   };
   return {.ranks = {arguments.at("rank"), arguments.at("size"),
                     duration_in(arguments.at("timeout")), broadcast},
           .job_rank = arguments.at("rank"),
-          .folder = runtime::decode_path(arguments.at("folder")),
+          .folder = decode_path(arguments.at("folder")),
           .keep = arguments.at("keep"),
           .pace = {arguments.at("every_steps"), arguments.at("every_seconds"), kSnapshotShare,
                    /*watches_loss=*/false, arguments.at("keep_every")},
@@ -203,8 +203,8 @@ class Session final : public Object {
   Json restore() {
     const std::int64_t step = session_.restore();
     return {{"step", step},
-            {"folder", runtime::encode_path(session_.claim().folder)},
-            {"metrics", runtime::encode_path(session_.claim().metrics)},
+            {"folder", encode_path(session_.claim().folder)},
+            {"metrics", encode_path(session_.claim().metrics)},
             {"has_breaks", session_.has_breaks_to_repeat()}};
   }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "dtrain/text.h"
-#include "runtime/digest.h"
+#include "runtime/ipc/digest.h"
 
 namespace dtrain::runtime {
 namespace {

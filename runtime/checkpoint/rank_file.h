@@ -7,7 +7,7 @@
 #include "dtrain/files.h"
 #include "runtime/checkpoint/file_name.h"
 #include "runtime/checkpoint/manifest.h"
-#include "runtime/connection.h"
+#include "runtime/ipc/connection.h"
 
 // A part of one rank's share of the state, as a safetensors file whose metadata places each piece.
 // A snapshot in memory is made of such files, and so is a checkpoint.

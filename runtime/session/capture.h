@@ -3,7 +3,7 @@
 #include "runtime/session/check_in.h"
 #include "runtime/session/state.h"
 #include "runtime/snapshot/frozen.h"
-#include "runtime/snapshot/storage.h"
+#include "runtime/storage/storage.h"
 
 namespace dtrain::runtime {
 

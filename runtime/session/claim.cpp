@@ -16,7 +16,7 @@
 #include "dtrain/text.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/lock.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 
 namespace dtrain::runtime {
 namespace {

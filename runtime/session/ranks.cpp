@@ -4,10 +4,8 @@
 
 #include <array>
 
-#include <nlohmann/json.hpp>
-
-#include "runtime/digest.h"
-#include "runtime/rank_environment.h"
+#include "runtime/ipc/digest.h"
+#include "runtime/rank/environment.h"
 #include "runtime/session/claim.h"
 
 namespace dtrain::runtime {
@@ -54,14 +52,13 @@ Ranks::Ranks(const Tree::Options& options, State& state)
     : state_(state),
       agent_(connect_to_agent()),
       address_(address_for(agent_)),
-      tree_(options, address_, [this](const LostRank& loss) {
-        tell_agent({{"type", "lost_peer"}, {"silent", loss.is_silent}});
-      }) {}
+      tree_(options, address_,
+            [this](const LostRank& loss) { tell_agent(channel::LostPeer{loss.is_silent}); }) {}
 
 int Ranks::keeper() const { return agent_.channel ? agent_.process : ::getpid(); }
 
-void Ranks::tell_agent(const Json& message) {
-  if (agent_.channel) agent_.channel->send(message);
+void Ranks::tell_agent(const channel::Request& request) {
+  if (agent_.channel) agent_.channel->send(request);
 }
 
 bool Ranks::any(bool condition, std::string lines) {
@@ -93,23 +90,19 @@ std::string Ranks::on_rank_0(const std::function<std::string()>& action) {
 }
 
 void Ranks::remember(const fs::path& folder, const Owner& owner) {
-  tell_agent({{"type", "owner"},
-              {"folder", encode_path(folder)},
-              {"owner", encode_path(wire::encode(owner))}});
+  tell_agent(channel::Owners{{folder.native(), wire::encode(owner)}});
 }
 
 std::map<std::string, Owner> Ranks::recall() {
-  std::map<std::string, Owner> own;
-  const bool asks = agent_.channel && value_of(current_environment(), "LOCAL_RANK") == "0";
-  if (asks) {
-    tell_agent({{"type", "owners"}});
-    const Json reply = *agent_.channel->receive(/*waits=*/true);
-    for (const auto& [folder, owner] : reply.at("owners").items())
-      own[decode_path(folder)] = wire::decode<Owner>(decode_path(owner).native());
+  channel::Owners own;
+  if (agent_.channel && value_of(current_environment(), "LOCAL_RANK") == "0") {
+    tell_agent(channel::Recall{});
+    own = std::get<channel::Owners>(agent_.channel->receive(/*waits=*/true).value());
   }
   std::map<std::string, Owner> latest;
   for (const std::string& bytes : tree_.gather(wire::encode(own))) {
-    for (const auto& [folder, owner] : wire::decode<std::map<std::string, Owner>>(bytes)) {
+    for (const auto& [folder, encoded] : wire::decode<channel::Owners>(bytes)) {
+      const auto owner = wire::decode<Owner>(encoded);
       Owner& known = latest.try_emplace(folder, owner).first->second;
       if (owner.launch.attempt > known.launch.attempt) known = owner;
     }
@@ -117,6 +110,6 @@ std::map<std::string, Owner> Ranks::recall() {
   return latest;
 }
 
-void Ranks::report_refusal() { tell_agent({{"type", "restored"}, {"accepted", false}}); }
+void Ranks::report_refusal() { tell_agent(channel::Restored{false}); }
 
 }  // namespace dtrain::runtime

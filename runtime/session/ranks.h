@@ -2,10 +2,10 @@
 
 #include <set>
 
-#include "runtime/channel.h"
+#include "runtime/ipc/wire.h"
 #include "runtime/session/state.h"
-#include "runtime/tree.h"
-#include "runtime/wire.h"
+#include "runtime/storage/channel.h"
+#include "runtime/storage/tree.h"
 
 namespace dtrain::runtime {
 
@@ -63,7 +63,7 @@ class Ranks {
     std::map<int, std::string> lines;
   };
 
-  void tell_agent(const Json& message);
+  void tell_agent(const channel::Request& request);
 
   State& state_;
   AgentConnection agent_;

@@ -3,7 +3,7 @@
 #include "dtrain/log/logger.h"
 #include "dtrain/runtime/liveness.h"
 #include "dtrain/text.h"
-#include "runtime/progress.h"
+#include "runtime/rank/progress.h"
 
 namespace dtrain::runtime {
 namespace {

@@ -5,8 +5,8 @@
 #include "dtrain/log/logger.h"
 #include "dtrain/text.h"
 #include "runtime/checkpoint/folder.h"
-#include "runtime/progress.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
+#include "runtime/rank/progress.h"
 
 namespace dtrain::runtime {
 namespace {

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <utility>
 
-#include "runtime/progress.h"
+#include "runtime/rank/progress.h"
 
 namespace dtrain::runtime {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/wire.h"
+#include "runtime/ipc/wire.h"
 
 namespace dtrain::runtime {
 namespace {

@@ -1,11 +1,6 @@
 #include "runtime/snapshot/live.h"
 
-#include <poll.h>
-#include <sys/socket.h>
-
 #include <algorithm>
-
-#include <nlohmann/json.hpp>
 
 #include "dtrain/random_id.h"
 #include "dtrain/text.h"
@@ -14,6 +9,12 @@ namespace dtrain::runtime {
 namespace {
 
 constexpr std::chrono::milliseconds kMoment(2);
+
+struct ReadLive {
+  std::size_t file = 0;
+  std::uint64_t position = 0;
+  std::size_t count = 0;
+};
 
 std::string socket_of(const std::string& server) { return '\0' + ("dtrain/live/" + server); }
 
@@ -61,47 +62,37 @@ LiveServer::LiveServer(std::vector<LiveFile> files)
   if (!listener_) throw std::runtime_error("cannot open a socket for a save");
 }
 
-void LiveServer::serve() {
-  if (!client_) {
-    pollfd waiting{listener_.get(), POLLIN, 0};
-    if (::poll(&waiting, 1, kMoment.count()) <= 0) return;
-    UniqueFd socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-    if (socket && is_own_user(socket.get())) client_.emplace(std::move(socket));
-    return;
-  }
-  try {
-    const std::optional<Json> request = client_->try_receive(kMoment);
-    if (!request) return;
-    if (!request->contains("file")) {
-      std::vector<std::string> ids;
-      std::ranges::transform(files_, std::back_inserter(ids), &LiveFile::id);
-      return client_->send({{"files", ids}});
-    }
-    buffer_.resize(request->at("bytes"));
-    files_.at(request->at("file")).read(request->at("position"), buffer_);
+void LiveServer::serve() try {
+  if (!await_input(client_ ? client_->socket() : listener_.get(), kMoment)) return;
+  if (client_) {
+    const auto [file, position, count] = client_->receive<ReadLive>();
+    buffer_.resize(count);
+    files_.at(file).read(position, buffer_);
     client_->write(buffer_);
-  } catch (const ConnectionError&) {
-    client_.reset();
+  } else if (UniqueFd socket = accept_from(listener_.get()); socket && is_own_user(socket.get())) {
+    std::vector<std::string> ids;
+    std::ranges::transform(files_, std::back_inserter(ids), &LiveFile::id);
+    client_.emplace(std::move(socket)).send(ids);
   }
+} catch (const ConnectionError&) {
+  client_.reset();
 }
 
 std::vector<RankFile> open_live_files(const std::string& server, Selection selection) try {
   UniqueFd socket = connect_to_abstract_socket(socket_of(server));
   if (!socket || !is_own_user(socket.get())) throw_gone();
   const auto rank = std::make_shared<Connection>(std::move(socket));
-  rank->send(Json::object());
-  const Json ids = rank->receive().at("files");
   std::vector<RankFile> files;
-  for (const Json& id : ids) {
+  for (const std::string& id : rank->receive<std::vector<std::string>>()) {
     const auto read = [rank, file = files.size()](std::uint64_t position, std::span<char> bytes) {
       try {
-        rank->send({{"file", file}, {"position", position}, {"bytes", bytes.size()}});
+        rank->send(ReadLive{file, position, bytes.size()});
         rank->read(bytes);
       } catch (const ConnectionError&) {
         throw_gone();
       }
     };
-    files.emplace_back(id.get<std::string>(), read, selection);
+    files.emplace_back(id, read, selection);
   }
   return files;
 } catch (const ConnectionError&) {

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "dtrain/text.h"
-#include "runtime/cgroups.h"
+#include "runtime/rank/cgroups.h"
 
 namespace dtrain::runtime {
 namespace {

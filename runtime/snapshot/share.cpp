@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/ipc/wire.h"
 #include "runtime/snapshot/fingerprint.h"
 #include "runtime/snapshot/finite.h"
-#include "runtime/wire.h"
 
 namespace dtrain::runtime {
 namespace {

@@ -18,13 +18,13 @@
 #include <latch>
 
 #include "dtrain/text.h"
-#include "runtime/cgroups.h"
 #include "runtime/checkpoint/draft.h"
 #include "runtime/checkpoint/rank_file.h"
 #include "runtime/checkpoint/reader.h"
+#include "runtime/ipc/wire.h"
+#include "runtime/rank/cgroups.h"
 #include "runtime/session/check_in.h"
-#include "runtime/tree.h"
-#include "runtime/wire.h"
+#include "runtime/storage/tree.h"
 
 namespace {
 

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import struct
 from pathlib import Path
 
 import psutil
@@ -187,8 +188,9 @@ def test_status_tells_the_copys_age_and_its_port_wants_the_secret(start, launch)
     (address,) = [one.laddr for one in connections if one.status == "LISTEN"]
     assert address.ip == "127.0.0.1"
     with socket.create_connection(address, PATIENCE) as stranger:
-        stranger.sendall(b'{"nonce": "1"}\n{"proof": "a guess"}\n')
-        assert [list(json.loads(line)) for line in stranger.makefile()] == [["nonce"]]
+        greeting = stranger.recv(4096)
+        stranger.sendall(greeting + struct.pack("<QQ", 32, 0) + bytes(32))
+        assert stranger.recv(4096) == b""
 
 
 @pytest.mark.parametrize("flag", ["--no-secret", "--no-copies"])

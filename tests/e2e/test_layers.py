@@ -8,6 +8,7 @@ import pytest
 from harness import ROOT
 
 PARTS = ["common", "runtime", "rendezvous", "python", "launcher", "worker"]
+RUNTIME = "ipc rank checkpoint snapshot transfer storage session"
 LAUNCHER = (
     "plan supervisor process output http network role etcd observe doctor remote agent "
     "mirror track job cli"
@@ -28,10 +29,11 @@ def includes(folder):
     ("top", "layers"),
     [
         (ROOT, PARTS),
+        (ROOT / "runtime", RUNTIME.split()),
         (ROOT / "launcher", LAUNCHER.split()),
         (ROOT / "worker/dtrain", WORKER.split()),
     ],
-    ids=["parts", "launcher", "worker"],
+    ids=["parts", "runtime", "launcher", "worker"],
 )
 def test_no_include_points_back_up(top, layers):
     upward = [

@@ -2,7 +2,7 @@
 
 #include <csignal>
 
-#include "runtime/error_file.h"
+#include "runtime/rank/error_file.h"
 #include "tests/support.h"
 
 namespace dtrain::launch {

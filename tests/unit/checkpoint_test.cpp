@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/checkpoint/rank_file.h"
-#include "runtime/checkpoint/save.h"
+#include "runtime/transfer/save.h"
 #include "tests/support.h"
 
 namespace dtrain::runtime {
@@ -147,7 +147,7 @@ TEST_F(Checkpoint, AReaderTakesLittleMoreThanItsOwnBytesAndChecksThoseAll) {
 TEST_F(Checkpoint, NodesWithAndWithoutTheFolderDeliverAndReadBack) {
   const Shape shape{30, 1000};
   has_frozen = true;
-  CheckpointServer server(folder.root(), "127.0.0.1", "127.0.0.1");
+  TransferServer server({"127.0.0.1", "127.0.0.1"}, {.key = "key", .folder = folder.root()});
   SaveRequest home;
   const auto from_afar = [&](int rank, const fs::path& seen_as) {
     SaveRequest part = home;
@@ -176,16 +176,16 @@ TEST_F(Checkpoint, NodesWithAndWithoutTheFolderDeliverAndReadBack) {
     return read(reader, cut(shape, 0, 1, 2));
   };
   EXPECT_EQ(remote(server.endpoint(), name), values_of(shape, cut(shape, 0, 1, 2)));
-  EXPECT_THROW(remote({"127.0.0.1", server.endpoint().port, "another"}, name), ConnectionError);
+  EXPECT_THROW(remote({server.endpoint().node, "another"}, name), ConnectionError);
   EXPECT_THROW(remote(server.endpoint(), name + "/../" + name), ConnectionError);
 }
 
 TEST_F(Checkpoint, ASaveThatLacksANodeLeavesTheEarlierOnesAndNothingElse) {
   ASSERT_TRUE(save_at_home(request({5}, 0, 1), nullptr, {}).is_saved);
-  CheckpointServer server(folder.root(), "127.0.0.1", "127.0.0.1");
+  TransferServer server({"127.0.0.1", "127.0.0.1"}, {.key = "key", .folder = folder.root()});
   SaveRequest home = request({5}, 0, 2);
   home.snapshots.erase(1);
-  server.endpoint().call({{"ticket", home.ticket}, {"ranks", 1}});
+  Peer(server.endpoint().node, "key").begin_delivery(home.ticket, 1);
   const SaveResult result = save_at_home(home, &server, {});
   EXPECT_FALSE(result.is_saved);
   EXPECT_THAT(result.warning, testing::HasSubstr("that of step 1 is still there"));

@@ -1,8 +1,7 @@
 #include <future>
 
-#include "runtime/checkpoint/save.h"
-#include "runtime/copy/peer.h"
-#include "runtime/listener.h"
+#include "runtime/transfer/peer.h"
+#include "runtime/transfer/save.h"
 #include "tests/support.h"
 
 namespace dtrain::runtime {
@@ -36,16 +35,12 @@ TEST(Shelf, ServesOnlyThoseWithTheSecretAndTakesNoPathFromThem) {
   shelf->move_to(temporary.path());
   const SnapshotId id{"folder-series", 1};
   shelf->put(copy_with_metrics(id, 0, "1\n"));
-  const Listener listener("127.0.0.1", [shelf](Connection client) {
-    serve_shelf(*shelf, key_for_copies("secret"), std::move(client));
-  });
-  const CopyEndpoint node{"127.0.0.1", listener.port()};
-  EXPECT_EQ(Peer(node, key_for_copies("secret")).fetch_metrics(id), "1\n");
-  EXPECT_THROW(Peer(node, key_for_copies("guess")), ConnectionError);
+  const TransferServer server({"127.0.0.1", "127.0.0.1"}, {"secret", shelf});
+  const CopyEndpoint node = server.endpoint().node;
+  EXPECT_EQ(Peer(node, "secret").fetch_metrics(id), "1\n");
+  EXPECT_THROW(Peer(node, "guess"), ConnectionError);
   for (const char* path : {"..", "/tmp", "../../aaaaaaaaaa", ""})
-    EXPECT_THROW(Peer(node, key_for_copies("secret")).fetch_metrics(HeldCheckpoint{path}),
-                 ConnectionError)
-        << path;
+    EXPECT_THROW(Peer(node, "secret").fetch_metrics(HeldCheckpoint{path}), ConnectionError) << path;
 }
 
 TEST(Shelf, EachStateKeepsItsOwnMetricsWhenTheJobGoesBack) {

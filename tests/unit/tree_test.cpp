@@ -1,4 +1,4 @@
-#include "runtime/tree.h"
+#include "runtime/storage/tree.h"
 
 #include <future>
 #include <latch>

@@ -1,4 +1,4 @@
-#include "runtime/wire.h"
+#include "runtime/ipc/wire.h"
 
 #include "launcher/process/keeper_messages.h"
 #include "tests/support.h"

@@ -2,7 +2,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "dtrain/text.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 #include "tests/support.h"
 
 namespace dtrain {

@@ -1,4 +1,4 @@
-"""The probe's end of runtime/channel.h."""
+"""The probe's end of runtime/storage/channel.h."""
 
 from __future__ import annotations
 

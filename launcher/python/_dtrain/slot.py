@@ -1,4 +1,4 @@
-"""The rank's ProgressSlot (runtime/progress.h), as an array of 64-bit integers."""
+"""The rank's ProgressSlot (runtime/rank/progress.h), as an array of 64-bit integers."""
 
 from __future__ import annotations
 

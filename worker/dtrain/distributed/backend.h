@@ -6,7 +6,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "dtrain/config/choices.h"
-#include "runtime/rank_environment.h"
+#include "runtime/rank/environment.h"
 
 // The one place that chooses a device and a collective back end. Not part of the public API.
 namespace dtrain::detail {

@@ -1,6 +1,6 @@
 #include "dtrain/runtime/fork.h"
 
-#include "runtime/fork_server.h"
+#include "runtime/rank/fork_server.h"
 
 extern "C" {
 

@@ -14,11 +14,11 @@
 #include "dtrain/clock.h"
 #include "dtrain/error.h"
 #include "dtrain/text.h"
-#include "runtime/channel.h"
-#include "runtime/error_file.h"
-#include "runtime/leftovers.h"
-#include "runtime/rank_environment.h"
-#include "runtime/snapshot/in_process.h"
+#include "runtime/rank/environment.h"
+#include "runtime/rank/error_file.h"
+#include "runtime/rank/leftovers.h"
+#include "runtime/storage/channel.h"
+#include "runtime/storage/in_process.h"
 
 namespace dtrain {
 namespace {

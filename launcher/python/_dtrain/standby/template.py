@@ -1,6 +1,6 @@
 """A Python template: imports the slow modules once, then forks ranks for the keeper.
 
-runtime/fork_protocol.h describes the protocol, and runtime/wire.h its encoding.
+runtime/rank/fork_protocol.h describes the protocol, and runtime/ipc/wire.h its encoding.
 """
 
 from __future__ import annotations

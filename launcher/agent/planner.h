@@ -1,0 +1,42 @@
+#pragma once
+
+#include "launcher/agent/channel_server.h"
+#include "launcher/agent/python_support.h"
+#include "launcher/agent/standbys.h"
+
+namespace dtrain::launch {
+
+/// Works out how this node's ranks and their template are started: command, variables and logs.
+class Planner {
+ public:
+  /// All of these must outlive it.
+  Planner(const Job& job, Console& console, const ProgressBoard& progress,
+          const ChannelServer& channels);
+
+  void set_reach(Reach reach) { reach_ = std::move(reach); }
+  /// Where the other nodes reach this one.
+  std::string own_address(const std::string& outside_address) const;
+  void route_to_store(const std::string& outside_address, const RankZero& rank_zero);
+
+  PlannedRank plan_rank(const Placement& placement, int local_rank) const;
+  std::pair<RankPlan, keeper::StartTemplate> plan_template() const;
+  OutputTargets output_targets(int attempt) const;
+  /// For a rank whose probe has found out which framework it uses.
+  Environment late_variables(const std::string& framework, const Placement& placement,
+                             int local_rank) const;
+  Environment whole_environment(Environment variables) const;
+  bool can_keep_standby() const { return job_.keeps_standby() && python_; }
+
+ private:
+  std::vector<int> ignored_signals() const;
+
+  const Job& job_;
+  Console& console_;
+  const ProgressBoard& progress_;
+  const ChannelServer& channels_;
+  std::optional<PythonSupport> python_;
+  Reach reach_;
+  StoreRoute store_;
+};
+
+}  // namespace dtrain::launch
