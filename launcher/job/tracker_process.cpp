@@ -31,7 +31,7 @@ TrackerProcess::TrackerProcess(asio::io_context& io, const Job& job,
                   tracker_environment(job),
                   descriptors,
                   {},
-                  {SIGTERM, SIGINT, SIGUSR1, SIGUSR2}});
+                  signals_to_the_job()});
     socket_.assign(ours.release());
     read();
   } catch (const std::runtime_error& error) {

@@ -30,8 +30,7 @@ MirrorPython::MirrorPython(asio::io_context& io, const Machine& machine,
       chosen.empty() ? find_python(machine).native() : chosen, "mirror.process");
   command.insert(command.end(), arguments.begin(), arguments.end());
   // A scheduler may signal every process of a job, and the last checkpoint has still to go.
-  pid_ =
-      spawn({command, environment, descriptors, {}, {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2}});
+  pid_ = spawn({command, environment, descriptors, {}, signals_to_the_job()});
   socket_.assign(ours.release());
   read();
 }

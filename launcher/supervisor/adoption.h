@@ -29,6 +29,8 @@ class Adoption {
   }
 
   bool have_all_returned() const { return returned_ >= awaited_; }
+  /// The job may have had other nodes since any of these last heard of it.
+  bool is_out_of_date() const { return heard_at_ + terms_.loyalty() < began_; }
   bool has_begun() const { return has_begun_; }
 
   /// Until then the lost coordinator, or a node that is missing, may still be running ranks.

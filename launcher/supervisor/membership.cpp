@@ -73,7 +73,8 @@ Time Membership::start_time() const {
   bool more_may_come = roster_.size() < options_.max_nodes && options_.expected.empty();
   Time earliest = not_before_;
   if (!has_started_ && adoption_) {
-    more_may_come = !adoption_->have_all_returned() || (more_may_come && !adoption_->has_begun());
+    more_may_come = !adoption_->have_all_returned() || adoption_->is_out_of_date() ||
+                    (more_may_come && !adoption_->has_begun());
     earliest = adoption_->safe_from();
   } else if (!has_started_ && options_.authority == Authority::Basis::kLoyalty) {
     earliest = gathers_since_ + kTimeToReturn;

@@ -135,7 +135,7 @@ class Sender {
     command.insert(command.end(), {options_.tracker, run_.root()});
     // A scheduler may signal every process of a job, and the verdict has still to be sent.
     try {
-      spawn({command, machine_.environment, descriptors, {}, {SIGTERM, SIGINT, SIGUSR1, SIGUSR2}});
+      spawn({command, machine_.environment, descriptors, {}, signals_to_the_job()});
     } catch (const std::system_error& error) {
       throw std::system_error(error.code(), "cannot start " + in_quotes(python_));
     }

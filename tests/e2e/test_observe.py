@@ -5,9 +5,11 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 from html.parser import HTMLParser
 
+import psutil
 import pytest
 from harness import DTRAIN, ROOT, SMOKE, TENSORBOARD, wait_until
 
@@ -74,6 +76,24 @@ def test_a_killed_launcher_is_not_taken_for_running(shell, status):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be another user")
+def test_a_job_still_answers_after_it_has_run_out_of_descriptors(shell, start, status):
+    job = shell(1, "echo $MASTER_PORT; sleep 1000")
+    port = int(job.wait_for(lambda: job.stdout, "the store's port"))
+    launcher = psutil.Process(job.process.pid)
+    limits = launcher.rlimit(psutil.RLIMIT_NOFILE)
+    launcher.rlimit(psutil.RLIMIT_NOFILE, (0, limits[1]))
+    early = start(DTRAIN, "status", job.run_dir)
+    asker = psutil.Process(early.process.pid)
+    early.wait_for(lambda: asker.net_connections("unix"), "its connection")
+    # The store says when it cannot accept, and by then the earlier client has met the same.
+    with socket.create_connection(("127.0.0.1", port)):
+        job.wait_for_output("cannot accept a connection", count=2)
+    launcher.rlimit(psutil.RLIMIT_NOFILE, limits)
+    assert status(job.run_dir)["ranks"][0]["state"] == "running"
+    start(DTRAIN, "stop", job.run_dir).finish()
+    job.finish(143)
+
+
 def test_only_the_owner_reaches_a_job(shell, start, tmp_path):
     job = shell(1, "sleep 1000")
     job.pid_of(0)

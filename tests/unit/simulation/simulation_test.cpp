@@ -1,6 +1,8 @@
 // The real roles, election, supervisor and leases, on machines that die, reboot and freeze, and on
 // a network that delays and splits. The coordinator is the only one, is replaced at its address, or
 // is elected. DTRAIN_TEST_TRACE=SEED prints what happens in one schedule.
+#include <list>
+
 #include "launcher/role/office.h"
 #include "launcher/role/role.h"
 #include "tests/unit/simulation/etcd.h"
@@ -15,6 +17,12 @@ constexpr Duration kLongestDelay = 5s;
 class Coordinator;
 class Launcher;
 
+/// What is on its way from one end of a connection to the other.
+struct Direction {
+  Time last;
+  std::list<Event> arrivals;
+};
+
 /// All that the nodes of one schedule have in common.
 struct Cluster {
   explicit Cluster(unsigned seed) : world(seed) {}
@@ -22,10 +30,16 @@ struct Cluster {
   LeaseTerms terms() const { return {options.timeouts.heartbeat}; }
   Basis basis() const { return options.membership.authority; }
 
-  void carry(Machine& from, Machine& to, Time& last, Event arrival) {
+  void carry(Machine& from, Machine& to, Direction& way, Event arrival) {
     const Duration delay = world.within(world.dice.one_in(200) ? kLongestDelay : 20ms);
-    last = std::max({last, world.now + delay, from.mute_until, to.deaf_until, to.frozen_until});
-    to.at(last, std::move(arrival));
+    way.last =
+        std::max({way.last, world.now + delay, from.mute_until, to.deaf_until, to.frozen_until});
+    way.arrivals.push_back(std::move(arrival));
+    to.at(way.last, [&way] {
+      const Event next = std::move(way.arrivals.front());
+      way.arrivals.pop_front();
+      next();
+    });
   }
 
   void renew_lease(Machine& machine, Time until, int first_attempt) {
@@ -89,8 +103,8 @@ struct Connection {
   Event on_closed;
   Silence silence;  // the coordinator's
   NodeId id = 0;
-  Time last_up;
-  Time last_down;
+  Direction up;
+  Direction down;
   std::optional<protocol::Ping> last_ping;
   bool is_member = false;
   bool is_dropped = false;
@@ -263,13 +277,13 @@ class Coordinator final : role::Office::Driver {
 
   void send(Connection& link, const protocol::ToAgent& message) {
     if (!link.is_dropped)
-      cluster_.carry(machine, link.machine, link.last_down,
+      cluster_.carry(machine, link.machine, link.down,
                      [&link, message] { link.on_message(message); });
   }
 
   void hang_up(Connection& link) {
     if (!std::exchange(link.is_dropped, true))
-      cluster_.carry(machine, link.machine, link.last_down, link.on_closed);
+      cluster_.carry(machine, link.machine, link.down, link.on_closed);
   }
 
   Duration grant() {
@@ -379,8 +393,7 @@ class Coordinator final : role::Office::Driver {
     const Time asked_at = std::min(waits_since_, world_.now) - (2 * kLongestDelay);
     world_.check(step >= cluster_.training.best_step(nodes, asked_at),
                  "an attempt starts behind what a node holds");
-    const auto& snapshot = start.recoveries.empty() ? std::nullopt : start.recoveries[0].snapshot;
-    world_.check(!snapshot || !cluster_.training.is_void(snapshot->id.number) ||
+    world_.check(!cluster_.training.takes_void_snapshot(start, safe_attempt_) ||
                      cluster_.training.best_step(nodes, asked_at) == 0,
                  "the job jumps forward to state that it has left");
     if (step < safe_step_) {
@@ -528,7 +541,7 @@ class Launcher {
 
   void send_up(const Uplink& uplink,
                const std::function<void(Coordinator&, Connection&)>& arrival) {
-    cluster_.carry(machine, uplink.coordinator->machine, uplink.link->last_up,
+    cluster_.carry(machine, uplink.coordinator->machine, uplink.link->up,
                    [arrival, to = uplink.coordinator.get(), link = uplink.link.get()] {
                      arrival(*to, *link);
                    });

@@ -45,10 +45,19 @@ class Training {
   /// An attempt that begins there cuts the metrics, so the later snapshots are no longer sound.
   void void_after(std::int64_t step, const std::string& instance) {
     for (const auto& [number, taken] : taken_) {
-      if (taken.first == instance && taken.second > step) void_.insert(number);
+      if (taken.instance == instance && taken.step > step) void_.insert(number);
     }
   }
   bool is_void(std::int64_t number) const { return void_.contains(number); }
+
+  /// A coordinator knows only of what it has voided itself, or has been told of.
+  bool takes_void_snapshot(const StartRanks& start, int last_attempt_known) const {
+    if (start.recoveries.empty()) return false;
+    const auto& [folder, snapshot, checkpoint] = start.recoveries[0];
+    return snapshot && (!checkpoint || snapshot->step > checkpoint->step) &&
+           is_void(snapshot->id.number) &&
+           taken_.at(snapshot->id.number).attempt < last_attempt_known;
+  }
 
   void start(Machine& machine, const StartRanks& start) {
     if (!start.keeps_snapshots) machine.committed.reset();
@@ -99,6 +108,12 @@ class Training {
   }
 
  private:
+  struct Taken {
+    std::string instance;
+    int attempt = 0;
+    std::int64_t step = 0;
+  };
+
   static constexpr std::int64_t kLastStep = 40;
   static constexpr const char* kFolder = "folder";
 
@@ -172,7 +187,8 @@ class Training {
       if (starts != home.starts || home.living.empty()) return;
       const std::vector<Machine*> peers = peers_of(home);
       if (peers.empty()) return train(home, starts, step, series);
-      if (step <= kLastStep) taken_[++numbers_] = {home.instance, home.disk->metrics = step};
+      if (step <= kLastStep)
+        taken_[++numbers_] = {home.instance, home.placement.attempt, home.disk->metrics = step};
       for (Machine* peer : peers) {
         if (step <= kLastStep) take_snapshot(*peer, {series, numbers_}, step);
         for (const int rank : step > kLastStep ? peer->living : std::set<int>())
@@ -243,8 +259,7 @@ class Training {
   World& world_;
   std::deque<Machine>& machines_;
   std::int64_t numbers_ = 0;
-  std::map<std::int64_t, std::pair<std::string, std::int64_t>>
-      taken_;  // its job and step, by number
+  std::map<std::int64_t, Taken> taken_;  // by number
   std::map<std::int64_t, int> parts_taken_;
   std::set<std::int64_t> void_;
 };
