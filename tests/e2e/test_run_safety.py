@@ -264,7 +264,9 @@ def test_a_launcher_does_not_join_over_another_run_on_its_own_disk(
     first = start(*command, "--node-rank=0")
     second = start("./ssh", "a", shlex.join(map(str, [*command, "--node-rank=1"])))
     assert "holds another run" in second.finish(2).stderr
-    assert "holds another run" in first.finish(1).stderr
+    first.wait_for_output("holds another run")
+    first.signal(signal.SIGTERM)
+    assert "samples/s" not in first.finish(143).stdout
     assert content_of(tmp_path / "disk-a") == before
 
 
