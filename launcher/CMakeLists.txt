@@ -76,7 +76,6 @@ dtrain_library(dtrain_launcher
   agent/oom_watch.cpp
   agent/planner.cpp
   agent/probes.cpp
-  agent/python_support.cpp
   agent/standbys.cpp
   etcd/client.cpp
   etcd/election_thread.cpp
@@ -94,13 +93,10 @@ dtrain_library(dtrain_launcher
   job/run_claim.cpp
   job/run_job.cpp
   job/run_record.cpp
-  job/signal_watcher.cpp
   job/tracker_process.cpp
   mirror/carrier.cpp
   mirror/mirror_process.cpp
-  mirror/mirror_python.cpp
   mirror/source.cpp
-  network/addresses.cpp
   network/agent_links.cpp
   network/dialer.cpp
   network/link.cpp
@@ -127,7 +123,9 @@ dtrain_library(dtrain_launcher
   process/keeper.cpp
   process/keeper_process.cpp
   process/process_tree.cpp
+  process/python_support.cpp
   process/shell_command.cpp
+  process/side_process.cpp
   process/spawn.cpp
   process/write_watch.cpp
   remote/agent_spec.cpp

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <boost/asio/io_context.hpp>
+#include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
 
 #include "launcher/clock.h"
@@ -45,6 +46,34 @@ class Alarm {
  private:
   asio::steady_timer timer_;
   std::shared_ptr<std::function<void()>> action_;
+};
+
+/// Turns signals into calls on the event loop. SIGHUP is left alone under nohup.
+class SignalWatcher {
+ public:
+  SignalWatcher(asio::io_context& io, const std::vector<int>& signals,
+                std::function<void(int)> on_signal)
+      : signals_(io), on_signal_(std::move(on_signal)) {
+    struct sigaction on_hang_up{};
+    ::sigaction(SIGHUP, nullptr, &on_hang_up);
+    for (const int signal : signals) {
+      if (signal != SIGHUP || on_hang_up.sa_handler != SIG_IGN)
+        signals_.add(signal, asio::signal_set::flags::restart);
+    }
+    await_signal();
+  }
+
+ private:
+  void await_signal() {
+    signals_.async_wait([this](const boost::system::error_code& cancelled, int signal) {
+      if (cancelled) return;
+      await_signal();
+      on_signal_(signal);
+    });
+  }
+
+  asio::signal_set signals_;
+  std::function<void(int)> on_signal_;
 };
 
 /// Lets an object hand callbacks to Asio that do nothing once the object is gone.

@@ -1,6 +1,5 @@
 #include "rendezvous/store_server.h"
 
-#include <fcntl.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -18,6 +17,7 @@
 #include "rendezvous/pmi.h"
 #include "rendezvous/store_state.h"
 #include "runtime/ipc/acceptor.h"
+#include "runtime/ipc/addresses.h"
 
 namespace dtrain::store {
 namespace {
@@ -30,47 +30,25 @@ using boost::system::error_code;
 constexpr std::size_t kMaxUnsentBytes = 1 << 20;
 
 std::string describe(const tcp::endpoint& endpoint) {
-  const std::string address = replace_all(endpoint.address().to_string(), "::ffff:", "");
-  return strf("{}:{}", contains(address, ":") ? "[" + address + "]" : address, endpoint.port());
+  return with_port(replace_all(endpoint.address().to_string(), "::ffff:", ""), endpoint.port());
 }
 
-tcp::endpoint resolve(asio::io_context& io, const std::string& host, std::uint16_t port) {
-  error_code error;
-  if (host == kEveryAddress) {
-    tcp::socket(io).open(tcp::v6(), error);
-    return {error ? tcp::v4() : tcp::v6(), port};
-  }
-  const auto address = asio::ip::make_address(host, error);
-  if (!error) return {address, port};
-  const auto found = tcp::resolver(io).resolve(host, "0", tcp::resolver::numeric_service, error);
-  if (error || host.empty()) {
+// Every client can reach IPv4, and those that try IPv6 first fall back to it.
+UniqueFd listen(const std::string& host, std::uint16_t port) {
+  const auto addresses = host == kEveryAddress ? std::vector<std::string>{""} : resolve_host(host);
+  if (addresses.empty()) {
     throw InputError(
-        strf("the store cannot listen on {}: no such host; give one of this "
-             "machine's addresses",
+        strf("the store cannot listen on {}: no such host; give one of this machine's addresses",
              in_quotes(host)));
   }
-  // Every client can reach IPv4, and those that try IPv6 first fall back to it.
-  for (const auto& entry : found) {
-    if (entry.endpoint().address().is_v4()) return {entry.endpoint().address(), port};
-  }
-  return {found.begin()->endpoint().address(), port};
-}
-
-tcp::acceptor listen(asio::io_context& io, const tcp::endpoint& endpoint) {
   try {
-    tcp::acceptor acceptor(io, endpoint.protocol());
-    acceptor.set_option(tcp::acceptor::reuse_address(true));
-    if (endpoint.address().is_v6()) acceptor.set_option(asio::ip::v6_only(false));
-    acceptor.bind(endpoint);
-    acceptor.listen();
-    ::fcntl(acceptor.native_handle(), F_SETFD, FD_CLOEXEC);
-    return acceptor;
-  } catch (const boost::system::system_error& error) {
+    return listen_on(addresses[0], port);
+  } catch (const std::system_error& error) {
     const std::string problem =
-        strf("the store cannot listen on {}: {}", describe(endpoint), error.code().message());
-    if (error.code() == asio::error::address_in_use) {
+        strf("the store cannot listen on {}: {}",
+             with_port(addresses[0].empty() ? "::" : addresses[0], port), error.code().message());
+    if (error.code() == std::errc::address_in_use)
       throw AddressInUse(problem + "; another job may have that port, so choose a different one");
-    }
     throw InputError(problem + "; give an address and a port that this machine may use");
   }
 }
@@ -114,10 +92,14 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
  public:
   Impl(asio::io_context& io, ServerOptions options)
       : io_(io), options_(std::move(options)), state_(sender()) {
-    tcp::acceptor listener = listen(io, resolve(io, options_.host, options_.port));
-    endpoint_ = listener.local_endpoint();
+    UniqueFd listener = listen(options_.host, options_.port);
+    auto size = static_cast<socklen_t>(endpoint_.capacity());
+    ::getsockname(listener.get(), endpoint_.data(), &size);
+    // A client must outlast a long partition, which the job's leases deal with.
+    const int off = 0;
+    ::setsockopt(listener.get(), SOL_SOCKET, SO_KEEPALIVE, &off, sizeof off);
     acceptor_.emplace(
-        io, UniqueFd(listener.release()), std::bind_front(&Impl::admit, this),
+        io, std::move(listener), std::bind_front(&Impl::admit, this),
         [this](const std::string& why) { log("store: cannot accept a connection: " + why); });
   }
 
@@ -160,7 +142,6 @@ class Server::Impl : public std::enable_shared_from_this<Impl> {
     socket.assign(endpoint_.protocol(), client.get(), error);
     if (error) return;
     client.release();
-    socket.set_option(tcp::no_delay(true), error);
     const tcp::endpoint peer = socket.remote_endpoint(error);
     const auto connection = std::make_shared<Connection>(++last_id_, std::move(socket), peer);
     connections_.emplace(connection->id, connection);

@@ -9,10 +9,11 @@ dtrain_library(dtrain_runtime
   checkpoint/rank_file.cpp
   checkpoint/reader.cpp
   checkpoint/region.cpp
+  ipc/addresses.cpp
   ipc/connection.cpp
-  ipc/descriptor_passing.cpp
   ipc/digest.cpp
   ipc/handshake.cpp
+  ipc/inbox.cpp
   ipc/sockets.cpp
   rank/cgroups.cpp
   rank/environment.cpp

@@ -219,6 +219,12 @@ void refuse_url(const fs::path& path, std::string_view what) {
            what, in_quotes(path.native())));
 }
 
+void overwrite_file(const fs::path& path, std::string_view bytes) {
+  if (const auto error = write_all(open_file(path, O_WRONLY | O_CREAT).get(), bytes))
+    throw std::system_error(error, "cannot write " + printable(path.native()));
+  fs::resize_file(path, bytes.size());
+}
+
 void sync_directory(const fs::path& directory) {
   // EINVAL is a file system that has no need of it.
   if (::fsync(open_file(directory, O_RDONLY | O_DIRECTORY).get()) != 0 && errno != EINVAL)

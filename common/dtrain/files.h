@@ -137,6 +137,9 @@ enum class Durability {
 /// is followed, and a pipe or a device is written to. Throws std::system_error.
 void replace_file(const fs::path& path, std::string_view bytes, Durability durability);
 
+/// Changes the file itself, for one that is open or locked elsewhere. Throws std::system_error.
+void overwrite_file(const fs::path& path, std::string_view bytes);
+
 using ByteSink = std::function<void(std::string_view)>;
 
 /// Who may read a new file, from the moment at which it is made.

@@ -11,6 +11,7 @@
 
 #include "dtrain/error.h"
 #include "dtrain/json.h"
+#include "dtrain/random_id.h"
 #include "dtrain/text.h"
 
 namespace dtrain {
@@ -208,6 +209,14 @@ void RunDirectory::add_training(const Training& training) const {
       .append({{"folder", shown(training.folder)},
                {"metrics", shown(training.metrics)},
                {"is_default", training.is_default}});
+}
+
+std::string RunDirectory::read_id() const {
+  return std::string(trim(read_if_present(id()).value_or("")));
+}
+
+void RunDirectory::make_id() const {
+  replace_file(id(), random_id() + '\n', Durability::kPowerLoss);
 }
 
 RunDirectory RunDirectory::fold(std::int64_t number) const {

@@ -93,6 +93,11 @@ class RunDirectory {
   /// Throws std::system_error.
   void add_training(const Training& training) const;
 
+  /// What tells the run's directories on several nodes, and its run in a tracker, from others.
+  /// It is empty until it is made. Both throw std::system_error.
+  std::string read_id() const;
+  void make_id() const;
+
   /// Folds count from 1. Each has its own metrics, weights and checkpoints.
   RunDirectory fold(std::int64_t number) const;
 

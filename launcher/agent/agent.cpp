@@ -6,11 +6,10 @@
 #include <csignal>
 
 #include <boost/asio/post.hpp>
-#include <nlohmann/json.hpp>
 
+#include "dtrain/overloaded.h"
 #include "dtrain/run_directory.h"
 #include "dtrain/text.h"
-#include "runtime/ipc/wire.h"
 
 namespace dtrain::launch {
 namespace {
@@ -32,16 +31,14 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
       job_(job),
       core_({job.forks, job.machine.host,
              job.runner.empty() ? job.request.target.at(0) : job.runner.native()}),
-      keeper_(
-          io, keeper.connect(),
-          [this](std::string_view message, const std::vector<UniqueFd>&) {
-            core_.on_report(wire::decode<keeper::Report>(message));
-            act();
-          },
-          [this] {
-            release_output();
-            callbacks_.on_broken("its keeper process has ended");
-          }),
+      keeper_(io, keeper.connect(), frames_of<keeper::Report>([this](const keeper::Report& report) {
+                core_.on_report(report);
+                act();
+              }),
+              [this] {
+                release_output();
+                callbacks_.on_broken("its keeper process has ended");
+              }),
       progress_(job.ranks),
       snapshots_(snapshot_callbacks()),
       copies_(snapshots_, {job.rendezvous().secret, job.machine.cores}, snapshot_callbacks().post,
@@ -57,9 +54,7 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
       alarm_(io),
       report_alarm_(io) {
   snapshots_.guard_saves_with(lease.fence());
-  std::vector<UniqueFd> descriptors;
-  descriptors.push_back(lease.take_keepers_end());
-  tell_keeper(keeper::WatchLease{}, std::move(descriptors));
+  tell_keeper(keeper::WatchLease{}, descriptors_of(lease.take_keepers_end()));
 }
 
 void Agent::attach(Reach reach, Callbacks callbacks) {
@@ -178,34 +173,39 @@ void Agent::on_request(int client, int local_rank, const runtime::channel::Reque
   }
 }
 
-void Agent::on_probes_message(int client, int local_rank, const Json& message) {
-  const std::string type = message.at("type");
-  const int attempt = core_.placement().attempt;
-  if (auto report = report_in(message, attempt, core_.placement().first_rank + local_rank))
-    return report_soon(std::move(*report));
+void Agent::on_probes_message(int client, int local_rank, const probe::Message& message) {
+  const Placement& place = core_.placement();
+  std::visit(
+      [&](auto one) {
+        if constexpr (std::is_constructible_v<NodeReport, decltype(one)>) {
+          std::tie(one.attempt, one.rank) = std::pair(place.attempt, place.first_rank + local_rank);
+          report_soon(std::move(one));
+        }
+      },
+      message);
   if (ranks_.empty()) return;
   LocalRank& rank = rank_at(local_rank);
-  rank.probes().on_message(client, channels_.process_of(client), message);
-  if (type == "ending" && !rank.has_ended()) {
-    report_soon(RankFailing{attempt, rank.plan().rank, rank.foreseen_end()});
-    set_lingering(local_rank, true);
-  } else if (type == "exiting") {
-    set_lingering(local_rank, false);
-  } else if (type == "importing" || type == "imported") {
-    standbys_.on_message(local_rank, channels_.process_of(client), message);
-  } else if (type == "prompt") {
-    rank.output().show_prompts();
-    keyboard_.on_prompt(client, local_rank, message.at("kind"));
-  } else if (type == "profiled") {
-    report_profile(local_rank, message.value("file", ""), message.value("problem", ""));
-  } else if (type == "framework") {
-    channels_.send(
-        client,
-        {{"type", "variables"},
-         {"values", planner_.late_variables(message.at("name"), core_.placement(), local_rank)}});
-  } else if (type == "preemptible") {
-    core_.on_sigterm_swallowed();
-  }
+  const int pid = channels_.process_of(client);
+  rank.probes().on_message(client, pid, message);
+  const Overloaded handle{
+      [&](const probe::Ending&) {
+        if (rank.has_ended()) return;
+        report_soon(RankFailing{place.attempt, rank.plan().rank, rank.foreseen_end()});
+        set_lingering(local_rank, true);
+      },
+      [&](const probe::Exiting&) { set_lingering(local_rank, false); },
+      [&](const probe::Import& import) { standbys_.on_import(local_rank, pid, import); },
+      [&](const probe::Prompt& prompt) {
+        rank.output().show_prompts();
+        keyboard_.on_prompt(client, local_rank, prompt.kind);
+      },
+      [&](const probe::Profiled& done) { report_profile(local_rank, done.file, done.problem); },
+      [&](const probe::Uses& uses) {
+        channels_.send(client, planner_.late_variables(uses.framework, place, local_rank));
+      },
+      [&](const probe::SwallowsSigterm&) { core_.on_sigterm_swallowed(); },
+      [](const auto&) {}};
+  std::visit(handle, message);
 }
 
 void Agent::on_client_gone(int client) {
@@ -213,8 +213,7 @@ void Agent::on_client_gone(int client) {
   keyboard_.on_gone(client);
   for (const auto& rank : ranks_) {
     const std::optional<int> pid = rank->probes().on_gone(client);
-    const auto& ending = rank->probes().ending();
-    if (!pid || pid == rank->pid() || !ending || ending->client != client) continue;
+    if (!pid || pid == rank->pid() || !rank->probes().has_ended(client)) continue;
     report_soon(RankFailing{core_.placement().attempt, rank->plan().rank, std::nullopt});
     set_lingering(rank->plan().rank - core_.placement().first_rank, false);
   }
@@ -287,9 +286,9 @@ void Agent::start_rank(const OutputTargets& targets, int local_rank) {
   auto& [rank_plan, start] = planned;
   if (!ends) ends = make_stream_ends(console_, rank_plan);
   progress_.clear(local_rank);
-  ranks_.push_back(std::make_unique<LocalRank>(io_, targets, job_, std::move(rank_plan),
-                                               std::move(*ends), progress_[local_rank],
-                                               std::bind_front(&ChannelServer::send, &channels_)));
+  ranks_.push_back(std::make_unique<LocalRank>(
+      io_, targets, job_, std::move(rank_plan), std::move(*ends), progress_[local_rank],
+      [this](int client, const Json& message) { channels_.send(client, message); }));
   tell_keeper(start, ranks_.back()->output().take_descriptors());
 }
 
@@ -384,7 +383,7 @@ void Agent::perform(const agent::ReleaseRanks& /*release*/) {
 }
 
 void Agent::tell_keeper(const keeper::Request& request, std::vector<UniqueFd> descriptors) {
-  keeper_.send(wire::encode(request), std::move(descriptors));
+  keeper_.send(request, std::move(descriptors));
 }
 
 }  // namespace dtrain::launch

@@ -68,7 +68,7 @@ class Agent {
   void perform(const agent::Say& say) { console_.say(say.text); }
 
   void on_request(int client, int local_rank, const runtime::channel::Request& request);
-  void on_probes_message(int client, int local_rank, const Json& message);
+  void on_probes_message(int client, int local_rank, const probe::Message& message);
   void on_client_gone(int client);
   void report_profile(int local_rank, const std::string& file, const std::string& problem);
   void report_soon(NodeReport report);

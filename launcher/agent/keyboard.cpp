@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include <nlohmann/json.hpp>
-
 namespace dtrain::launch {
 
 void Keyboard::on_prompt(int client, int local_rank, const std::string& kind) {
@@ -26,8 +24,8 @@ void Keyboard::on_gone(int client) {
 }
 
 void Keyboard::lend() {
-  channels_.send_with_descriptor(queue_.front(), {{"type", "keyboard"}},
-                                 UniqueFd(::dup(STDIN_FILENO)));
+  channels_.send(queue_.front(), {{"type", "keyboard"}},
+                 descriptors_of(UniqueFd(::dup(STDIN_FILENO))));
 }
 
 bool Keyboard::is_attended(int local_rank) const {

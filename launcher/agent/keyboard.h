@@ -22,7 +22,6 @@ class Keyboard {
   Keyboard(ChannelServer& channels, Borrowers borrowers, std::function<void(bool)> on_use)
       : channels_(channels), borrowers_(borrowers), on_use_(std::move(on_use)) {}
 
-  /// `kind` is "input", "debugger", or "remote" for a debugger that needs no keyboard.
   void on_prompt(int client, int local_rank, const std::string& kind);
   void on_gone(int client);
 

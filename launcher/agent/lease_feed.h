@@ -4,7 +4,7 @@
 
 #include "launcher/supervisor/lease.h"
 #include "runtime/checkpoint/fence.h"
-#include "runtime/ipc/descriptor_passing.h"
+#include "runtime/ipc/sockets.h"
 
 namespace dtrain::launch {
 

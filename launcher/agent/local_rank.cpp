@@ -67,14 +67,14 @@ RankEnd LocalRank::on_exited(int wait_status) {
 }
 
 RankEnd LocalRank::foreseen_end() {
-  return with_evidence({.exit_code = probes_.ending().value_or(Probes::Ending{}).status});
+  return with_evidence({.exit_code = probes_.ending().value_or(probe::Ending{}).status});
 }
 
 RankEnd LocalRank::with_evidence(RankEnd end) {
   output_.drain();
   end.work = work_in(progress_);
   if (end.succeeded()) return end;
-  const Probes::Ending ending = probes_.ending().value_or(Probes::Ending{});
+  const probe::Ending ending = probes_.ending().value_or(probe::Ending{});
   end.lost_peer = lost_peer_;
   end.stderr_tail = output_.tail(Stream::kErr);
   end.error_file = try_read_file(plan_.error_file(), kMaxEvidenceBytes)

@@ -5,9 +5,10 @@
 #include <nlohmann/json.hpp>
 
 #include "dtrain/text.h"
-#include "launcher/network/addresses.h"
 #include "launcher/plan/frameworks.h"
 #include "launcher/plan/resolve.h"
+#include "launcher/process/python_support.h"
+#include "runtime/ipc/addresses.h"
 #include "runtime/session/claim.h"
 
 namespace dtrain::launch {
@@ -20,12 +21,13 @@ constexpr std::uint64_t kTemporaryLogBytes = 32 << 20;
 
 Planner::Planner(const Job& job, Console& console, const ProgressBoard& progress,
                  const ChannelServer& channels)
-    : job_(job), console_(console), progress_(progress), channels_(channels) {
-  if ((job.runs_python && job.forks) || (job.has_probe() && PythonSupport::fits_file_limit())) {
-    python_.emplace();
-  } else if (job.runs_python && job.has_probe()) {
+    : job_(job),
+      console_(console),
+      progress_(progress),
+      channels_(channels),
+      has_probe_(job.has_probe() && python_archive_fits()) {
+  if (job.runs_python && job.has_probe() && !has_probe_)
     console.say("the ranks run without the probe, since `ulimit -f` is too small for it");
-  }
 }
 
 // A node that shares the coordinator's machine got there over loopback, which is no use to others.
@@ -49,9 +51,8 @@ PlannedRank Planner::plan_rank(const Placement& placement, int local_rank) const
       strf("{}:{:08x}", placement.launch, runtime::crc32_of(join(job_.request.target, "\n")));
   if (placement.replay_until > 0)
     plan.variables[kReplayVariable] = to_text({{"until", placement.replay_until}});
-  const bool has_probe = job_.has_probe() && python_;
-  if (has_probe) plan.variables["DTRAIN_STACKS_FILE"] = plan.stacks_file();
-  if (has_probe && job_.keeps_standby())
+  if (has_probe_) plan.variables["DTRAIN_STACKS_FILE"] = plan.stacks_file();
+  if (has_probe_ && job_.keeps_standby())
     plan.variables["DTRAIN_NOTES_IMPORTS"] = join(job_.options().preload, ",");
   keeper::Start start{placement.attempt,
                       local_rank,
@@ -59,15 +60,22 @@ PlannedRank Planner::plan_rank(const Placement& placement, int local_rank) const
                       plan.command,
                       whole_environment(plan.variables),
                       ignored_signals()};
-  if (has_probe) python_->hook_into(start.environment);
+  if (has_probe_) {
+    std::string& path = start.environment["PYTHONPATH"];
+    path = python_archive() + (path.empty() ? "" : ":") + path;
+  }
   return {std::move(plan), std::move(start)};
 }
 
 std::pair<RankPlan, keeper::StartTemplate> Planner::plan_template() const {
   const RankPlan plan = launch::plan_template(job_, store_);
-  return {plan,
-          {job_.runs_python ? python_.value().template_command(job_) : plan.command,
-           whole_environment(plan.variables), ignored_signals()}};
+  std::vector<std::string> command = plan.command;
+  if (job_.runs_python) {
+    command = {job_.runner, "-u", python_archive(), join(job_.options().preload, ",")};
+    if (job_.options().module) command.emplace_back("-m");
+    command.push_back(job_.request.target.at(0));
+  }
+  return {plan, {command, whole_environment(plan.variables), ignored_signals()}};
 }
 
 Environment Planner::late_variables(const std::string& framework, const Placement& placement,

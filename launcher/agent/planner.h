@@ -1,7 +1,6 @@
 #pragma once
 
 #include "launcher/agent/channel_server.h"
-#include "launcher/agent/python_support.h"
 #include "launcher/agent/standbys.h"
 
 namespace dtrain::launch {
@@ -25,7 +24,7 @@ class Planner {
   Environment late_variables(const std::string& framework, const Placement& placement,
                              int local_rank) const;
   Environment whole_environment(Environment variables) const;
-  bool can_keep_standby() const { return job_.keeps_standby() && python_; }
+  bool can_keep_standby() const { return job_.keeps_standby() && has_probe_; }
 
  private:
   std::vector<int> ignored_signals() const;
@@ -34,7 +33,7 @@ class Planner {
   Console& console_;
   const ProgressBoard& progress_;
   const ChannelServer& channels_;
-  std::optional<PythonSupport> python_;
+  bool has_probe_;
   Reach reach_;
   StoreRoute store_;
 };

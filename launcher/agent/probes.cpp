@@ -5,40 +5,14 @@
 
 #include <nlohmann/json.hpp>
 
+#include "dtrain/overloaded.h"
 #include "dtrain/text.h"
 #include "launcher/process/process_tree.h"
-#include "runtime/rank/error_file.h"
 
 namespace dtrain::launch {
 namespace {
 
 constexpr std::size_t kMostStackBytes = 1 << 20;
-
-std::optional<CollectiveLog> collectives_in(const Json& message) {
-  if (!message.contains("collectives")) return std::nullopt;
-  const Json& fields = message["collectives"];
-  CollectiveLog log{.is_making_group = fields.at("is_making_group")};
-  for (const Json& group : fields.at("groups")) {
-    log.groups.push_back({group.at("name"), group.at("backend"), group.at("members")});
-    for (const Json& call : group.at("calls")) {
-      log.groups.back().calls.push_back({call.at("number"), call.at("name"), call.at("elements"),
-                                         call.at("element_type"), call.at("entered_at"),
-                                         call.at("is_done")});
-    }
-  }
-  if (fields.contains("peer")) log.exchange = {fields.at("exchange"), fields.at("peer")};
-  return log;
-}
-
-Incident incident_in(const Json& message) {
-  return {
-      message.contains("step") ? std::optional(message["step"].get<std::int64_t>()) : std::nullopt,
-      message.value("samples", std::vector<std::int64_t>()),
-      message.value("is_repeatable", false),
-      message.value("is_not_finite", false),
-      message.value("origin", ""),
-      message.value("advice", "")};
-}
 
 std::optional<std::size_t> size_of(const fs::path& file) {
   std::error_code missing;
@@ -56,65 +30,25 @@ bool is_running(int pid) {
   return status && !contains("TtZ", {&status->state, 1});
 }
 
-RecordedError error_in(const Json& message) {
-  return {message.at("message"), message.value("stack", ""), message.value("time", 0.0),
-          message.value("permanent", false)};
-}
-
 }  // namespace
 
-void Probes::on_message(int client, int pid, const Json& message) {
-  const Json& type = message.at("type");
-  if (type == "probe") {
-    pythons_[client] = {pid};
-    was_present_ = true;
-    // The script that ran the earlier Python has got over its error.
-    if (ending_ && !pythons_.contains(ending_->client)) ending_.reset();
-  } else if (type == "listening") {
-    pythons_.at(client).is_listening = true;
-  } else if (type == "inspected" && question_ && question_->client == client) {
-    question_->is_answered = true;
-    question_->collectives = collectives_in(message);
-    question_->exception = message.value("exception", "");
-  } else if (type == "ending") {
-    ending_ = {client,
-               message.at("status"),
-               message.at("exit_message"),
-               message.contains("stack") ? std::optional(error_in(message)) : std::nullopt,
-               collectives_in(message),
-               incident_in(message)};
-  } else if (type == "pace") {
-    data_wait_ = message.at("data_wait");
-  }
-}
-
-std::optional<NodeReport> report_in(const Json& message, int attempt, int rank) {
-  const Json& type = message.at("type");
-  if (type == "world") {
-    return WorldMismatch{attempt,
-                         rank,
-                         message.at("runtime"),
-                         message.at("size"),
-                         message.at("remedy"),
-                         message.at("is_unserved")};
-  }
-  if (type == "notice") return RankNotice{attempt, rank, message.at("subject"), message.at("text")};
-  if (type == "finding")
-    return RankFinding{attempt, rank, message.at("kind"), message.at("step"),
-                       message.at("message")};
-  if (type != "fingerprints") return std::nullopt;
-  return RankFingerprints{attempt,
-                          rank,
-                          message.at("kind"),
-                          message.at("subject"),
-                          message.at("members"),
-                          message.at("number"),
-                          message.at("collectives"),
-                          message.at("step"),
-                          message.at("values"),
-                          message.at("rates"),
-                          message.at("names"),
-                          message.at("advice")};
+void Probes::on_message(int client, int pid, const probe::Message& message) {
+  std::visit(Overloaded{[&](probe::Started) {
+                          pythons_[client] = {pid};
+                          was_present_ = true;
+                          // The script that ran the earlier Python has got over its error.
+                          if (!pythons_.contains(ended_client_)) ending_.reset();
+                        },
+                        [&](probe::Listening) { pythons_.at(client).is_listening = true; },
+                        [&](const probe::Inspected& answer) {
+                          if (question_ && question_->client == client) question_->answer = answer;
+                        },
+                        [&](const probe::Ending& ending) {
+                          ending_ = ending;
+                          ended_client_ = client;
+                        },
+                        [&](probe::Pace pace) { data_wait_ = pace.data_wait; }, [](const auto&) {}},
+             message);
 }
 
 std::optional<int> Probes::on_gone(int client) {
@@ -166,7 +100,7 @@ std::vector<Probes::Worker> Probes::ask_loader_workers(int pid) {
 }
 
 void Probes::force_stacks() {
-  if (!question_ || question_->is_answered || !pythons_.contains(question_->client)) return;
+  if (!question_ || question_->answer || !pythons_.contains(question_->client)) return;
   if (!std::exchange(question_->is_signalled, true))
     ::kill(pythons_.at(question_->client).pid, SIGURG);
 }
@@ -176,7 +110,7 @@ bool Probes::has_answered() const {
   const auto has_written = [](const Worker& worker) {
     return size_of(worker.file) != worker.start;
   };
-  return (question_->is_answered || (question_->is_signalled && !stacks().empty())) &&
+  return (question_->answer || (question_->is_signalled && !stacks().empty())) &&
          std::ranges::all_of(question_->workers, has_written);
 }
 
@@ -195,8 +129,8 @@ std::size_t Probes::stack_bytes() const {
 void Probes::take_answers(RankProgress& progress) {
   if (!question_) return;
   progress.stacks = stacks();
-  progress.collectives = std::move(question_->collectives);
-  progress.exception = std::move(question_->exception);
+  if (question_->answer) progress.collectives = std::move(question_->answer->collectives);
+  if (question_->answer) progress.exception = std::move(question_->answer->exception);
   for (const auto& [id, pid, file, start] : question_->workers)
     progress.loader_workers.push_back({id, pid, read_from(file, start)});
   question_.reset();

@@ -6,8 +6,7 @@
 #include <vector>
 
 #include "dtrain/json.h"
-#include "launcher/supervisor/messages.h"
-#include "runtime/rank/error_file.h"
+#include "launcher/agent/probe_messages.h"
 
 namespace dtrain::launch {
 
@@ -17,29 +16,18 @@ class Probes {
  public:
   using Send = std::function<void(int client, const Json&)>;
 
-  /// How a program has said that it ends.
-  struct Ending {
-    int client = 0;
-    int status = 1;
-    std::string exit_message;
-    std::optional<RecordedError> error;
-    std::optional<CollectiveLog> collectives;
-    Incident incident;
-  };
-
   Probes(fs::path stacks_file, Send send)
       : stacks_file_(std::move(stacks_file)), send_(std::move(send)) {}
 
-  /// Takes `probe`, `listening`, `pace`, `inspected` and `ending`. Throws if it is malformed.
-  void on_message(int client, int pid, const Json& message);
-
+  void on_message(int client, int pid, const probe::Message& message);
   /// Returns the process, if the client was one of these probes.
   std::optional<int> on_gone(int client);
 
   bool was_present() const { return was_present_; }
   /// 0 if no probe is there now.
   int pid() const { return asked() == pythons_.end() ? 0 : asked()->second.pid; }
-  const std::optional<Ending>& ending() const { return ending_; }
+  const std::optional<probe::Ending>& ending() const { return ending_; }
+  bool has_ended(int client) const { return ending_ && client == ended_client_; }
 
   std::optional<double> data_wait() const { return data_wait_; }
 
@@ -70,9 +58,7 @@ class Probes {
     std::optional<std::size_t> stacks_start;
     std::vector<Worker> workers;
     bool is_signalled = false;
-    bool is_answered = false;
-    std::optional<CollectiveLog> collectives;
-    std::string exception;
+    std::optional<probe::Inspected> answer;
   };
 
   std::map<int, Python>::const_iterator asked() const;
@@ -83,12 +69,10 @@ class Probes {
   Send send_;
   std::map<int, Python> pythons_;  // by client, and so oldest first
   bool was_present_ = false;
-  std::optional<Ending> ending_;
+  std::optional<probe::Ending> ending_;
+  int ended_client_ = 0;
   std::optional<Question> question_;
   std::optional<double> data_wait_;
 };
-
-/// What the supervisor is to hear of a probe's message, if anything. Throws if it is malformed.
-std::optional<NodeReport> report_in(const Json& message, int attempt, int rank);
 
 }  // namespace dtrain::launch

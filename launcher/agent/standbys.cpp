@@ -4,14 +4,9 @@
 
 #include <algorithm>
 
-#include <boost/algorithm/hex.hpp>
-#include <nlohmann/json.hpp>
-
 #include "dtrain/text.h"
 #include "launcher/plan/machine.h"
 #include "launcher/process/process_tree.h"
-#include "runtime/ipc/descriptor_passing.h"
-#include "runtime/ipc/wire.h"
 
 namespace dtrain::launch {
 namespace {
@@ -36,25 +31,20 @@ bool is_module_name(const std::string& text) {
   });
 }
 
-/// "NAME=value" or "NAME" for each variable that is to be set or removed, each with a zero byte.
-std::string changes_between(const Environment& before, const Environment& after) {
-  std::string changes;
-  for (const auto& [name, value] : after) {
-    if (!before.contains(name) || before.at(name) != value) changes += name + "=" + value + '\0';
-  }
-  for (const auto& variable : before) {
-    if (!after.contains(variable.first)) changes += variable.first + '\0';
-  }
-  return changes;
-}
-
 }  // namespace
+
+/// A standby is sent batches of notes, and at last this.
+struct Turn {
+  std::optional<bool> reads_stdin;  // unless that stays as it is
+  std::map<std::string, std::optional<std::string>> changed_variables;
+};
+using Order = std::variant<std::vector<std::string>, Turn>;
 
 struct Standbys::Process {
   keeper::Start start;
   StreamEnds ends;
   bool reads_stdin = false;
-  std::string turn;  // the message that lets it begin
+  Turn turn;
   std::optional<MessageSocket> socket;
   std::size_t notes_sent = 0;
   bool is_working = false;
@@ -75,18 +65,21 @@ std::optional<StreamEnds> Standbys::promote(const PlannedRank& rank) {
     drop(start.local_rank);
     return std::nullopt;
   }
-  const char input = process.reads_stdin == rank.plan.reads_stdin ? '='
-                     : rank.plan.reads_stdin                      ? '+'
-                                                                  : '-';
-  process.turn =
-      strf("!{}{}", input,
-           boost::algorithm::hex(changes_between(process.start.environment, start.environment)));
+  if (process.reads_stdin != rank.plan.reads_stdin)
+    process.turn.reads_stdin = rank.plan.reads_stdin;
+  auto& changed = process.turn.changed_variables;
+  for (const auto& variable : process.start.environment) changed[variable.first];
+  for (const auto& [name, value] : start.environment) {
+    changed[name] = value;
+    const auto before = process.start.environment.find(name);
+    if (before != process.start.environment.end() && before->second == value) changed.erase(name);
+  }
   return std::move(promoted_.insert(waiting_.extract(found)).position->second->ends);
 }
 
 void Standbys::on_started(int local_rank) {
   if (promoted_.contains(local_rank))
-    promoted_.at(local_rank)->socket->send(promoted_.at(local_rank)->turn);
+    promoted_.at(local_rank)->socket->send(Order(promoted_.at(local_rank)->turn));
 }
 
 void Standbys::stand_by(int ranks, const std::vector<std::string>& modules, std::int64_t bytes) {
@@ -119,20 +112,18 @@ void Standbys::begin_attempt(bool may_restart) {
   promoted_.clear();
 }
 
-void Standbys::on_message(int local_rank, int pid, const Json& message) {
+void Standbys::on_import(int local_rank, int pid, const probe::Import& import) {
   if (!is_noting_) return;
   Imports& imports = imports_[local_rank];
-  imports.is_importing = message.at("type") == "importing";
+  imports.is_importing = !import.has_ended;
   imports.last_at = Clock::now();
-  if (message.contains("note")) {
-    imports.notes.push_back(message["note"]);
+  if (!import.note.empty()) {
+    imports.notes.push_back(import.note);
     imports.bytes = anonymous_bytes(pid);
   }
-  if (message.contains("module")) imports.modules.push_back(message["module"]);
-  if (message.contains("obstacle") && is_wanted_) {
-    say_once(strf("a restart will repeat some of the script's imports: {}",
-                  printable(message["obstacle"].get<std::string>())));
-  }
+  if (!import.module.empty()) imports.modules.push_back(import.module);
+  if (!import.obstacle.empty() && is_wanted_)
+    say_once("a restart will repeat some of the script's imports: " + printable(import.obstacle));
   if (!alarm_.is_set()) alarm_.set_in(kBetweenReviews, [this] { review(); });
 }
 
@@ -171,27 +162,25 @@ void Standbys::start(int local_rank) try {
   auto process =
       std::make_unique<Process>(start, make_stream_ends(console_, plan), plan.reads_stdin);
   auto [ours, theirs] = make_socket_pair();
-  std::vector<UniqueFd> descriptors;
-  descriptors.push_back(open_stdin(plan));
-  for (const Stream stream : kStreams)
-    descriptors.push_back(duplicate(process->ends[stream].write.get()));
-  start.environment["DTRAIN_STANDBY_FD"] = std::to_string(descriptors.size());
-  descriptors.push_back(std::move(theirs));
-  descriptors.push_back(duplicate(STDIN_FILENO));  // in case it becomes the rank that reads that
+  // The last is there in case it becomes the rank that reads standard input.
+  auto descriptors = descriptors_of(open_stdin(plan), duplicate(process->ends.out.write.get()),
+                                    duplicate(process->ends.err.write.get()), std::move(theirs),
+                                    duplicate(STDIN_FILENO));
+  start.environment["DTRAIN_STANDBY_FD"] = "3";
   const auto is_waiting = [this, local_rank, it = process.get()] {
     return waiting_.contains(local_rank) && waiting_.at(local_rank).get() == it;
   };
-  process->socket.emplace(
-      io_, std::move(ours),
-      [=, this](std::string_view reply, const std::vector<UniqueFd>&) {
-        if (is_waiting()) on_reply(local_rank, reply);
-      },
-      [=, this] {
-        if (!is_waiting()) return;
-        // One that was ready has been killed, perhaps by a signal to all of the job's processes.
-        if (waiting_.at(local_rank)->is_working) return give_up(local_rank, "its imports ended it");
-        drop(local_rank);
-      });
+  process->socket.emplace(io_, std::move(ours), frames_of<Reply>([=, this](const Reply& reply) {
+                            if (is_waiting()) on_reply(local_rank, reply.pid, reply.problem);
+                          }),
+                          [=, this] {
+                            if (!is_waiting()) return;
+                            // One that was ready has been killed, perhaps by a signal to all of the
+                            // job's processes.
+                            if (waiting_.at(local_rank)->is_working)
+                              return give_up(local_rank, "its imports ended it");
+                            drop(local_rank);
+                          });
   waiting_[local_rank] = std::move(process);
   callbacks_.tell_keeper(keeper::StartStandby{std::move(start)}, std::move(descriptors));
 } catch (const std::system_error& error) {
@@ -203,12 +192,11 @@ void Standbys::feed(int local_rank) {
   const std::vector<std::string>& notes = imports_.at(local_rank).notes;
   if (process.is_working || process.notes_sent == notes.size()) return;
   const auto sent = static_cast<std::ptrdiff_t>(std::exchange(process.notes_sent, notes.size()));
-  process.socket->send(join({notes.begin() + sent, notes.end()}, " "));
+  process.socket->send(Order(std::vector(notes.begin() + sent, notes.end())));
   process.is_working = true;
 }
 
-void Standbys::on_reply(int local_rank, std::string_view reply) {
-  const auto [pid, problem] = wire::decode<Reply>(reply);
+void Standbys::on_reply(int local_rank, int pid, const std::string& problem) {
   if (!problem.empty()) return give_up(local_rank, printable(problem));
   Process& process = *waiting_.at(local_rank);
   process.is_working = false;

@@ -5,7 +5,7 @@
 #include <memory>
 #include <set>
 
-#include "dtrain/json.h"
+#include "launcher/agent/probe_messages.h"
 #include "launcher/output/rank_output.h"
 #include "launcher/process/keeper_messages.h"
 #include "launcher/process/message_socket.h"
@@ -50,8 +50,7 @@ class Standbys {
   /// A restart has become possible during the attempt.
   void expect_restart();
 
-  /// Takes a probe's `importing` and `imported`.
-  void on_message(int local_rank, int pid, const Json& message);
+  void on_import(int local_rank, int pid, const probe::Import& import);
 
   /// Nothing unless the rank has a standby that is ready.
   std::optional<std::int64_t> memory_of(int local_rank) const;
@@ -71,7 +70,7 @@ class Standbys {
   void review();
   void start(int local_rank);
   void feed(int local_rank);
-  void on_reply(int local_rank, std::string_view reply);
+  void on_reply(int local_rank, int pid, const std::string& problem);
   void drop(int local_rank);
   void give_up(int local_rank, const std::string& reason);
   void say_once(const std::string& message);

@@ -10,19 +10,19 @@
 namespace dtrain::launch {
 namespace {
 
-[[noreturn]] void refuse_unknown(const std::string& typed, const std::vector<Flag>& flags) {
+[[noreturn]] void refuse_unknown(const std::string& typed, const std::vector<Option>& flags) {
   std::vector<std::string> names;
   std::ranges::transform(flags, std::back_inserter(names),
-                         [](const Flag& flag) { return "--" + flag.name; });
+                         [](const Option& flag) { return "--" + flag.name; });
   throw InputError(strf("unknown option {}; the nearest is {} (see dtrain launch --help)",
                         in_quotes(typed), nearest(replace_all(typed, "_", "-"), names)));
 }
 
-Flag find_long(const std::string& typed, const std::vector<Flag>& flags) {
+Option find_long(const std::string& typed, const std::vector<Option>& flags) {
   const std::string name = replace_all(typed.substr(2), "_", "-");
   std::vector<std::string> candidates;
-  const Flag* found = nullptr;
-  for (const Flag& flag : flags) {
+  const Option* found = nullptr;
+  for (const Option& flag : flags) {
     if (flag.name == name) return flag;
     if (!flag.name.starts_with(name)) continue;
     candidates.push_back("--" + flag.name);
@@ -37,17 +37,17 @@ Flag find_long(const std::string& typed, const std::vector<Flag>& flags) {
 }
 
 /// The flag that `word` names, and the value that is attached to it, if any.
-std::pair<Flag, std::optional<std::string>> read_flag(const std::string& typed,
-                                                      const std::vector<Flag>& flags) {
+std::pair<Option, std::optional<std::string>> read_flag(const std::string& typed,
+                                                        const std::vector<Option>& flags) {
   const std::string word = translate_foreign_flag(typed);
   if (word.starts_with("--")) {
     const std::size_t equals = word.find('=');
-    const Flag flag = find_long(word.substr(0, equals), flags);
+    const Option flag = find_long(word.substr(0, equals), flags);
     return {flag,
             equals == std::string::npos ? std::nullopt : std::optional(word.substr(equals + 1))};
   }
-  const auto flag = std::ranges::find(flags, word[1], &Flag::letter);
-  if (flag == flags.end() || (word.size() > 2 && !flag->takes_value)) refuse_unknown(word, flags);
+  const auto flag = std::ranges::find(flags, word[1], &Option::letter);
+  if (flag == flags.end() || (word.size() > 2 && !flag->takes_value())) refuse_unknown(word, flags);
   return {*flag,
           word.size() == 2 ? std::nullopt : std::optional(word.substr(word[2] == '=' ? 3 : 2))};
 }
@@ -60,7 +60,7 @@ bool names_a_config(const std::string& target) {
 }
 
 std::vector<std::string> spell_out_resume(
-    std::vector<std::string> arguments, const std::vector<Flag>& flags,
+    std::vector<std::string> arguments, const std::vector<Option>& flags,
     const std::function<bool(const std::string&)>& is_program) {
   bool is_after_config = false;
   for (auto word = arguments.begin(); word != arguments.end() && *word != "--"; ++word) {
@@ -82,13 +82,13 @@ std::vector<std::string> spell_out_resume(
         *next = "--run-dir=" + *next;
       break;
     }
-    if (flag.takes_value && !value) ++word;
+    if (flag.takes_value() && !value) ++word;
   }
   return arguments;
 }
 
 SplitArguments split_arguments(const std::vector<std::string>& arguments,
-                               const std::vector<Flag>& flags) {
+                               const std::vector<Option>& flags) {
   SplitArguments result;
   for (auto word = arguments.begin(); word != arguments.end(); ++word) {
     const bool is_flag = word->size() > 1 && word->starts_with('-');
@@ -101,7 +101,7 @@ SplitArguments split_arguments(const std::vector<std::string>& arguments,
       continue;
     }
     auto [flag, value] = read_flag(*word, flags);
-    if (!flag.takes_value) {
+    if (!flag.takes_value()) {
       result.options.push_back("--" + flag.name + (value ? "=" + *value : ""));
       continue;
     }

@@ -12,6 +12,7 @@
 #include "launcher/mirror/mirror_process.h"
 #include "launcher/mirror/source.h"
 #include "launcher/observe/saves.h"
+#include "launcher/observe/table.h"
 #include "launcher/track/weights.h"
 #include "runtime/checkpoint/manifest.h"
 
@@ -34,8 +35,7 @@ std::string to_json_line(const Save& save, const std::string& mirror) {
 }
 
 std::string to_table(const std::vector<Save>& saves) {
-  std::vector<std::array<std::string, 5>> rows{{"STEP", "AGE", "SIZE", "SCORE", "PLACE"}};
-  std::size_t score_width = 5;
+  Table rows{{"STEP", "AGE", "SIZE", "SCORE", "PLACE"}};
   for (const Save& save : saves) {
     std::vector<std::string> notes{save.path.empty() ? "only in the mirror"
                                                      : shown_path(save.path)};
@@ -48,22 +48,12 @@ std::string to_table(const std::vector<Save>& saves) {
          strf("{:.1f} MB", static_cast<double>(save.bytes) / 1e6),
          save.score ? strf("{} {:.4g}", printable(save.score->name), save.score->value) : "-",
          join(notes, ", ")});
-    score_width = std::max(score_width, rows.back()[3].size());
   }
-  std::string text;
-  for (const auto& [step, age, size, score, place] : rows)
-    text += strf("{:>8}  {:>12}  {:>11}  {:<{}}  {}\n", step, age, size, score, score_width, place);
-  return text;
+  return aligned(rows, ">>><");
 }
 
-int run_checkpoints(const std::vector<std::string>& arguments) {
-  const Usage usage{.description = checkpoints_command().summary,
-                    .synopsis = "Usage: dtrain checkpoints [--json] RUN | URL",
-                    .examples = "\nExample:\n  dtrain checkpoints runs/fashion-20260101-120000\n",
-                    .operands = {1, 1}};
-  const auto given = parse_options("checkpoints", usage, arguments, checkpoints_command().options);
-  if (!given) return EXIT_SUCCESS;
-  const std::string& place = given->operands[0];
+int run_checkpoints(const Given& given) {
+  const std::string& place = given.operands[0];
   std::optional<ScratchFolder> fetched;
   if (is_url(place)) {
     fetch_from_mirror(place, fetched.emplace("fetched").path(), "list");
@@ -73,33 +63,20 @@ int run_checkpoints(const std::vector<std::string>& arguments) {
   const RunDirectory run(fetched ? fetched->path() : fs::path(place));
   const std::vector<Save> saves = list_saves(run);
   if (saves.empty()) warn(in_quotes(place) + " has no checkpoints");
-  if (!given->value("json")) return print(saves.empty() ? "" : to_table(saves));
+  if (!given.value("json")) return print(saves.empty() ? "" : to_table(saves));
   const std::string mirror = read_mirror_state(run).value_or(MirrorState{}).url;
   std::string lines;
   for (const Save& save : saves) lines += to_json_line(save, mirror);
   return print(lines);
 }
 
-int run_export(const std::vector<std::string>& arguments) {
-  const Usage usage{.description = export_command().summary,
-                    .synopsis = "Usage: dtrain export RUN[@STEP|@best] --output PATH",
-                    .examples = R"(
-For a model of Transformers or PEFT, PATH becomes a folder that from_pretrained loads, unless it
-ends in .safetensors.
-
-Examples:
-  dtrain export runs/tuned --output adapter
-  dtrain export s3://bucket/run@2000 --output model.safetensors
-)",
-                    .operands = {1, 1}};
-  const auto given = parse_options("export", usage, arguments, export_command().options);
-  if (!given) return EXIT_SUCCESS;
-  const fs::path output = given->value("output").value_or("");
-  if (output.empty()) throw InputError("name the place with --output\n" + usage.synopsis);
+int run_export(const Given& given) {
+  const fs::path output = given.value("output").value_or("");
+  if (output.empty()) throw given.misuse("name the place with --output");
   refuse_url(output, "the output");
-  const Source source(given->operands[0], Source::Use::kReading);
+  const Source source(given.operands[0], Source::Use::kReading);
   try {
-    Weights weights(source.checkpoint(), given->value("only").value_or(""));
+    Weights weights(source.checkpoint(), given.value("only").value_or(""));
     if (weights.is_empty())
       throw InputError(strf("{} has no module", in_quotes(shown_path(source.checkpoint()))));
     for (const fs::path& file : weights.write_for_user(output))
@@ -114,18 +91,32 @@ Examples:
 }  // namespace
 
 Subcommand checkpoints_command() {
-  return {"checkpoints",
-          "List a run's checkpoints, here and in its mirror",
-          {{.name = "json", .help = "Print an object per line."}},
-          run_checkpoints};
+  return {.name = "checkpoints",
+          .summary = "List a run's checkpoints, here and in its mirror",
+          .synopsis = "[--json] RUN | URL",
+          .operands = {1, 1},
+          .options = {{.name = "json", .help = "Print an object per line."}},
+          .examples = "\nExample:\n  dtrain checkpoints runs/fashion-20260101-120000\n",
+          .body = run_checkpoints};
 }
 
 Subcommand export_command() {
-  return {"export",
-          "Write a checkpoint's weights as safetensors, or for from_pretrained",
-          {{"output", 'o', "PATH", "The file or folder to make."},
-           {"only", '\0', "NAME", "The tracked module to write, where there are several."}},
-          run_export};
+  return {
+      .name = "export",
+      .summary = "Write a checkpoint's weights as safetensors, or for from_pretrained",
+      .synopsis = "RUN[@STEP|@best] --output PATH",
+      .operands = {1, 1},
+      .options = {{"output", 'o', "PATH", "The file or folder to make."},
+                  {"only", '\0', "NAME", "The tracked module to write, where there are several."}},
+      .examples = R"(
+For a model of Transformers or PEFT, PATH becomes a folder that from_pretrained loads, unless it
+ends in .safetensors.
+
+Examples:
+  dtrain export runs/tuned --output adapter
+  dtrain export s3://bucket/run@2000 --output model.safetensors
+)",
+      .body = run_export};
 }
 
 }  // namespace dtrain::launch

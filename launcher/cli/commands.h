@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -9,16 +10,8 @@
 
 namespace dtrain::launch {
 
-struct Subcommand {
-  std::string name;
-  std::string summary;
-  std::vector<Option> options;
-  /// Takes the arguments after the name and returns the exit status. Bad ones throw InputError.
-  int (*run)(const std::vector<std::string>& arguments);
-};
-
 /// All that `dtrain --help` lists.
-std::vector<Subcommand> subcommands();
+std::span<Subcommand (*const)()> subcommands();
 
 Subcommand launch_command();
 Subcommand verify_command();
@@ -47,8 +40,14 @@ std::vector<config::Setting> launch_settings(const std::vector<Option>& options,
 /// Runs the job to its end, or does what its options ask instead. Returns the exit status.
 int start_job(JobRequest request);
 
+/// Those of a command's options that are to be told from its target, as `split_arguments` does.
+std::vector<Option> with_help(std::vector<Option> options);
+
+/// What `dtrain doctor` starts as each rank.
+int run_doctors_rank();
+
 /// What `dtrain launch` starts on each host.
-int run_agent(const std::vector<std::string>& arguments);
+int run_agent();
 
 /// What `dtrain launch --track` starts beside the job.
 int run_tracker(const std::vector<std::string>& arguments);

@@ -1,4 +1,4 @@
-// `dtrain doctor` is a small job whose ranks are `dtrain doctor --as-rank`, so it tries the very
+// `dtrain doctor` is a small job whose ranks are `dtrain doctors-rank`, so it tries the very
 // path that a real job takes. They print findings as "level<tab>text<tab>remedy".
 #include <sys/wait.h>
 #include <unistd.h>
@@ -14,12 +14,10 @@
 #include "launcher/doctor/checks.h"
 #include "launcher/plan/gpus.h"
 #include "launcher/plan/resolve.h"
-#include "runtime/ipc/descriptor_passing.h"
+#include "runtime/ipc/sockets.h"
 
 namespace dtrain::launch {
 namespace {
-
-constexpr const char* kAsRank = "--as-rank";
 
 constexpr const char* kPythonProbe = R"(
 import datetime, os, sys
@@ -68,25 +66,6 @@ void check_probe(const Machine& machine) {
   } catch (const std::exception&) {
     std::_Exit(EXIT_SUCCESS);  // A machine for the built-in worker needs no Python.
   }
-}
-
-int run_as_rank() {
-  const Machine machine = Machine::detect();
-  std::vector<Finding> findings = check_machine(machine);
-  std::vector<std::string> probe;
-  try {
-    probe = {find_worker(machine), "--probe"};
-  } catch (const NotFoundError&) {
-    findings.push_back({"warning", "no dtrain-worker, so there is no training from a config",
-                        "install it beside dtrain, if you want that"});
-    probe = {find_python(machine), "-uc", kPythonProbe};
-  }
-  for (const auto& [level, text, remedy] : findings) {
-    if (value_of(machine.environment, "LOCAL_RANK") == "0")
-      print(strf("{}\t{}\t{}\n", level, text, remedy));
-  }
-  if (value_of(machine.environment, "LOCAL_RANK") == "0") check_probe(machine);
-  become(probe);
 }
 
 /// What `dtrain launch` with these arguments prints on both streams, and whether it succeeded.
@@ -151,33 +130,44 @@ int present(const std::string& output, bool has_succeeded) {
   return counts["problem"] == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-int run_doctor(const std::vector<std::string>& arguments) {
-  if (arguments == std::vector<std::string>{kAsRank}) return run_as_rank();
-  const Usage usage{.description = doctor_command().summary,
-                    .synopsis = "Usage: dtrain doctor [options]",
-                    .examples =
-                        "\nIt exits with 1 if there is a problem.\n\nExample:\n  dtrain doctor "
-                        "--hostfile hosts\n"};
-  const auto given = parse_options("doctor", usage, arguments, doctor_command().options);
-  if (!given) return EXIT_SUCCESS;
+int run_doctor(const Given& given) {
   const Machine machine = Machine::detect();
   std::vector<std::string> launch{"--tee=1", "--log-line-prefix-template=${hostname}\t",
                                   "--log-dir=/dev/null", "--stdin-rank=none"};
-  if (!given->value("hostfile") && !given->value("hosts")) {
+  if (!given.value("hostfile") && !given.value("hosts")) {
     const int gpus = find_gpus(machine.environment).count();
     launch.insert(launch.end(), {"--standalone", strf("--nproc-per-node={}", gpus > 0 ? gpus : 2)});
   }
-  for (const auto& [name, values] : given->values) {
+  for (const auto& [name, values] : given.values) {
     if (!values.empty()) launch.push_back(strf("--{}={}", name, values.back()));
   }
   launch.insert(
       launch.end(),
-      {"--no-python", given->value("remote-dtrain").value_or(machine.launcher), "doctor", kAsRank});
+      {"--no-python", given.value("remote-dtrain").value_or(machine.launcher), "doctors-rank"});
   const auto [output, has_succeeded] = capture_launch(launch);
   return present(output, has_succeeded);
 }
 
 }  // namespace
+
+int run_doctors_rank() {
+  const Machine machine = Machine::detect();
+  std::vector<Finding> findings = check_machine(machine);
+  std::vector<std::string> probe;
+  try {
+    probe = {find_worker(machine), "--probe"};
+  } catch (const NotFoundError&) {
+    findings.push_back({"warning", "no dtrain-worker, so there is no training from a config",
+                        "install it beside dtrain, if you want that"});
+    probe = {find_python(machine), "-uc", kPythonProbe};
+  }
+  for (const auto& [level, text, remedy] : findings) {
+    if (value_of(machine.environment, "LOCAL_RANK") == "0")
+      print(strf("{}\t{}\t{}\n", level, text, remedy));
+  }
+  if (value_of(machine.environment, "LOCAL_RANK") == "0") check_probe(machine);
+  become(probe);
+}
 
 Subcommand doctor_command() {
   std::vector<Option> options = launch_command().options;
@@ -186,8 +176,14 @@ Subcommand doctor_command() {
   std::erase_if(
       options, [&](const Option& option) { return std::ranges::count(kShared, option.name) == 0; });
   for (Option& option : options) option.group = "As for dtrain launch";
-  return {"doctor", "Check this machine or a hostfile's, with a real all-reduce", options,
-          run_doctor};
+  return {.name = "doctor",
+          .summary = "Check this machine or a hostfile's, with a real all-reduce",
+          .synopsis = "[options]",
+          .options = options,
+          .examples =
+              "\nIt exits with 1 if there is a problem.\n\nExample:\n  dtrain doctor "
+              "--hostfile hosts\n",
+          .body = run_doctor};
 }
 
 }  // namespace dtrain::launch

@@ -1,4 +1,3 @@
-#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -27,28 +26,6 @@ using config::Setting;
 using Shape = config::Binding::Shape;
 
 constexpr std::string_view kSection = "launch.";
-
-// To clean up even if the keeper is killed.
-void become_subreaper() { ::prctl(PR_SET_CHILD_SUBREAPER, 1); }
-
-Usage usage() {
-  return {
-      .description = "Start a rank per device and supervise them until the job ends.",
-      .synopsis =
-          "Usage: dtrain launch [options] CONFIG.yaml [key=value ...]\n"
-          "       dtrain launch [options] SCRIPT.py | -m MODULE | --no-python PROGRAM [arguments]",
-      .examples = R"(
-Each option is also a variable (PET_NPROC_PER_NODE) and a config key (launch.nproc_per_node).
-A flag beats a variable, which beats the config.
-
-Examples:
-  dtrain launch --nproc-per-node 2 configs/fashion_mnist.yaml train.epochs=1
-  dtrain launch --nproc-per-node auto --max-restarts 3 train.py --lr 0.1
-  dtrain launch --resume runs/fashion-20260101-120000 train.epochs=5
-  dtrain launch --hostfile hosts configs/fashion_mnist.yaml
-  dtrain launch --nproc-per-node 2 --dry-run --no-python ./my_program
-)"};
-}
 
 /// The flags come from the config's schema, so the two cannot drift apart.
 std::vector<Option> launch_options() {
@@ -133,24 +110,20 @@ void warn_of_late_options(const std::vector<std::string>& target, const Given& g
   }
 }
 
-int run_launch(const std::vector<std::string>& arguments) {
-  const std::vector<Option> options = launch_options();
-  std::vector<Flag> flags{{"help", false, 'h'}, {"print-completion"}};
-  for (const Option& option : options)
-    flags.push_back({option.name, !option.value_name.empty(), option.letter});
+int run_launch(const Subcommand& command, const std::vector<std::string>& arguments) {
+  std::vector<Option> flags = with_help(command.options);
+  flags.push_back({.name = "print-completion", .value_name = "SHELL"});
   const ResumeArguments expanded = expand_resume(arguments, flags);
   const auto [ours, target] = split_arguments(expanded.arguments, flags);
   if (const auto flag = std::ranges::find(ours, "--print-completion"); flag != ours.end())
     return print_completion(*std::next(flag));
-  const auto given = parse_options("launch", usage(), ours, options);
+  const auto given = command.parse(ours);
   if (!given) return EXIT_SUCCESS;
   if (target.empty())
-    throw InputError("nothing to launch; name a config, a script or a program\n" +
-                     usage().synopsis);
-
+    throw given->misuse("nothing to launch; name a config, a script or a program");
   if (!names_a_config(target[0]) && !given->value("no-python"))
     warn_of_late_options(target, *given);
-  std::vector<Setting> settings = launch_settings(options, *given);
+  std::vector<Setting> settings = launch_settings(command.options, *given);
   const bool inherits = expanded.recorded_options || target[0] == expanded.arguments[0];
   if (expanded.parent && inherits && !given->value("mirror"))
     settings.insert(settings.begin(), {"launch.mirror", Node::scalar(""), "--fork-from"});
@@ -217,19 +190,37 @@ int start_job(JobRequest request) {
   if (binding_note) job.notes.push_back(*binding_note);
   if (job.options().dry_run) return print(describe_job(std::move(job)));
   if (job.options().detach) return run_detached(std::move(job));
-  if (!job.options().has_hosts()) become_subreaper();
   return run_job(std::move(job)).exit_code;
 }
 
 Subcommand launch_command() {
-  return {"launch", "Train from a config, or run a script or program on several ranks",
-          launch_options(), run_launch};
+  return {
+      .name = "launch",
+      .summary = "Train from a config, or run a script or program on several ranks",
+      .synopsis =
+          "[options] CONFIG.yaml [key=value ...]\n"
+          "       dtrain launch [options] SCRIPT.py | -m MODULE | --no-python PROGRAM [arguments]",
+      .options = launch_options(),
+      .description = "Start a rank per device and supervise them until the job ends.",
+      .examples = R"(
+Each option is also a variable (PET_NPROC_PER_NODE) and a config key (launch.nproc_per_node).
+A flag beats a variable, which beats the config.
+
+Examples:
+  dtrain launch --nproc-per-node 2 configs/fashion_mnist.yaml train.epochs=1
+  dtrain launch --nproc-per-node auto --max-restarts 3 train.py --lr 0.1
+  dtrain launch --resume runs/fashion-20260101-120000 train.epochs=5
+  dtrain launch --hostfile hosts configs/fashion_mnist.yaml
+  dtrain launch --nproc-per-node 2 --dry-run --no-python ./my_program
+)",
+      .body = run_launch};
 }
 
-int run_agent(const std::vector<std::string>& /*arguments*/) {
-  const AgentSpec spec = read_agent_spec(STDIN_FILENO);
-  become_subreaper();
-  return run_ssh_agent(spec).exit_code;
+std::vector<Option> with_help(std::vector<Option> options) {
+  options.push_back({"help", 'h'});
+  return options;
 }
+
+int run_agent() { return run_ssh_agent(read_agent_spec(STDIN_FILENO)).exit_code; }
 
 }  // namespace dtrain::launch

@@ -44,18 +44,9 @@ std::set<fs::path> find_runs(std::vector<std::string> folders) {
   return runs;
 }
 
-int run_list(const std::vector<std::string>& arguments) {
-  const Usage usage{
-      .description = list_command().summary,
-      .synopsis = "Usage: dtrain list [--json] [DIR...]",
-      .examples =
-          "\nA DIR is a run or a folder of runs. Without one, it lists the runs in "
-          "./runs, your\ntemporary ones, and your jobs that are running on this machine.\n",
-      .operands = {0, Usage::kAnyNumber}};
-  const auto given = parse_options("list", usage, arguments, list_command().options);
-  if (!given) return EXIT_SUCCESS;
+int run_list(const Given& given) {
   std::vector<RunHistory> runs;
-  for (const fs::path& path : find_runs(given->operands)) {
+  for (const fs::path& path : find_runs(given.operands)) {
     try {
       runs.push_back(read_history(RunDirectory(path), Detail::kWithSettings));
     } catch (const std::system_error& error) {
@@ -64,7 +55,7 @@ int run_list(const std::vector<std::string>& arguments) {
   }
   std::ranges::stable_sort(runs, {}, &RunHistory::began);
   const double now = epoch_seconds();
-  if (given->value("json")) return print(list_as_json_lines(runs, now));
+  if (given.value("json")) return print(list_as_json_lines(runs, now));
   if (!runs.empty()) return print(list_as_table(runs, now, wants_colour(STDOUT_FILENO)));
   warn("no runs were found");
   return EXIT_SUCCESS;
@@ -73,10 +64,15 @@ int run_list(const std::vector<std::string>& arguments) {
 }  // namespace
 
 Subcommand list_command() {
-  return {"list",
-          "List runs, and the jobs that are running",
-          {{.name = "json", .help = "One JSON object per run."}},
-          run_list};
+  return {.name = "list",
+          .summary = "List runs, and the jobs that are running",
+          .synopsis = "[--json] [DIR...]",
+          .operands = {0, Subcommand::kAnyNumber},
+          .options = {{.name = "json", .help = "One JSON object per run."}},
+          .examples =
+              "\nA DIR is a run or a folder of runs. Without one, it lists the runs in "
+              "./runs, your\ntemporary ones, and your jobs that are running on this machine.\n",
+          .body = run_list};
 }
 
 }  // namespace dtrain::launch

@@ -20,14 +20,8 @@ namespace {
                                : strf("{} is not running; it has {}", history.name, history.state));
 }
 
-int run_stacks(const std::vector<std::string>& arguments) {
-  const Usage usage{.description = stacks_command().summary,
-                    .synopsis = "Usage: dtrain stacks [--all] RUN",
-                    .examples = "\nThe innermost frame comes first. The job goes on undisturbed.\n",
-                    .operands = {1, 1}};
-  const auto given = parse_options("stacks", usage, arguments, stacks_command().options);
-  if (!given) return EXIT_SUCCESS;
-  const RunDirectory run = open_run(given->operands[0]);
+int run_stacks(const Given& given) {
+  const RunDirectory run = open_run(given.operands[0]);
   const std::optional<Survey> survey = ask_for_survey(run, Depth::kStacks);
   if (!survey) refuse_unreachable(run);
   std::vector<int> running;
@@ -37,25 +31,7 @@ int run_stacks(const std::vector<std::string>& arguments) {
   if (survey->attempt < 0 && running.empty())
     throw std::runtime_error(
         "the job has no ranks just now; it is waiting for nodes or restarting");
-  return print(describe_stacks(*survey, running, given->value("all").has_value()));
-}
-
-std::int64_t whole_number(const std::string& flag, const std::string& text, std::int64_t least) {
-  constexpr std::int64_t kMost = 1'000'000;
-  const auto number = to_integer(trim(text));
-  if (!number || *number < least || *number > kMost)
-    throw InputError(
-        strf("--{} must be a number from {} to {}, not {}", flag, least, kMost, in_quotes(text)));
-  return *number;
-}
-
-ProfileRequest read_profile_request(const Given& given) {
-  std::set<int> ranks;
-  for (const std::string& word : split(join(given.values.at("rank"), ","), ','))
-    ranks.insert(static_cast<int>(whole_number("rank", word, 0)));
-  return {whole_number("steps", given.value("steps").value_or("5"), 1),
-          {ranks.begin(), ranks.end()},
-          static_cast<double>(whole_number("timeout", given.value("timeout").value_or("120"), 1))};
+  return print(describe_stacks(*survey, running, given.has("all")));
 }
 
 /// Where the user finds the trace.
@@ -69,17 +45,15 @@ std::string deliver(const RankProfiled& profile, const std::optional<std::string
   return printable(copy.native());
 }
 
-int run_profile(const std::vector<std::string>& arguments) {
-  const Usage usage{
-      .description = profile_command().summary,
-      .synopsis = "Usage: dtrain profile [--steps N] [--rank RANK,...] [--output DIR] RUN",
-      .examples = "\nIt prints a trace file for each rank, which Perfetto opens.\n",
-      .operands = {1, 1}};
-  const auto given = parse_options("profile", usage, arguments, profile_command().options);
-  if (!given) return EXIT_SUCCESS;
-  const ProfileRequest request = read_profile_request(*given);
-  const RunDirectory run = open_run(given->operands[0]);
-  const std::optional<std::string> folder = given->value("output");
+int run_profile(const Given& given) {
+  constexpr std::int64_t kMost = 1'000'000;
+  const std::set<std::int64_t> chosen = given.ranks();
+  const ProfileRequest request{
+      given.number("steps", 1, kMost).value_or(5),
+      {chosen.begin(), chosen.end()},
+      static_cast<double>(given.number("timeout", 1, kMost).value_or(120))};
+  const RunDirectory run = open_run(given.operands[0]);
+  const std::optional<std::string> folder = given.value("output");
   if (std::error_code error; folder && (fs::create_directories(*folder, error), error))
     throw InputError(strf("--output: cannot create {}: {}", in_quotes(*folder), error.message()));
   std::optional<Profiles> profiles = ask_for_profiles(run, request);
@@ -119,21 +93,29 @@ int run_profile(const std::vector<std::string>& arguments) {
 }  // namespace
 
 Subcommand stacks_command() {
-  return {
-      "stacks",
-      "Show where each rank of a running job is",
-      {{.name = "all", .letter = 'a', .help = "Also other threads, and all DataLoader workers."}},
-      run_stacks};
+  return {.name = "stacks",
+          .summary = "Show where each rank of a running job is",
+          .synopsis = "[--all] RUN",
+          .operands = {1, 1},
+          .options = {{.name = "all",
+                       .letter = 'a',
+                       .help = "Also other threads, and all DataLoader workers."}},
+          .examples = "\nThe innermost frame comes first. The job goes on undisturbed.\n",
+          .body = run_stacks};
 }
 
 Subcommand profile_command() {
-  return {"profile",
-          "Trace a few steps of a running Python job",
-          {{"steps", 'n', "N", "How many optimizer steps; by default 5."},
-           {"rank", 'r', "RANK,...", "Only these ranks."},
-           {"output", 'o', "DIR", "Copy the traces from the ranks' logs to this folder."},
-           {"timeout", '\0', "SECONDS", "How long to wait for the steps; by default 120."}},
-          run_profile};
+  return {
+      .name = "profile",
+      .summary = "Trace a few steps of a running Python job",
+      .synopsis = "[--steps N] [--rank RANK,...] [--output DIR] RUN",
+      .operands = {1, 1},
+      .options = {{"steps", 'n', "N", "How many optimizer steps; by default 5."},
+                  {"rank", 'r', "RANK,...", "Only these ranks."},
+                  {"output", 'o', "DIR", "Copy the traces from the ranks' logs to this folder."},
+                  {"timeout", '\0', "SECONDS", "How long to wait for the steps; by default 120."}},
+      .examples = "\nIt prints a trace file for each rank, which Perfetto opens.\n",
+      .body = run_profile};
 }
 
 }  // namespace dtrain::launch

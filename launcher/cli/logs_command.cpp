@@ -9,21 +9,11 @@
 namespace dtrain::launch {
 namespace {
 
-std::int64_t count_in(const std::string& text, std::string_view flag) {
-  const auto number = to_integer(trim(text));
-  if (!number || *number < 0)
-    throw InputError(strf("{} takes a whole number from 0 up, not {}", flag, in_quotes(text)));
-  return *number;
-}
-
 LogChoice choice_in(const Given& given) {
-  LogChoice choice{.follows = given.value("follow").has_value()};
-  for (const std::string& list : given.values.at("rank")) {
-    for (const std::string& rank : list.empty() ? std::vector{list} : split(list, ','))
-      choice.ranks.insert(count_in(rank, "--rank"));
-  }
-  if (const auto attempt = given.value("attempt")) choice.attempt = count_in(*attempt, "--attempt");
-  if (const auto lines = given.value("tail")) choice.last_lines = count_in(*lines, "--tail");
+  LogChoice choice{.follows = given.has("follow")};
+  choice.ranks = given.ranks();
+  choice.attempt = given.number("attempt", 0);
+  choice.last_lines = given.number("tail", 0);
   const std::string wanted = given.value("stream").value_or("both");
   for (const Stream stream : kStreams) {
     if (wanted == "both" || wanted == name_of(stream)) choice.streams.push_back(stream);
@@ -33,17 +23,9 @@ LogChoice choice_in(const Given& given) {
   return choice;
 }
 
-int run_logs(const std::vector<std::string>& arguments) {
-  const Usage usage{.description = logs_command().summary,
-                    .synopsis = "Usage: dtrain logs [options] RUN",
-                    .examples =
-                        "\nExamples:\n  dtrain logs --follow --tail 10 runs/NAME\n"
-                        "  dtrain logs --rank 3 --attempt 0 --stream stderr runs/NAME\n",
-                    .operands = {1, 1}};
-  const auto given = parse_options("logs", usage, arguments, logs_command().options);
-  if (!given) return EXIT_SUCCESS;
-  const LogChoice choice = choice_in(*given);
-  const fs::path path = given->operands[0];
+int run_logs(const Given& given) {
+  const LogChoice choice = choice_in(given);
+  const fs::path path = given.operands[0];
   // On a host that shares no file system with the coordinator, a run has only its name and its
   // logs.
   std::error_code ignored;
@@ -62,14 +44,19 @@ int run_logs(const std::vector<std::string>& arguments) {
 }  // namespace
 
 Subcommand logs_command() {
-  return {"logs",
-          "Print what a run's ranks have written",
-          {{"rank", 'r', "N,...", "Only these ranks. It may be repeated."},
-           {"attempt", 'a', "N", "This attempt, counted from 0, and not the latest."},
-           {"stream", 's', "NAME", "stdout, stderr or both, which is the default."},
-           {"tail", 'n', "N", "Only the last N lines of each log."},
-           {"follow", 'f', "", "Go on printing, through restarts, until the job ends."}},
-          run_logs};
+  return {.name = "logs",
+          .summary = "Print what a run's ranks have written",
+          .synopsis = "[options] RUN",
+          .operands = {1, 1},
+          .options = {{"rank", 'r', "N,...", "Only these ranks. It may be repeated."},
+                      {"attempt", 'a', "N", "This attempt, counted from 0, and not the latest."},
+                      {"stream", 's', "NAME", "stdout, stderr or both, which is the default."},
+                      {"tail", 'n', "N", "Only the last N lines of each log."},
+                      {"follow", 'f', "", "Go on printing, through restarts, until the job ends."}},
+          .examples =
+              "\nExamples:\n  dtrain logs --follow --tail 10 runs/NAME\n"
+              "  dtrain logs --rank 3 --attempt 0 --stream stderr runs/NAME\n",
+          .body = run_logs};
 }
 
 }  // namespace dtrain::launch

@@ -1,6 +1,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <array>
 #include <csignal>
 #include <cstdlib>
 
@@ -17,8 +18,8 @@ std::string overview() {
   std::string text =
       "dtrain: launch, supervise and train distributed PyTorch jobs.\n\nUsage: dtrain COMMAND "
       "[arguments]\n\n";
-  for (const Subcommand& command : subcommands())
-    text += strf("  {:<13}{}\n", command.name, command.summary);
+  for (const auto command : subcommands())
+    text += strf("  {:<13}{}\n", command().name, command().summary);
   return text + R"(
 Examples:
   dtrain launch --nproc-per-node 2 configs/smoke.yaml
@@ -57,10 +58,12 @@ int dispatch(const std::vector<std::string>& arguments) {
   const std::vector<std::string> rest(arguments.begin() + 1, arguments.end());
   if (name == "--help" || name == "-h" || name == "help") return print(overview());
   if (name == "--version") return print("dtrain " DTRAIN_VERSION "\n");
-  if (name == "agent") return run_agent(rest);
+  if (name == "agent") return run_agent();
+  if (name == "doctors-rank") return run_doctors_rank();
   if (name == "tracker") return run_tracker(rest);
   std::vector<std::string> names;
-  for (const Subcommand& command : subcommands()) {
+  for (const auto describe : subcommands()) {
+    const Subcommand command = describe();
     if (command.name == name) return command.run(rest);
     names.push_back(command.name);
   }
@@ -72,12 +75,13 @@ int dispatch(const std::vector<std::string>& arguments) {
 
 }  // namespace
 
-std::vector<Subcommand> subcommands() {
-  return {launch_command(), verify_command(),   replay_command(),    checkpoints_command(),
-          export_command(), evaluate_command(), predict_command(),   list_command(),
-          status_command(), logs_command(),     stacks_command(),    profile_command(),
-          stop_command(),   report_command(),   track_command(),     doctor_command(),
-          store_command(),  schema_command(),   completion_command()};
+std::span<Subcommand (*const)()> subcommands() {
+  static constexpr std::array kAll{
+      launch_command,   verify_command,  replay_command, checkpoints_command, export_command,
+      evaluate_command, predict_command, list_command,   status_command,      logs_command,
+      stacks_command,   profile_command, stop_command,   report_command,      track_command,
+      doctor_command,   store_command,   schema_command, completion_command};
+  return kAll;
 }
 
 int print(std::string_view text) {

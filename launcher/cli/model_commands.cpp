@@ -31,16 +31,6 @@ std::vector<Option> with_shared_options(std::vector<Option> own) {
   return own;
 }
 
-std::vector<Option> evaluate_options() {
-  return with_shared_options(
-      {{"split", '\0', "test|validation|train", "The part of the run's own data. Default: test"},
-       {"json", '\0', "", "Print the figures as one JSON object."}});
-}
-
-std::vector<Option> predict_options() {
-  return with_shared_options({{"output", 'o', "FILE", "The CSV file to write. It must be given."}});
-}
-
 /// Hosts have other working directories, so they are given whole paths.
 std::string whole_path(const std::string& flag, const std::string& path) {
   if (path.empty()) throw InputError("a path is empty");
@@ -58,8 +48,8 @@ void pass_choice(const Given& given, const std::string& name,
 }
 
 /// The operands are the run, perhaps data, and then overrides.
-int start_worker(const std::string& command, const Given& given, std::vector<std::string> arguments,
-                 const Usage& usage) {
+int start_worker(const std::string& command, const Given& given,
+                 std::vector<std::string> arguments) {
   const std::string& run = given.operands[0];
   arguments.push_back(whole_path(command, run));
   pass_choice(given, "weights", {"best", "last"}, arguments);
@@ -73,11 +63,11 @@ int start_worker(const std::string& command, const Given& given, std::vector<std
                                                    config::parse_override(word).value.text)))
                               : word);
     } else if (std::exchange(data, word)) {
-      throw InputError(strf("{} was not expected\n{}", in_quotes(word), usage.synopsis));
+      throw given.misuse(in_quotes(word) + " was not expected");
     }
   }
   if (data) arguments.push_back(whole_path("input", *data));
-  if (!data && command == "predict") throw InputError("the input is missing\n" + usage.synopsis);
+  if (!data && command == "predict") throw given.misuse("the input is missing");
 
   JobRequest request{.options = load_launch_options(launch_settings(placement_options(), given)),
                      .name = command,
@@ -94,52 +84,56 @@ int start_worker(const std::string& command, const Given& given, std::vector<std
   return start_job(std::move(request));
 }
 
-int run_evaluate(const std::vector<std::string>& arguments) {
-  const Usage usage{
+int run_evaluate(const Given& given) {
+  std::vector<std::string> passed;
+  pass_choice(given, "split", {"test", "validation", "train"}, passed);
+  if (given.value("json")) passed.emplace_back("--json");
+  return start_worker("evaluate", given, passed);
+}
+
+int run_predict(const Given& given) {
+  if (!given.value("output")) throw given.misuse("--output is missing");
+  return start_worker("predict", given, {whole_path("output", *given.value("output"))});
+}
+
+}  // namespace
+
+Subcommand evaluate_command() {
+  return {
+      .name = "evaluate",
+      .summary = "Score the model of a run",
+      .synopsis = "[options] RUN [DATA] [key=value ...]",
+      .operands = {1, Subcommand::kAnyNumber},
+      .options = with_shared_options({{"split", '\0', "test|validation|train",
+                                       "The part of the run's own data. Default: test"},
+                                      {"json", '\0', "", "Print the figures as one JSON object."}}),
       .description =
           "Score a run's model on its own data, or on DATA: other data of the same format.",
-      .synopsis = "Usage: dtrain evaluate [options] RUN [DATA] [key=value ...]",
       .examples = R"(
 Examples:
   dtrain evaluate runs/flowers
   dtrain evaluate --weights best --nproc-per-node 4 runs/flowers eval.metrics=[f1]
   dtrain evaluate runs/prices last-month.csv
 )",
-      .operands = {1, Usage::kAnyNumber}};
-  const auto given = parse_options("evaluate", usage, arguments, evaluate_options());
-  if (!given) return EXIT_SUCCESS;
-  std::vector<std::string> passed;
-  pass_choice(*given, "split", {"test", "validation", "train"}, passed);
-  if (given->value("json")) passed.emplace_back("--json");
-  return start_worker("evaluate", *given, passed, usage);
+      .body = run_evaluate};
 }
 
-int run_predict(const std::vector<std::string>& arguments) {
-  const Usage usage{
-      .description =
-          "Write what a run's model predicts for each row of a table or an array, or for each "
-          "picture.",
-      .synopsis = "Usage: dtrain predict [options] RUN INPUT --output FILE [key=value ...]",
-      .examples = R"(
+Subcommand predict_command() {
+  return {.name = "predict",
+          .summary = "Write what the model of a run predicts",
+          .synopsis = "[options] RUN INPUT --output FILE [key=value ...]",
+          .operands = {2, Subcommand::kAnyNumber},
+          .options = with_shared_options(
+              {{"output", 'o', "FILE", "The CSV file to write. It must be given."}}),
+          .description =
+              "Write what a run's model predicts for each row of a table or an array, or for each "
+              "picture.",
+          .examples = R"(
 Examples:
   dtrain predict runs/prices new-houses.csv --output prices.csv
   dtrain predict --nproc-per-node 4 runs/flowers photos/ --output names.csv
 )",
-      .operands = {2, Usage::kAnyNumber}};
-  const auto given = parse_options("predict", usage, arguments, predict_options());
-  if (!given) return EXIT_SUCCESS;
-  if (!given->value("output")) throw InputError("--output is missing\n" + usage.synopsis);
-  return start_worker("predict", *given, {whole_path("output", *given->value("output"))}, usage);
-}
-
-}  // namespace
-
-Subcommand evaluate_command() {
-  return {"evaluate", "Score the model of a run", evaluate_options(), run_evaluate};
-}
-
-Subcommand predict_command() {
-  return {"predict", "Write what the model of a run predicts", predict_options(), run_predict};
+          .body = run_predict};
 }
 
 }  // namespace dtrain::launch

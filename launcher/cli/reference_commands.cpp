@@ -12,7 +12,8 @@ namespace {
 std::string bash_completion() {
   std::string names;
   std::string cases;
-  for (const Subcommand& command : subcommands()) {
+  for (const auto describe : subcommands()) {
+    const Subcommand command = describe();
     names += command.name + " ";
     cases += strf("    {}) words='--help", command.name);
     for (const Option& option : command.options) cases += " --" + option.name;
@@ -40,7 +41,8 @@ std::string fish_quoted(std::string_view text) {
 
 std::string fish_completion() {
   std::string script;
-  for (const Subcommand& command : subcommands()) {
+  for (const auto describe : subcommands()) {
+    const Subcommand command = describe();
     script += strf("complete -c dtrain -f -n __fish_use_subcommand -a {} -d {}\n", command.name,
                    fish_quoted(command.summary));
     for (const Option& option : command.options) {
@@ -52,26 +54,10 @@ std::string fish_completion() {
   return script;
 }
 
-int run_completion(const std::vector<std::string>& arguments) {
-  const Usage usage{
-      .description = completion_command().summary,
-      .synopsis = "Usage: dtrain completion bash|zsh|fish",
-      .examples =
-          "\nExamples:\n  source <(dtrain completion bash)\n  dtrain completion fish | source\n",
-      .operands = {1, 1}};
-  const auto given = parse_options("completion", usage, arguments, {});
-  return given ? print_completion(given->operands[0]) : EXIT_SUCCESS;
-}
+int run_completion(const Given& given) { return print_completion(given.operands[0]); }
 
-int run_schema(const std::vector<std::string>& arguments) {
-  const Usage usage{.description = schema_command().summary,
-                    .synopsis = "Usage: dtrain schema [--markdown]",
-                    .examples =
-                        "\nExample:\n  dtrain schema >dtrain.schema.json\nand begin a config with\n"
-                        "  # yaml-language-server: $schema=dtrain.schema.json\n"};
-  const auto given = parse_options("schema", usage, arguments, schema_command().options);
-  if (!given) return EXIT_SUCCESS;
-  return print(given->value("markdown") ? config::reference_table() : config::json_schema());
+int run_schema(const Given& given) {
+  return print(given.value("markdown") ? config::reference_table() : config::json_schema());
 }
 
 }  // namespace
@@ -86,14 +72,25 @@ int print_completion(const std::string& shell) {
 }
 
 Subcommand completion_command() {
-  return {"completion", "Print a shell's completion script", {}, run_completion};
+  return {
+      .name = "completion",
+      .summary = "Print a shell's completion script",
+      .synopsis = "bash|zsh|fish",
+      .operands = {1, 1},
+      .examples =
+          "\nExamples:\n  source <(dtrain completion bash)\n  dtrain completion fish | source\n",
+      .body = run_completion};
 }
 
 Subcommand schema_command() {
-  return {"schema",
-          "Print the config's JSON Schema, for editors",
-          {{.name = "markdown", .help = "Print the table of keys instead."}},
-          run_schema};
+  return {.name = "schema",
+          .summary = "Print the config's JSON Schema, for editors",
+          .synopsis = "[--markdown]",
+          .options = {{.name = "markdown", .help = "Print the table of keys instead."}},
+          .examples =
+              "\nExample:\n  dtrain schema >dtrain.schema.json\nand begin a config with\n"
+              "  # yaml-language-server: $schema=dtrain.schema.json\n",
+          .body = run_schema};
 }
 
 }  // namespace dtrain::launch

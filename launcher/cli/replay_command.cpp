@@ -15,18 +15,6 @@
 namespace dtrain::launch {
 namespace {
 
-Usage replay_usage() {
-  return {.description = replay_command().summary,
-          .synopsis = "Usage: dtrain replay [--debug] RUN",
-          .examples = R"(
-It changes none of the run's files. The exit status is 0 if the step passes this time.
-
-Example:
-  dtrain replay --debug runs/train-20260101-120000
-)",
-          .operands = {1, 1}};
-}
-
 /// A copy of the run that the job may change. The checkpoints' files are links to the run's own.
 class StandIn {
  public:
@@ -96,8 +84,7 @@ RunHistory failed_run(const RunDirectory& run) {
 JobRequest recorded_request(const RunDirectory& run) {
   const fs::path file = is_present(run.command()) ? run.command() : run.config();
   JobRequest request = request_for_recorded(file);
-  const LaunchOptions& options = request.options;
-  if (options.has_hosts() || !(options.nnodes.empty() || options.nnodes == "1")) {
+  if (!is_for_one_machine(request.options)) {
     throw InputError(
         "replay runs on this machine alone, and this run had several. Go on with --resume and "
         "--max-restarts 1, which replays a step that is not finite");
@@ -105,10 +92,8 @@ JobRequest recorded_request(const RunDirectory& run) {
   return request;
 }
 
-int run_replay(const std::vector<std::string>& arguments) {
-  const auto given = parse_options("replay", replay_usage(), arguments, replay_command().options);
-  if (!given) return EXIT_SUCCESS;
-  const RunDirectory run = open_run(given->operands[0]);
+int run_replay(const Given& given) {
+  const RunDirectory run = open_run(given.operands[0]);
   const RunHistory history = failed_run(run);
   const std::int64_t step = history.failing_step.value_or(0);
   JobRequest request = recorded_request(run);
@@ -126,7 +111,7 @@ int run_replay(const std::vector<std::string>& arguments) {
                                          {"cause", history.root_cause},
                                          {"rank", history.failing_rank},
                                          {"folder", stand_in.folder().native()},
-                                         {"debugs", given->value("debug").has_value()}});
+                                         {"debugs", given.has("debug")}});
   warn(
       strf("replaying up to step {}, in a copy of the run. What the program itself writes outside "
            "DTRAIN_RUN_DIR is written for real",
@@ -139,10 +124,18 @@ int run_replay(const std::vector<std::string>& arguments) {
 }  // namespace
 
 Subcommand replay_command() {
-  return {"replay",
-          "Repeat the step in which a Python run has failed",
-          {{"debug", '\0', "", "Stop in Python's debugger where the step goes wrong."}},
-          run_replay};
+  return {.name = "replay",
+          .summary = "Repeat the step in which a Python run has failed",
+          .synopsis = "[--debug] RUN",
+          .operands = {1, 1},
+          .options = {{"debug", '\0', "", "Stop in Python's debugger where the step goes wrong."}},
+          .examples = R"(
+It changes none of the run's files. The exit status is 0 if the step passes this time.
+
+Example:
+  dtrain replay --debug runs/train-20260101-120000
+)",
+          .body = run_replay};
 }
 
 }  // namespace dtrain::launch

@@ -21,31 +21,25 @@ void add_parents(std::vector<RunHistory>& runs) {
   }
 }
 
-int run_report(const std::vector<std::string>& arguments) {
-  const Usage usage{.description = report_command().summary,
-                    .synopsis = "Usage: dtrain report [--output FILE] RUN [RUN...]",
-                    .examples = "\nExample:\n  dtrain report --output sweep.html runs/fashion-*\n",
-                    .operands = {1, Usage::kAnyNumber}};
-  const auto given = parse_options("report", usage, arguments, report_command().options);
-  if (!given) return EXIT_SUCCESS;
+int run_report(const Given& given) {
   std::vector<RunHistory> runs;
   fs::path last_run;
-  for (const std::string& name : given->operands) {
+  for (const std::string& name : given.operands) {
     try {
       runs.push_back(read_history(open_run(name), Detail::kWithMetrics));
       last_run = name;
     } catch (const InputError&) {
-      if (given->operands.size() == 1) throw;
+      if (given.operands.size() == 1) throw;
       warn(strf("skipping {}, which holds no run", in_quotes(name)));
     } catch (const std::system_error& error) {
-      if (given->operands.size() == 1) throw;
+      if (given.operands.size() == 1) throw;
       warn(strf("skipping {}: {}", in_quotes(name), error.what()));
     }
   }
   if (runs.empty())
     throw InputError("none of these holds a run that you can read; `dtrain list` shows your runs");
   const fs::path output =
-      given->value("output").value_or((runs.size() == 1 ? last_run : fs::path()) / "report.html");
+      given.value("output").value_or((runs.size() == 1 ? last_run : fs::path()) / "report.html");
   add_parents(runs);
   if (output == "-") return print(render_report(runs));
   replace_file(output, render_report(runs), Durability::kProcessCrash);
@@ -55,11 +49,16 @@ int run_report(const std::vector<std::string>& arguments) {
 }  // namespace
 
 Subcommand report_command() {
-  return {"report",
-          "Write one HTML page about one or more runs",
+  return {
+      .name = "report",
+      .summary = "Write one HTML page about one or more runs",
+      .synopsis = "[--output FILE] RUN [RUN...]",
+      .operands = {1, Subcommand::kAnyNumber},
+      .options =
           {{"output", 'o', "FILE",
             "By default report.html, in the run's directory if there is one run; - is stdout."}},
-          run_report};
+      .examples = "\nExample:\n  dtrain report --output sweep.html runs/fashion-*\n",
+      .body = run_report};
 }
 
 }  // namespace dtrain::launch

@@ -95,7 +95,7 @@ std::string to_recorded_yaml(Config config) {
 }
 
 ResumeArguments expand_resume(const std::vector<std::string>& typed,
-                              const std::vector<Flag>& flags) {
+                              const std::vector<Option>& flags) {
   std::error_code ignored;
   ResumeArguments result{spell_out_resume(typed, flags, [&](const std::string& word) {
     if (is_url(word)) return false;

@@ -24,7 +24,7 @@ struct ResumeArguments {
 /// `--resume DIR` needs no target: it stands for `--resume --run-dir DIR` and the run's own
 /// command.yaml or config.yaml. Nor does `--fork-from RUN`. Throws InputError.
 ResumeArguments expand_resume(const std::vector<std::string>& typed,
-                              const std::vector<Flag>& flags);
+                              const std::vector<Option>& flags);
 
 /// The request to run a script or program. `settings` win over `recorded_options`.
 JobRequest request_for_program(const std::vector<std::string>& target,
@@ -36,6 +36,10 @@ JobRequest request_for_recorded(const fs::path& file);
 
 /// Takes from a trial's options all that would reach beyond its own folder.
 void keep_to_itself(LaunchOptions& options);
+
+inline bool is_for_one_machine(const LaunchOptions& options) {
+  return !options.has_hosts() && (options.nnodes.empty() || options.nnodes == "1");
+}
 
 /// Goes to the directory in which the recorded command ran. Returns what to tell the user, if that
 /// is not possible.

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "dtrain/text.h"
-#include "launcher/network/addresses.h"
 #include "launcher/plan/gpus.h"
+#include "runtime/ipc/addresses.h"
 
 namespace dtrain::launch {
 namespace {

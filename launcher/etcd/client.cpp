@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include <boost/beast/core/detail/base64.hpp>
-#include <nlohmann/json.hpp>
 
 #include "dtrain/text.h"
+#include "runtime/ipc/fields.h"
 
 namespace dtrain::launch::etcd {
 namespace {
@@ -104,29 +104,21 @@ std::optional<Client::Leader> Client::leader() {
   return Leader{bytes_in(reply["kv"], "key"), bytes_in(reply["kv"], "value")};
 }
 
-role::Notice Client::read_notice() try {
+role::Notice Client::read_notice() {
   const Json reply = call("kv/range", {{"key", encode(folder_ + "notice")}});
-  const Json fields = parse_shallow(bytes_in(reply.at("kvs").at(0), "value"));
-  role::Notice notice{fields.at("leader"), fields.at("instance"), fields.at("addresses"),
-                      fields.at("port")};
-  if (!fields.at("exit_code").is_null()) notice.exit_code = fields["exit_code"];
-  return notice;
-} catch (const Json::exception&) {
-  return {};
+  const Json first = reply.value(Json::json_pointer("/kvs/0"), Json());
+  role::Notice notice;
+  return read_fields(parse_shallow(bytes_in(first, "value")), notice) ? notice : role::Notice{};
 }
 
 void Client::post_notice(const std::string& guard, const role::Notice& notice, const Lease& lease) {
-  const Json fields{{"leader", notice.leader},
-                    {"instance", notice.instance},
-                    {"addresses", notice.addresses},
-                    {"port", notice.port},
-                    {"exit_code", notice.exit_code ? Json(*notice.exit_code) : Json()}};
   const Json exists{{"key", encode(guard)},
                     {"target", "CREATE"},
                     {"result", "GREATER"},
                     {"create_revision", "0"}};
-  const Json put{
-      {"key", encode(folder_ + "notice")}, {"value", encode(to_text(fields))}, {"lease", lease.id}};
+  const Json put{{"key", encode(folder_ + "notice")},
+                 {"value", encode(to_text(json_of(notice)))},
+                 {"lease", lease.id}};
   call("kv/txn", {{"compare", Json::array({exists})},
                   {"success", Json::array({Json{{"request_put", put}}})}});
 }

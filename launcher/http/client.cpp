@@ -14,6 +14,7 @@
 
 #include "dtrain/error.h"
 #include "dtrain/text.h"
+#include "runtime/ipc/addresses.h"
 
 namespace dtrain::launch::http {
 namespace {
@@ -83,17 +84,14 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
         resolver_(io),
         socket_(io),
         request_(beast::http::verb::post, request.target, 11, request.body) {
-    request_.set(beast::http::field::host,
-                 strf("{}:{}", contains(host_, ":") ? "[" + host_ + "]" : host_, port_));
+    request_.set(beast::http::field::host, with_port(host_, request.port));
     request_.set(beast::http::field::content_type, "application/json");
     request_.keep_alive(false);
     request_.prepare_payload();
     if (tls == nullptr) return;
     auto& secure = secure_.emplace(socket_, *tls);
     secure.set_verify_callback(asio::ssl::host_name_verification(host_));
-    error_code is_a_name;
-    asio::ip::make_address(host_, is_a_name);
-    if (is_a_name)
+    if (!is_numeric(host_))
       ::SSL_ctrl(secure.native_handle(), SSL_CTRL_SET_TLSEXT_HOSTNAME, TLSEXT_NAMETYPE_host_name,
                  host_.data());
   }

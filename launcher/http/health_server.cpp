@@ -37,22 +37,11 @@ void answer(tcp::socket socket, bool is_healthy) {
                           });
 }
 
-UniqueFd listen_everywhere(asio::io_context& io, std::uint16_t port) {
-  tcp::acceptor listener(io);
-  error_code lacks_v6;
-  listener.open(tcp::v6(), lacks_v6);
-  lacks_v6 ? listener.open(tcp::v4()) : listener.set_option(asio::ip::v6_only(false));
-  listener.set_option(tcp::acceptor::reuse_address(true));
-  listener.bind({lacks_v6 ? tcp::v4() : tcp::v6(), port});
-  listener.listen();
-  return UniqueFd(listener.release());
-}
-
 }  // namespace
 
 HealthServer::HealthServer(asio::io_context& io, std::uint16_t port,
                            std::function<bool()> is_healthy)
-    : acceptor_(io, listen_everywhere(io, port),
+    : acceptor_(io, listen_on("", port),
                 [&io, is_healthy = std::move(is_healthy)](UniqueFd client) {
                   answer({io, tcp::v6(), client.release()}, is_healthy());
                 }) {}

@@ -10,7 +10,7 @@ namespace dtrain::launch::http {
 /// Answers any HTTP request, on all of the machine's addresses, with 200 or 503.
 class HealthServer {
  public:
-  /// Throws boost::system::system_error.
+  /// Throws std::system_error.
   HealthServer(asio::io_context& io, std::uint16_t port, std::function<bool()> is_healthy);
 
  private:

@@ -1,82 +1,60 @@
 #include "launcher/job/control_server.h"
 
-#include <boost/asio/read.hpp>
-#include <boost/asio/write.hpp>
+#include <fcntl.h>
 
-#include "runtime/ipc/wire.h"
+#include <cstring>
 
 namespace dtrain::launch {
 
-using boost::system::error_code;
 using namespace std::chrono_literals;
 
 ControlServer::ControlServer(asio::io_context& io, const fs::path& run_dir, Callbacks callbacks)
     : io_(io), callbacks_(std::move(callbacks)) {
-  try {
-    asio::local::stream_protocol::acceptor listener(io, control::address_of(run_dir),
-                                                    /*reuse_addr=*/false);
-    acceptor_.emplace(io, UniqueFd(listener.release()),
-                      std::bind_front(&ControlServer::admit, this));
-  } catch (const boost::system::system_error& error) {
-    callbacks_.warn("dtrain status and dtrain stop will not reach this job: " +
-                    error.code().message());
+  if (UniqueFd listener = listen_on_abstract_socket(control::address_of(run_dir))) {
+    acceptor_.emplace(io, std::move(listener), std::bind_front(&ControlServer::admit, this));
+  } else {
+    const std::string why = std::strerror(errno);
+    callbacks_.warn("dtrain status and dtrain stop will not reach this job: " + why);
   }
 }
 
 void ControlServer::admit(UniqueFd socket) {
-  if (!runtime::is_own_user(socket.get())) return;
-  const auto client =
-      std::make_shared<Socket>(io_, asio::local::stream_protocol(), socket.release());
-  const auto request = std::make_shared<char>();
-  client->async_read_some(asio::buffer(request.get(), 1),
-                          lifetime_.guard([this, client, request](const error_code&, std::size_t) {
-                            serve(client, *request);
-                          }));
+  if (!is_own_user(socket.get())) return;
+  const auto question = questions_.emplace(questions_.end(), io_);
+  const auto hang_up = [this, question] { questions_.erase(question); };
+  question->alarm.set_in(10s, hang_up);
+  question->client.emplace(
+      io_, std::move(socket),
+      frames_of<control::Request>(
+          [this, question](const control::Request& one) { serve(*question, one); }),
+      hang_up);
 }
 
-void ControlServer::serve(const std::shared_ptr<Socket>& client, char request) {
-  if (request == control::kAskStop) {
-    client->release();  // it closes when this process ends, which is what the client waits for
-    callbacks_.on_stop();
-  } else if (request == control::kAskSurvey || request == control::kAskStacks) {
-    survey(client, request == control::kAskStacks ? Depth::kStacks : Depth::kCollectives);
-  } else if (request == control::kAskProfile) {
-    const auto bytes = std::make_shared<std::string>();
-    asio::async_read(*client, asio::dynamic_buffer(*bytes, 1 << 20),
-                     lifetime_.guard([this, client, bytes](const error_code&, std::size_t) {
-                       try {
-                         profile(client, wire::decode<ProfileRequest>(*bytes));
-                       } catch (const wire::MalformedMessage&) {
-                         client->close();
-                       }
-                     }));
+void ControlServer::serve(Question& question, const control::Request& request) {
+  const auto await_nodes = [&](Duration patience) {
+    question.alarm.set_in(patience, [this, &question] {
+      question.expected = 0;
+      answer_if_complete(question);
+    });
+  };
+  if (const auto* const depth = std::get_if<Depth>(&request)) {
+    await_nodes(*depth == Depth::kStacks ? 4s : 1s);
+    question.depth = *depth;
+    question.answer.emplace<Survey>();
+    question.expected = callbacks_.on_survey(*depth);
+  } else if (const auto* const profile = std::get_if<ProfileRequest>(&request)) {
+    await_nodes(from_seconds(profile->patience));
+    int& world_size = question.answer.emplace<Profiles>().world_size;
+    world_size = callbacks_.on_profile(*profile);
+    const std::vector<int>& ranks = profile->ranks;
+    const bool is_possible = std::ranges::all_of(ranks, [&](int one) { return one < world_size; });
+    question.expected = !is_possible ? 0 : ranks.empty() ? world_size : std::ssize(ranks);
+  } else {
+    // The client waits for the socket to close, which it is to do only when this process ends.
+    ::fcntl(question.client->fd(), F_DUPFD_CLOEXEC, 0);
+    return callbacks_.on_stop();
   }
-}
-
-ControlServer::Question& ControlServer::await_nodes(const std::shared_ptr<Socket>& client,
-                                                    Duration patience) {
-  const auto question = questions_.emplace(questions_.end(), io_, client);
-  question->alarm.set_in(patience, [this, question] { answer(question); });
-  return *question;
-}
-
-void ControlServer::survey(const std::shared_ptr<Socket>& client, Depth depth) {
-  Question& question = await_nodes(client, depth == Depth::kStacks ? 4s : 1s);
-  question.depth = depth;
-  question.expected = callbacks_.on_survey(depth);
-  answer_complete_questions();
-}
-
-void ControlServer::profile(const std::shared_ptr<Socket>& client, const ProfileRequest& request) {
-  Question& question = await_nodes(client, from_seconds(request.patience));
-  Profiles& profiles = question.answer.emplace<Profiles>();
-  profiles.world_size = callbacks_.on_profile(request);
-  const bool is_possible =
-      std::ranges::all_of(request.ranks, [&](int rank) { return rank < profiles.world_size; });
-  const int asked =
-      request.ranks.empty() ? profiles.world_size : static_cast<int>(request.ranks.size());
-  question.expected = is_possible ? asked : 0;
-  answer_complete_questions();
+  answer_if_complete(question);
 }
 
 void ControlServer::on_report(NodeId node, const NodeReport& report) {
@@ -95,25 +73,16 @@ void ControlServer::on_report(NodeId node, const NodeReport& report) {
     } else if (std::holds_alternative<NodeQuiet>(report) && question.expected) {
       question.expected = 0;
     }
-  }
-  answer_complete_questions();
-}
-
-void ControlServer::answer_complete_questions() {
-  for (auto next = questions_.begin(); next != questions_.end();) {
-    const auto question = next++;
-    if (question->expected && std::ssize(question->answered) >= *question->expected)
-      answer(question);
+    answer_if_complete(question);
   }
 }
 
-void ControlServer::answer(Questions::iterator question) {
-  if (auto* const survey = std::get_if<Survey>(&question->answer)) callbacks_.complete(*survey);
-  const auto reply = std::make_shared<std::string>(
-      std::visit([](const auto& one) { return wire::encode(one); }, question->answer));
-  asio::async_write(*question->client, asio::buffer(*reply),
-                    [client = question->client, reply](const error_code&, std::size_t) {});
-  questions_.erase(question);
+void ControlServer::answer_if_complete(Question& question) {
+  if (!question.expected || std::ssize(question.answered) < *question.expected) return;
+  question.expected.reset();
+  question.alarm.cancel();
+  if (auto* const survey = std::get_if<Survey>(&question.answer)) callbacks_.complete(*survey);
+  std::visit([&](const auto& one) { question.client->send(one); }, question.answer);
 }
 
 }  // namespace dtrain::launch

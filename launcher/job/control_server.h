@@ -2,13 +2,10 @@
 
 #include <functional>
 #include <list>
-#include <memory>
 #include <set>
 
-#include <boost/asio/local/stream_protocol.hpp>
-
-#include "launcher/event_loop.h"
 #include "launcher/observe/control.h"
+#include "launcher/process/message_socket.h"
 #include "launcher/supervisor/roster.h"
 #include "runtime/ipc/acceptor.h"
 
@@ -31,36 +28,26 @@ class ControlServer {
   void on_report(NodeId node, const NodeReport& report);
 
  private:
-  using Socket = asio::local::stream_protocol::socket;
-
-  /// A client that waits for the nodes.
+  /// A client, until it hangs up.
   struct Question {
-    Question(asio::io_context& io, std::shared_ptr<Socket> asker)
-        : client(std::move(asker)), alarm(io) {}
+    explicit Question(asio::io_context& io) : alarm(io) {}
 
-    std::shared_ptr<Socket> client;
+    std::optional<MessageSocket> client;
     Alarm alarm;
     std::variant<Survey, Profiles> answer;
     Depth depth = Depth::kCollectives;
-    std::set<int> answered;  // nodes for a survey, and ranks for a profile
-    std::optional<int> expected;
+    std::set<int> answered;                // nodes for a survey, and ranks for a profile
+    std::optional<std::int64_t> expected;  // while it awaits them
   };
 
-  using Questions = std::list<Question>;
-
   void admit(UniqueFd socket);
-  void serve(const std::shared_ptr<Socket>& client, char request);
-  void survey(const std::shared_ptr<Socket>& client, Depth depth);
-  void profile(const std::shared_ptr<Socket>& client, const ProfileRequest& request);
-  Question& await_nodes(const std::shared_ptr<Socket>& client, Duration patience);
-  void answer_complete_questions();
-  void answer(Questions::iterator question);
+  void serve(Question& question, const control::Request& request);
+  void answer_if_complete(Question& question);
 
   asio::io_context& io_;
   Callbacks callbacks_;
   std::optional<runtime::Acceptor> acceptor_;
-  Questions questions_;
-  Lifetime lifetime_;
+  std::list<Question> questions_;
 };
 
 }  // namespace dtrain::launch

@@ -335,9 +335,15 @@ void Coordinator::perform(Command order) {
 void Coordinator::place_rank_zero(NodeId node) {
   const std::string address = node == kThisNode ? "" : nodes_.address_of(node);
   rank_zero_.address = is_loopback(address) ? "" : address;
-  rank_zero_.free_port = find_free_port();
-  if (rank_zero_.store_port == 0 && wants_store_in_rank_zero(job_))
-    rank_zero_.store_port = std::exchange(rank_zero_.free_port, find_free_port());
+  if (job_.request.target.empty()) return;  // the built-in worker needs neither port
+  try {
+    const UniqueFd free = listen_on("");
+    rank_zero_.free_port = port_of(free);
+    if (rank_zero_.store_port == 0 && wants_store_in_rank_zero(job_))
+      rank_zero_.store_port = port_of(listen_on(""));
+  } catch (const std::system_error&) {
+    rank_zero_.free_port = 0;  // few jobs need one
+  }
 }
 
 // Where no probe sees the ranks' world, the store still knows whether they came.

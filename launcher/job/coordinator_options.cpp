@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "dtrain/random_id.h"
-#include "launcher/network/addresses.h"
 #include "rendezvous/store_server.h"
+#include "runtime/ipc/addresses.h"
 
 namespace dtrain::launch {
 

@@ -1,7 +1,6 @@
 #include "launcher/job/detach.h"
 
 #include <fcntl.h>
-#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -12,7 +11,8 @@
 #include "dtrain/text.h"
 #include "launcher/job/run_claim.h"
 #include "launcher/job/run_job.h"
-#include "runtime/ipc/descriptor_passing.h"
+#include "launcher/process/process_tree.h"
+#include "runtime/ipc/sockets.h"
 
 namespace dtrain::launch {
 namespace {
@@ -55,7 +55,6 @@ int run_detached(Job job) {
       if (socket) std::ignore = write_all(socket.get(), "!");
       socket.reset();
     };
-    if (!job.options().has_hosts()) ::prctl(PR_SET_CHILD_SUBREAPER, 1);
     return run_job(std::move(job)).exit_code;
   }
 
@@ -75,7 +74,7 @@ int run_detached(Job job) {
     fs::resize_file(run.console(), earlier_bytes, ignored);
     if (!had_log) fs::remove(run.console(), ignored);
   }
-  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+  return shell_status(status);
 }
 
 }  // namespace dtrain::launch

@@ -3,8 +3,8 @@
 #include <functional>
 #include <optional>
 
+#include "launcher/event_loop.h"
 #include "launcher/job/run_record.h"
-#include "launcher/job/signal_watcher.h"
 #include "launcher/output/console.h"
 
 namespace dtrain::launch {

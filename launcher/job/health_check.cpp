@@ -17,7 +17,7 @@ HealthCheck::HealthCheck(LocalNode& node) : alarm_(node.frontend.io()) {
   try {
     server_.emplace(node.network, static_cast<std::uint16_t>(port),
                     [this] { return Clock::now() < alive_at_.load() + std::chrono::minutes(1); });
-  } catch (const boost::system::system_error& error) {
+  } catch (const std::system_error& error) {
     node.job.notes.push_back(strf("warning: no health check on port {} ({}): {}", port, kVariable,
                                   error.code().message()));
   }

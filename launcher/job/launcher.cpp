@@ -71,7 +71,7 @@ class Launcher {
   void await_name(Time deadline, bool is_first) {
     const std::string& name = rendezvous().host;
     const bool needs_name = rendezvous().role == Rendezvous::Role::kEither
-                                ? !is_this_machine(name, node_.job.machine.host)
+                                ? !is_this_machine(name)
                                 : rendezvous().nodes.max == 1 && rendezvous().hosts.empty();
     if (!needs_name || !resolve_host(name).empty()) return take_first_role();
     const std::string patience = format_seconds(rendezvous().join_timeout);
@@ -89,9 +89,9 @@ class Launcher {
 
   void take_first_role() {
     const Rendezvous::Role role = rendezvous().role;
-    const bool may_coordinate = role == Rendezvous::Role::kCoordinator ||
-                                (role == Rendezvous::Role::kEither &&
-                                 is_this_machine(rendezvous().host, node_.job.machine.host));
+    const bool may_coordinate =
+        role == Rendezvous::Role::kCoordinator ||
+        (role == Rendezvous::Role::kEither && is_this_machine(rendezvous().host));
     try {
       if (may_coordinate) coordinate(std::nullopt);
     } catch (const store::AddressInUse&) {
@@ -187,8 +187,7 @@ class Launcher {
 
   void take_office(const std::optional<protocol::Handover>& handover) {
     // A machine's own name often means loopback there, which is of no use to the others.
-    std::string address =
-        own_address_.empty() ? runtime::own_address_towards(etcd_host_) : own_address_;
+    std::string address = own_address_.empty() ? own_address_towards(etcd_host_) : own_address_;
     if (own_address_.empty() && is_loopback(address) && !is_loopback(etcd_host_) &&
         etcd_host_ != "localhost")
       address.clear();

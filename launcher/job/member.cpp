@@ -61,7 +61,7 @@ class Member::Uplink {
                 [this] {
                   ends_ = dialer_.link().ends();
                   tell([&](member::Core& core, Time now) {
-                    core.on_connected(runtime::own_address_towards(ends_.peer), now);
+                    core.on_connected(own_address_towards(ends_.peer), now);
                   });
                 },
             .on_message =

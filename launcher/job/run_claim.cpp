@@ -45,7 +45,7 @@ EarlierJobs read_earlier_jobs(const RunDirectory& run) {
 RunClaim claim_to_resume(const Job& job) {
   const RunDirectory run(job.options().run_dir);
   // Some network file systems keep the lock of a machine that has crashed.
-  if (run.is_in_use() && !runtime::connect_to_abstract_socket(control::address_of(run.root())) &&
+  if (run.is_in_use() && !connect_to_abstract_socket(control::address_of(run.root())) &&
       !has_heartbeat(run.root()))
     run.break_claim();
   run.check_can_be_reclaimed();
@@ -62,10 +62,6 @@ RunClaim claim_to_resume(const Job& job) {
         std::back_inserter(notes));
   }
   return {RunDirectory::reclaim(run.root()), std::move(earlier), std::move(notes)};
-}
-
-std::string id_in(const RunDirectory& run) {
-  return std::string(trim(read_if_present(run.id()).value_or("")));
 }
 
 }  // namespace
@@ -125,14 +121,15 @@ RunClaim claim_run(const Job& job) try {
 std::optional<std::string> find_orphaned_run(const Job& job) try {
   if (job.options().run_dir.empty() || job.options().resume) return std::nullopt;
   const RunDirectory run(job.options().run_dir);
-  const bool is_orphaned = run.holds_a_run() && !is_present(run.summary()) && !id_in(run).empty();
-  return is_orphaned && !run.is_in_use() ? std::optional(id_in(run)) : std::nullopt;
+  const bool is_orphaned =
+      run.holds_a_run() && !is_present(run.summary()) && !run.read_id().empty();
+  return is_orphaned && !run.is_in_use() ? std::optional(run.read_id()) : std::nullopt;
 } catch (const std::system_error&) {
   return std::nullopt;  // claiming it says what is wrong
 }
 
 bool holds_idle_run(const fs::path& root, const std::string& id) try {
-  return !root.empty() && id_in(RunDirectory(root)) == id && !RunDirectory(root).is_in_use();
+  return !root.empty() && RunDirectory(root).read_id() == id && !RunDirectory(root).is_in_use();
 } catch (const std::system_error&) {
   return false;  // claiming it says what is wrong
 }
@@ -157,7 +154,7 @@ std::optional<std::string> check_hosts_directory(const RunReference& run,
     // Logs alone are no loss to a resume, which gives each of its attempts a new folder.
     const bool is_in_the_way =
         here.holds_results() || (!run.is_resumed && (here.holds_a_run() || is_present(here.id())));
-    if (id_in(here) != run.id && is_in_the_way && !(run.may_adopt && is_first_host)) {
+    if (here.read_id() != run.id && is_in_the_way && !(run.may_adopt && is_first_host)) {
       throw InputError(
           strf("its own {} holds another run; move that away, or name another --run-dir",
                in_quotes(run.directory)));
@@ -174,11 +171,8 @@ void mark_hosts_directory(const RunReference& run) {
   const RunDirectory here(run.directory);
   try {
     fs::create_directories(here.root());
-    if (!run.id.empty() && id_in(here) != run.id) {
-      // Another launcher on this machine may be writing the same, so no temporary name is shared.
-      const UniqueFd file = open_file(here.id(), O_WRONLY | O_CREAT);
-      if (const auto error = write_all(file.get(), run.id + '\n')) throw std::system_error(error);
-    }
+    // Another launcher on this machine may be writing the same, so no temporary name is shared.
+    if (!run.id.empty() && here.read_id() != run.id) overwrite_file(here.id(), run.id + '\n');
   } catch (const std::system_error& error) {
     throw InputError(strf("cannot create the run directory {}: {}", in_quotes(run.directory),
                           error.code().message()));

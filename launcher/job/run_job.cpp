@@ -1,5 +1,6 @@
 #include "launcher/job/run_job.h"
 
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,11 +9,11 @@
 #include "dtrain/text.h"
 #include "launcher/job/launcher.h"
 #include "launcher/job/run_record.h"
-#include "launcher/network/addresses.h"
 #include "launcher/output/terminal_mode.h"
 #include "launcher/plan/rank_plan.h"
 #include "launcher/plan/resolve.h"
 #include "launcher/remote/host_starter.h"
+#include "runtime/ipc/addresses.h"
 
 namespace dtrain::launch {
 namespace {
@@ -98,6 +99,8 @@ Verdict run_job(Job job, const std::function<void()>& rank_main) {
     return take_part(nullptr, std::move(job));
   }
   const TerminalModeGuard terminal_mode;
+  // To clean up even if the keeper is killed. A user's own program must not get others' orphans.
+  if (!rank_main) ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   const KeeperProcess keeper(job.forks ? rank_main : nullptr);
   raise_descriptor_limit();
   return take_part(&keeper, std::move(job));
@@ -105,6 +108,7 @@ Verdict run_job(Job job, const std::function<void()>& rank_main) {
 
 Verdict run_ssh_agent(const AgentSpec& spec) {
   Job job = check_host(spec);
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   const KeeperProcess keeper;
   raise_descriptor_limit();
   return take_part(&keeper, std::move(job), &spec);

@@ -1,13 +1,10 @@
 #include "launcher/job/run_record.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 #include <ctime>
-
-#include <nlohmann/json.hpp>
 
 #include "dtrain/config/launch_syntax.h"
 #include "dtrain/config/load.h"
@@ -15,6 +12,7 @@
 #include "dtrain/random_id.h"
 #include "dtrain/text.h"
 #include "launcher/observe/secrets.h"
+#include "runtime/ipc/fields.h"
 #include "runtime/rank/error_file.h"
 
 namespace dtrain::launch {
@@ -43,11 +41,11 @@ JobPaths paths_in(const RunDirectory& directory, const Job& job) {
 }
 
 Json to_json(const Failure& failure) {
-  return {{"rank", failure.rank ? Json(*failure.rank) : Json()},
+  return {{"rank", json_of(failure.rank)},
           {"host", failure.host},
           {"kind", name_of(failure.kind)},
           {"detail", failure.detail()},
-          {"step", failure.step ? Json(*failure.step) : Json()},
+          {"step", json_of(failure.step)},
           {"samples", failure.samples},
           {"pid", failure.pid},
           {"quote", failure.quote},
@@ -66,7 +64,7 @@ Json to_json(const Accounts& accounts) {
   Json failures = Json::array();
   for (const auto& [attempt, rank, kind, seconds] : accounts.losses) {
     failures.push_back({{"attempt", attempt},
-                        {"rank", rank ? Json(*rank) : Json()},
+                        {"rank", json_of(rank)},
                         {"kind", name_of(kind)},
                         {"seconds_lost", rounded(seconds)}});
   }
@@ -160,11 +158,11 @@ void RunRecord::begin(const Job& job) {
   const bool is_tracked = !job.options().track.empty();
   if (needs_temporary_folder(job) || (!has_other_nodes && !is_tracked)) return;
   if (!earlier().exist || (is_tracked && !is_present(run.id()))) {
-    replace_file(run.id(), random_id() + '\n', Durability::kPowerLoss);
+    run.make_id();
     has_made_id_ = true;
   }
   reference_ = {.directory = run.root(),
-                .id = std::string(trim(read_if_present(run.id()).value_or(""))),
+                .id = run.read_id(),
                 .is_resumed = earlier().exist,
                 .may_adopt = job.options().resume && !earlier().exist};
 }
@@ -260,8 +258,11 @@ protocol::Journal RunRecord::read_journal() const {
 }
 
 void RunRecord::begin_own_lines() {
-  for (const fs::path& file : {claim_.directory.events(), claim_.directory.throughput()})
-    inherited_bytes_[file] = try_read_file(file).value_or("").size();
+  for (const fs::path& file : {claim_.directory.events(), claim_.directory.throughput()}) {
+    std::error_code is_missing;
+    const std::size_t bytes = fs::file_size(file, is_missing);
+    inherited_bytes_[file] = is_missing ? 0 : bytes;
+  }
 }
 
 void RunRecord::belong_to(const std::string& id) {
@@ -287,8 +288,7 @@ void RunRecord::adopt_lines(const fs::path& file, const std::string& lines) {
   if (lines.size() <= inherited) return;
   std::string text = read_if_present(file).value_or("");
   text.replace(0, std::exchange(inherited, lines.size()), lines);
-  if (const auto error = write_all(open_file(file, O_WRONLY | O_CREAT).get(), text))
-    throw std::system_error(error, "cannot write " + printable(file.native()));
+  overwrite_file(file, text);
 }
 
 void RunRecord::write_summary(const Verdict& verdict) {
@@ -302,17 +302,11 @@ void RunRecord::write_summary(const Verdict& verdict) {
   if (!verdict.left_out.empty()) summary["left_out"] = verdict.left_out;
   if (!verdict.warning.empty()) summary["warning"] = verdict.warning;
   summary.update(launch::to_json(verdict.accounts));
-  summary["findings"] = Json::array();
-  for (const auto& [kind, step, ranks, message] : verdict.findings) {
-    summary["findings"].push_back(
-        {{"kind", kind}, {"step", step}, {"ranks", ranks}, {"message", masked(message)}});
-  }
-  summary["lost_saves"] = Json::array();
-  for (const auto& [step, detail] : verdict.lost_saves)
-    summary["lost_saves"].push_back(with_quotes_masked({{"step", step}, {"detail", detail}}));
-  for (const auto& [host, name, was_writing] : verdict.leftovers)
-    summary["ended_processes"].push_back(
-        {{"host", host}, {"name", name}, {"was_writing", was_writing}});
+  for (Json& finding : summary["findings"] = json_of(verdict.findings))
+    finding["message"] = masked(finding["message"]);
+  for (Json& lost : summary["lost_saves"] = json_of(verdict.lost_saves))
+    lost = with_quotes_masked(lost);
+  if (!verdict.leftovers.empty()) summary["ended_processes"] = json_of(verdict.leftovers);
   if (!verdict.is_refused) write(claim_.directory.summary(), to_text(summary, 2) + '\n');
   // As torchrun does, for a scheduler that reads the launcher's own error file.
   if (const auto& failure = verdict.failure; failure && !own_error_file_.empty()) {

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <boost/asio/posix/stream_descriptor.hpp>
-
-#include "launcher/event_loop.h"
 #include "launcher/plan/job.h"
+#include "launcher/process/side_process.h"
 
 namespace dtrain::launch {
 
@@ -13,9 +11,6 @@ class TrackerProcess {
  public:
   /// A process that cannot be started is only reported.
   TrackerProcess(asio::io_context& io, const Job& job, std::function<void(const std::string&)> say);
-  ~TrackerProcess() { kill(); }
-  TrackerProcess(const TrackerProcess&) = delete;
-  TrackerProcess& operator=(const TrackerProcess&) = delete;
 
   /// The job has its verdict. `on_done` is called once that has been sent, or cannot be.
   void finish(bool is_in_a_hurry, std::function<void()> on_done);
@@ -23,19 +18,13 @@ class TrackerProcess {
   void give_up();
 
  private:
-  void read();
   void end();
-  /// Returns whether it had done its work.
-  bool kill();
 
   std::function<void(const std::string&)> say_;
   std::string advice_;
-  asio::posix::stream_descriptor socket_;
-  std::string unread_;
-  pid_t pid_ = 0;
+  std::optional<SideProcess> process_;
   std::function<void()> on_done_;
   Alarm alarm_;
-  Lifetime lifetime_;
 };
 
 }  // namespace dtrain::launch

@@ -1,7 +1,5 @@
 #include "launcher/mirror/carrier.h"
 
-#include <nlohmann/json.hpp>
-
 #include "dtrain/run_directory.h"
 #include "launcher/plan/tracking.h"
 
@@ -16,18 +14,20 @@ Carrier::~Carrier() {
 void Carrier::execute(const CarryFile& order, std::function<void(const FileCarried&)> report) {
   under_way_[order.key] = std::move(report);
   if (has_failed_) return give_up();
-  const auto on_message = [this](const Json& answer) {
-    if (answer["type"] != "carried") return give_up();
-    if (const auto entry = under_way_.extract(answer.at("key")))
-      entry.mapped()({entry.key(), answer.at("has_arrived")});
+  const auto on_message = [this](const std::variant<FileCarried>& answer) {
+    if (const auto entry = under_way_.extract(std::get<0>(answer).key))
+      entry.mapped()(std::get<0>(answer));
   };
   try {
+    const Environment environment = tracker_environment(job_);
     if (!python_) {
-      python_.emplace(io_, job_.machine, tracker_environment(job_),
-                      std::vector<std::string>{"carry", job_.options().mirror, job_.paths.run_dir},
-                      on_message, [this] { give_up(); });
+      python_.emplace(io_,
+                      python_command(job_.machine, environment, "mirror.process",
+                                     {"carry", job_.options().mirror, job_.paths.run_dir}),
+                      environment, std::vector{STDIN_FILENO},
+                      lines_of<std::variant<FileCarried>>(on_message), [this] { give_up(); });
     }
-    python_->send({{"key", order.key}, {"file", order.file}});
+    python_->socket().send_line(json_of(order));
   } catch (const std::runtime_error&) {
     give_up();
   }

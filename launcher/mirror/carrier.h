@@ -1,7 +1,7 @@
 #pragma once
 
-#include "launcher/mirror/mirror_python.h"
 #include "launcher/plan/job.h"
+#include "launcher/process/side_process.h"
 #include "launcher/supervisor/messages.h"
 
 namespace dtrain::launch {
@@ -23,7 +23,7 @@ class Carrier {
 
   asio::io_context& io_;
   const Job& job_;
-  std::optional<MirrorPython> python_;
+  std::optional<SideProcess> python_;
   std::map<std::string, std::function<void(const FileCarried&)>> under_way_;  // by key
   bool has_failed_ = false;
 };

@@ -1,14 +1,38 @@
 #include "launcher/mirror/mirror_process.h"
 
-#include <nlohmann/json.hpp>
-
 #include "dtrain/error.h"
+#include "dtrain/overloaded.h"
 #include "dtrain/text.h"
 #include "launcher/observe/secrets.h"
 #include "launcher/plan/tracking.h"
 
 namespace dtrain::launch {
 namespace {
+
+// What launcher/python/_dtrain/mirror/process.py says.
+struct Note {
+  std::string text;
+};
+struct Trouble {
+  std::string text;
+};
+struct Failed {
+  std::string text;
+};
+struct Ready {
+  MirrorProcess::Steps restored;
+};
+struct Carry {
+  int rank = 0;
+  CarryFile order;
+};
+struct Arrived {
+  std::int64_t step = 0;
+};
+struct Fetched {
+  std::string path;
+};
+struct Done {};
 
 std::string without_credentials(const std::string& text, const Environment& environment) {
   std::vector<std::string> secrets;
@@ -38,17 +62,18 @@ fs::path fetch_from_mirror(const std::string& url, const fs::path& folder,
   check_mirror_url(url);
   const Machine machine = Machine::detect();
   asio::io_context io;
-  Json answer;
-  const MirrorPython python(
-      io, machine, machine.environment, {"fetch", url, folder, wanted},
-      [&](const Json& message) { answer = message; }, [] {});
+  std::variant<Failed, Fetched> answer = Failed{"Python has ended without a word"};
+  const SideProcess python(
+      io,
+      python_command(machine, machine.environment, "mirror.process",
+                     {"fetch", url, folder, wanted}),
+      machine.environment, {STDIN_FILENO},
+      lines_of<std::variant<Failed, Fetched>>([&](const auto& message) { answer = message; }),
+      [] {});
   io.run();
-  if (answer.contains("path")) return answer["path"].get<std::string>();
-  throw InputError(
-      strf("cannot read the mirror {}: {}", in_quotes(url),
-           without_credentials(
-               answer.contains("text") ? answer["text"] : "Python has ended without a word",
-               machine.environment)));
+  if (const auto* const fetched = std::get_if<Fetched>(&answer)) return fetched->path;
+  throw InputError(strf("cannot read the mirror {}: {}", in_quotes(url),
+                        without_credentials(std::get<Failed>(answer).text, machine.environment)));
 }
 
 MirrorProcess::MirrorProcess(asio::io_context& io, const Job& job, bool is_under_way,
@@ -59,31 +84,33 @@ MirrorProcess::MirrorProcess(asio::io_context& io, const Job& job, bool is_under
 }
 
 void MirrorProcess::start(const std::string& mode) {
+  const std::string& url = job_.options().mirror;
+  const Overloaded handle{
+      [this](const Note& note) { callbacks_.say(masked(note.text)); },
+      [this, &url](const Trouble& trouble) {
+        callbacks_.say(strf("warning: cannot write to the mirror {}: {}; dtrain keeps trying",
+                            in_quotes(url), masked(trouble.text)));
+      },
+      [this](const Failed& failed) { end(failed.text); },
+      [this](const Ready& ready) {
+        if (!std::exchange(is_ready_, true)) callbacks_.on_ready(ready.restored);
+      },
+      [this](const Carry& carry) { ask(carry.rank, carry.order); },
+      [this](Arrived arrived) { callbacks_.say(strf("step {} is in the mirror", arrived.step)); },
+      [this](Done) { end(""); }};
   try {
-    python_.emplace(
-        io_, job_.machine, tracker_environment(job_),
-        std::vector<std::string>{"serve", job_.options().mirror, job_.paths.run_dir, mode},
-        std::bind_front(&MirrorProcess::on_message, this), [this] { on_gone(); });
+    const Environment environment = tracker_environment(job_);
+    python_.emplace(io_,
+                    python_command(job_.machine, environment, "mirror.process",
+                                   {"serve", url, job_.paths.run_dir, mode}),
+                    environment, std::vector{STDIN_FILENO},
+                    lines_of<std::variant<Note, Trouble, Failed, Ready, Carry, Arrived, Done>>(
+                        [handle](const auto& message) { std::visit(handle, message); }),
+                    [this] { on_gone(); });
   } catch (const std::runtime_error& error) {
     return end(strf("cannot start Python for it: {}", error.what()));
   }
   if (saved_) finish(*saved_);
-}
-
-void MirrorProcess::on_message(const Json& message) {
-  const std::string type = message.at("type");
-  if (type == "carry") ask(message);
-  if (type == "say") callbacks_.say(masked(message.at("text")));
-  if (type == "arrived")
-    callbacks_.say(strf("step {} is in the mirror", message.at("step").get<std::int64_t>()));
-  if (type == "trouble") {
-    callbacks_.say(strf("warning: cannot write to the mirror {}: {}; dtrain keeps trying",
-                        in_quotes(job_.options().mirror), masked(message.at("text"))));
-  }
-  if (type == "ready" && !std::exchange(is_ready_, true))
-    callbacks_.on_ready(message.at("restored"));
-  if (type == "failed") end(message.at("text"));
-  if (type == "done") end("");
 }
 
 // The kernel may have killed it for memory.
@@ -95,7 +122,7 @@ void MirrorProcess::on_gone() {
 
 void MirrorProcess::finish(const Steps& saved) {
   saved_ = saved;
-  if (python_) python_->send({{"saved", saved}});
+  if (python_) python_->socket().send_line({{"saved", saved}});
 }
 
 void MirrorProcess::place(int first_rank, std::optional<NodeId> node) {
@@ -103,16 +130,15 @@ void MirrorProcess::place(int first_rank, std::optional<NodeId> node) {
   carriers_[first_rank] = node;
 }
 
-void MirrorProcess::ask(const Json& message) {
-  const CarryFile order{message.at("key"), message.at("file")};
-  const auto node = std::prev(carriers_.upper_bound(message.at("rank")))->second;
+void MirrorProcess::ask(int rank, const CarryFile& order) {
+  const auto node = std::prev(carriers_.upper_bound(rank))->second;
   if (!node) return on_carried({order.key, false});
   callbacks_.ask(asked_[order.key] = *node, order);
 }
 
 void MirrorProcess::on_carried(const FileCarried& carried) {
   asked_.erase(carried.key);
-  if (python_) python_->send({{"key", carried.key}, {"has_arrived", carried.has_arrived}});
+  if (python_) python_->socket().send_line(json_of(carried));
 }
 
 void MirrorProcess::on_node_lost(NodeId node) {

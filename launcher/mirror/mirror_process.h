@@ -3,8 +3,8 @@
 #include <functional>
 #include <map>
 
-#include "launcher/mirror/mirror_python.h"
 #include "launcher/plan/job.h"
+#include "launcher/process/side_process.h"
 #include "launcher/supervisor/actions.h"
 
 namespace dtrain::launch {
@@ -45,16 +45,15 @@ class MirrorProcess {
 
  private:
   void start(const std::string& mode);
-  void on_message(const Json& message);
   void on_gone();
   void end(const std::string& problem);
-  void ask(const Json& message);
+  void ask(int rank, const CarryFile& order);
   std::string masked(const std::string& text) const;
 
   const Job& job_;
   Callbacks callbacks_;
   asio::io_context& io_;
-  std::optional<MirrorPython> python_;
+  std::optional<SideProcess> python_;
   Alarm alarm_;
   std::optional<Steps> saved_;
   std::map<int, std::optional<NodeId>> carriers_{{0, std::nullopt}};  // by first rank

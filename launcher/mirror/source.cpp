@@ -13,9 +13,12 @@
 
 namespace dtrain::launch {
 
-ScratchFolder::ScratchFolder(const std::string& purpose) {
-  std::string name = fs::temp_directory_path() / strf("dtrain-{}-XXXXXX", purpose);
-  if (::mkdtemp(name.data()) == nullptr) throw_errno("cannot create " + name);
+ScratchFolder::ScratchFolder(const std::string& purpose, const fs::path& in) {
+  std::string name = in / strf("dtrain-{}-XXXXXX", purpose);
+  if (::mkdtemp(name.data()) == nullptr) {
+    throw InputError(strf("cannot make a folder in {}: {}", in_quotes(in.native()),
+                          std::generic_category().message(errno)));
+  }
   path_ = name;
 }
 

@@ -7,16 +7,18 @@
 
 namespace dtrain::launch {
 
-/// A folder under TMPDIR that goes with this object.
+/// A new folder that goes with this object.
 class ScratchFolder {
  public:
-  /// Throws std::system_error.
-  explicit ScratchFolder(const std::string& purpose);
+  /// Throws InputError.
+  explicit ScratchFolder(const std::string& purpose,
+                         const fs::path& in = fs::temp_directory_path());
   ~ScratchFolder();
   ScratchFolder(const ScratchFolder&) = delete;
   ScratchFolder& operator=(const ScratchFolder&) = delete;
 
   const fs::path& path() const { return path_; }
+  fs::path keep() { return std::exchange(path_, {}); }
 
  private:
   fs::path path_;

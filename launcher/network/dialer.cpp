@@ -17,36 +17,26 @@ Dialer::Dialer(asio::io_context& io, DialOptions options, Callbacks callbacks)
       callbacks_(std::move(callbacks)),
       deadline_(Clock::now() + options_.patience),
       tell_at_(Clock::now() + 1s),
-      resolver_(io),
       socket_(io),
       alarm_(io) {
   alarm_.set_in(0s, [this] { begin_round(); });
 }
 
+// A name server may take seconds to answer, and this thread must not wait for it.
 void Dialer::begin_round() {
   problem_ = "the name does not resolve";
-  look_up(0);
-}
-
-// A name server may take seconds to answer, and this thread must not wait for it.
-void Dialer::look_up(std::size_t index) {
-  if (index == options_.hosts.size()) return try_next();
-  const std::string& host = options_.hosts[index];
-  if (is_numeric(host)) {
-    untried_.push_back(resolve_host(host).at(0));
-    return look_up(index + 1);
-  }
-  resolver_.async_resolve(
-      host, "0", tcp::resolver::numeric_service,
-      lifetime_.guard([this, index](const error_code&, const tcp::resolver::results_type& found) {
-        for (const bool is_v4 : {true, false}) {
-          for (const auto& entry : found) {
-            const asio::ip::address address = entry.endpoint().address();
-            if (address.is_v4() == is_v4) untried_.push_back(address.to_string());
-          }
-        }
-        look_up(index + 1);
-      }));
+  const auto look_up = [hosts = options_.hosts] {
+    std::deque<std::string> found;
+    for (const std::string& host : hosts)
+      std::ranges::copy(resolve_host(host), std::back_inserter(found));
+    return found;
+  };
+  const auto dial = [this](std::deque<std::string> found) {
+    untried_ = std::move(found);
+    try_next();
+  };
+  if (std::ranges::all_of(options_.hosts, is_numeric)) return dial(look_up());
+  background_.run(look_up, std::function<void(std::deque<std::string>)>(lifetime_.guard(dial)));
 }
 
 void Dialer::try_next() {

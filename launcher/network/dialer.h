@@ -7,8 +7,10 @@
 #include <vector>
 
 #include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/post.hpp>
 
 #include "launcher/network/link.h"
+#include "runtime/ipc/background.h"
 
 namespace dtrain::launch {
 
@@ -38,7 +40,6 @@ class Dialer {
 
  private:
   void begin_round();
-  void look_up(std::size_t index);
   void try_next();
   void on_connected(const boost::system::error_code& error);
   void on_link_closed(const Link::Closure& closure);
@@ -51,7 +52,7 @@ class Dialer {
   Duration pause_ = std::chrono::milliseconds(10);
   std::deque<std::string> untried_;
   std::string problem_;
-  asio::ip::tcp::resolver resolver_;
+  runtime::Background background_{[this](auto action) { asio::post(io_, std::move(action)); }};
   asio::ip::tcp::socket socket_;
   Alarm alarm_;
   std::unique_ptr<Link> link_;

@@ -1,7 +1,6 @@
 #include "launcher/network/link.h"
 
 #include "launcher/network/protocol.h"
-#include "runtime/ipc/descriptor_passing.h"
 #include "runtime/ipc/wire.h"
 
 namespace dtrain::launch {
@@ -13,17 +12,16 @@ Link::Link(asio::io_context& io, UniqueFd socket, Side side, std::string secret,
       callbacks_(std::move(callbacks)),
       ends_(ends_of(socket.get())),
       handshake_alarm_(io) {
-  if (side_ == Side::kClient) send_with_descriptors(socket.get(), {&protocol::kMagic, 1}, {});
+  if (side_ == Side::kClient) send_all(socket.get(), {&protocol::kMagic, 1});
   socket_.emplace(
       io, std::move(socket),
-      [this](std::string_view frame, const std::vector<UniqueFd>&) { receive(frame); },
-      [this] {
+      Receiver{[this](const Inbox::Message& frame) { receive(frame.bytes); }}, [this] {
         close({is_ready_ ? "the connection closed" : "it does not speak dtrain's protocol"});
       });
   socket_->limit_messages_to(runtime::Handshake::kMostBytes);
   handshake_alarm_.set_in(runtime::Handshake::kTime,
                           [this] { close({"it did not answer in dtrain's protocol"}); });
-  if (side_ == Side::kServer) socket_->send(handshake_.greeting());
+  if (side_ == Side::kServer) socket_->write(wire::frame(handshake_.greeting()));
 }
 
 void Link::receive(std::string_view frame) {
@@ -44,10 +42,10 @@ void Link::receive(std::string_view frame) {
 
 void Link::accept_greeting(std::string_view frame) {
   // Both ends are to learn what is wrong, so each speaks before it judges.
-  if (side_ == Side::kClient) socket_->send(handshake_.greeting());
+  if (side_ == Side::kClient) socket_->write(wire::frame(handshake_.greeting()));
   try {
     handshake_.on_greeting(frame);
-  } catch (const runtime::ConnectionError& error) {
+  } catch (const ConnectionError& error) {
     return close({error.what(), /*is_final=*/true});
   }
   send("");

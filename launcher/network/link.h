@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "launcher/network/addresses.h"
 #include "launcher/process/message_socket.h"
+#include "runtime/ipc/addresses.h"
 #include "runtime/ipc/handshake.h"
 
 namespace dtrain::launch {
@@ -31,7 +31,7 @@ class Link {
   Link(asio::io_context& io, UniqueFd socket, Side side, std::string secret, Callbacks callbacks);
 
   void send(const std::string& message) {
-    if (socket_ && handshake_.is_greeted()) socket_->send(handshake_.sign(message));
+    if (socket_ && handshake_.is_greeted()) socket_->write(wire::frame(handshake_.sign(message)));
   }
 
   const SocketEnds& ends() const { return ends_; }

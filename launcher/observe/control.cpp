@@ -1,44 +1,37 @@
 #include "launcher/observe/control.h"
 
-#include <sys/socket.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
-#include <array>
+#include <cmath>
 
 #include "dtrain/text.h"
-#include "runtime/ipc/connection.h"
-#include "runtime/ipc/wire.h"
+#include "runtime/ipc/inbox.h"
+#include "runtime/ipc/sockets.h"
 
 namespace dtrain::launch {
 namespace {
 
-/// Everything that the launcher says until it hangs up. `patience` is in seconds; 0 is endless.
-std::optional<std::string> exchange(const RunDirectory& run, const std::string& request,
-                                    time_t patience) {
-  const UniqueFd socket = runtime::connect_to_abstract_socket(control::address_of(run.root()));
+/// The launcher's answer, which is empty if it gives none. A `patience` of 0 is endless.
+std::optional<std::string> exchange(const RunDirectory& run, const control::Request& request,
+                                    std::chrono::seconds patience) {
+  const UniqueFd socket = connect_to_abstract_socket(control::address_of(run.root()));
   if (!socket) return std::nullopt;
-  if (!runtime::is_own_user(socket.get()))
+  if (!is_own_user(socket.get()))
     throw std::runtime_error(
         strf("the job in {} belongs to another user", in_quotes(shown_path(run.root()))));
 
-  const timeval limit{.tv_sec = patience};
-  ::setsockopt(socket.get(), SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
-  if (write_all(socket.get(), request)) return std::nullopt;
-  ::shutdown(socket.get(), SHUT_WR);
-  std::string reply;
-  std::array<char, 16384> block;
-  for (ssize_t count = 0; (count = ::read(socket.get(), block.data(), block.size())) > 0;)
-    reply.append(block.data(), static_cast<std::size_t>(count));
-  return reply;
+  limit_waits(socket.get(), patience);
+  if (!send_all(socket.get(), wire::frame(wire::encode(request)))) return std::nullopt;
+  return Inbox().await_frame(socket.get()).value_or(Inbox::Message{}).bytes;
 }
 
 template <class Reply>
-std::optional<Reply> ask(const RunDirectory& run, const std::string& request, time_t patience) try {
-  const std::string reply = exchange(run, request, patience).value_or("");
-  return reply.empty() ? std::nullopt : std::optional(wire::decode<Reply>(reply));
+std::optional<Reply> ask(const RunDirectory& run, const control::Request& request,
+                         double seconds) try {
+  return wire::decode<Reply>(
+      exchange(run, request, std::chrono::seconds(std::lround(seconds))).value_or(""));
 } catch (const wire::MalformedMessage&) {
-  return std::nullopt;  // the launcher is of another release
+  return std::nullopt;  // there is no answer, or it is from another release
 }
 
 }  // namespace
@@ -50,15 +43,13 @@ std::string control::address_of(const fs::path& run_dir) {
 }
 
 std::optional<Survey> ask_for_survey(const RunDirectory& run, Depth depth) {
-  return ask<Survey>(run, {depth == Depth::kStacks ? control::kAskStacks : control::kAskSurvey}, 8);
+  return ask<Survey>(run, depth, 8);
 }
 
 std::optional<Profiles> ask_for_profiles(const RunDirectory& run, const ProfileRequest& request) {
-  return ask<Profiles>(run, control::kAskProfile + wire::encode(request), 0);
+  return ask<Profiles>(run, request, request.patience + 60);
 }
 
-bool ask_to_stop(const RunDirectory& run) {
-  return exchange(run, {control::kAskStop}, 0).has_value();
-}
+bool ask_to_stop(const RunDirectory& run) { return exchange(run, control::Stop{}, {}).has_value(); }
 
 }  // namespace dtrain::launch

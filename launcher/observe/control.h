@@ -32,12 +32,10 @@ struct Profiles {
 
 namespace control {
 
-// A request is one of these bytes. That for a profile is followed by a ProfileRequest, which ends
-// where the client stops sending.
-inline constexpr char kAskSurvey = '?';
-inline constexpr char kAskStacks = '#';
-inline constexpr char kAskProfile = '%';
-inline constexpr char kAskStop = '!';
+struct Stop {};
+
+/// A Depth asks for a Survey. To Stop, the answer is that the socket closes with the launcher.
+using Request = std::variant<Depth, ProfileRequest, Stop>;
 
 /// With its leading zero byte.
 std::string address_of(const fs::path& run_dir);

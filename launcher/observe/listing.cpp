@@ -4,27 +4,12 @@
 #include <array>
 #include <ctime>
 
-#include <nlohmann/json.hpp>
-
-#include "dtrain/json.h"
-#include "dtrain/terminal.h"
 #include "dtrain/text.h"
+#include "launcher/observe/table.h"
+#include "runtime/ipc/fields.h"
 
 namespace dtrain::launch {
 namespace {
-
-enum Column : std::size_t {
-  kRun,
-  kState,
-  kBegan,
-  kTime,
-  kRanks,
-  kStep,
-  kRestarts,
-  kCommand,
-  kColumns
-};
-using Row = std::array<std::string, kColumns>;
 
 /// The attempt that runs has lasted until now, however long ago its last event was.
 double seconds_of(const RunHistory& run, double now) {
@@ -41,14 +26,19 @@ std::string local_time(double epoch_seconds) {
   return {text.data(), std::strftime(text.data(), text.size(), "%Y-%m-%d %H:%M", &local)};
 }
 
-Row row_of(const RunHistory& run, double now) {
+std::string painted_state(const std::string& state, bool in_colour) {
+  if (state == "failed" || state == "died") return painted(state, Colour::kBad, in_colour);
+  return painted(state, Colour::kGood, in_colour && state == "running");
+}
+
+std::vector<std::string> row_of(const RunHistory& run, double now, bool in_colour) {
   constexpr std::size_t kLongestCommand = 100;
   const std::string& command =
       run.settings.command.empty() ? run.settings.name : run.settings.command;
   const std::string_view shown = head_of(command, kLongestCommand);
   const bool has_started = !run.attempts.empty();
   return {run.name,
-          printable(run.state),
+          painted_state(printable(run.state), in_colour),
           run.began ? local_time(*run.began) : "-",
           has_started ? format_seconds(seconds_of(run, now)) : "-",
           has_started ? std::to_string(run.attempts.back().world_size) : "-",
@@ -58,32 +48,12 @@ Row row_of(const RunHistory& run, double now) {
                           : printable(shown) + (shown == command ? "" : "...")};
 }
 
-std::string painted_state(const std::string& state, bool in_colour) {
-  if (state == "failed" || state == "died") return painted(state, Colour::kBad, in_colour);
-  return painted(state, Colour::kGood, in_colour && state == "running");
-}
-
 }  // namespace
 
 std::string list_as_table(const std::vector<RunHistory>& runs, double now, bool in_colour) {
-  std::vector<Row> rows{{"RUN", "STATE", "BEGAN", "TIME", "RANKS", "STEP", "RESTARTS", "COMMAND"}};
-  for (const RunHistory& run : runs) rows.push_back(row_of(run, now));
-  std::array<std::size_t, kColumns> widths{};
-  for (const Row& row : rows) {
-    for (std::size_t column = 0; column < kColumns; ++column)
-      widths[column] = std::max(widths[column], visible_width(row[column]));
-  }
-  std::string text;
-  for (const Row& row : rows) {
-    for (std::size_t column = 0; column < kCommand; ++column) {
-      const std::string gap(widths[column] - visible_width(row[column]), ' ');
-      const std::string cell =
-          column == kState ? painted_state(row[column], in_colour) : row[column];
-      text += (column < kTime ? cell + gap : gap + cell) + "  ";
-    }
-    text += row[kCommand] + '\n';
-  }
-  return text;
+  Table rows{{"RUN", "STATE", "BEGAN", "TIME", "RANKS", "STEP", "RESTARTS", "COMMAND"}};
+  for (const RunHistory& run : runs) rows.push_back(row_of(run, now, in_colour));
+  return aligned(rows, "<<<>>>>");
 }
 
 std::string list_as_json_lines(const std::vector<RunHistory>& runs, double now) {
@@ -95,10 +65,10 @@ std::string list_as_json_lines(const std::vector<RunHistory>& runs, double now) 
     const bool has_started = !run.attempts.empty();
     text += to_text({{"run", run.name},
                      {"state", run.state},
-                     {"began", run.began ? Json(*run.began) : Json()},
+                     {"began", json_of(run.began)},
                      {"seconds", has_started ? Json(seconds_of(run, now)) : Json()},
                      {"world_size", has_started ? Json(run.attempts.back().world_size) : Json()},
-                     {"step", run.last_step ? Json(*run.last_step) : Json()},
+                     {"step", json_of(run.last_step)},
                      {"restarts", run.restarts},
                      {"name", unless_empty(run.settings.name)},
                      {"command", unless_empty(run.settings.command)}}) +

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include <boost/asio/ip/host_name.hpp>
-
 #include "dtrain/text.h"
+#include "runtime/ipc/addresses.h"
 
 namespace dtrain::launch {
 namespace {
@@ -47,8 +46,7 @@ std::map<std::int64_t, AttemptLogs> index_logs(const RunDirectory& run, const Ru
 
 bool are_elsewhere(const RunHistory::Logs& logs) {
   std::error_code ignored;
-  return !fs::exists(logs.folder, ignored) && logs.host != "localhost" &&
-         logs.host != boost::asio::ip::host_name();
+  return !fs::exists(logs.folder, ignored) && logs.host != "localhost" && logs.host != host_name();
 }
 
 }  // namespace dtrain::launch

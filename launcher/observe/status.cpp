@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cmath>
 
-#include <nlohmann/json.hpp>
-
 #include "dtrain/clock.h"
-#include "dtrain/json.h"
-#include "dtrain/terminal.h"
 #include "dtrain/text.h"
+#include "launcher/observe/table.h"
 #include "launcher/supervisor/collectives.h"
+#include "runtime/ipc/fields.h"
 #include "runtime/rank/progress.h"
 
 namespace dtrain::launch {
@@ -108,11 +106,6 @@ void describe_living(RankStatus& rank, const Movement& movement) {
       movement.now->step >= movement.before->step + (rank.steps_per_second ? 5 : 0))
     rank.steps_per_second =
         static_cast<double>(movement.now->step - movement.before->step) / movement.seconds();
-}
-
-template <class Value>
-Json or_null(const std::optional<Value>& value) {
-  return value ? Json(*value) : Json();
 }
 
 std::string in_mebibytes(std::optional<std::int64_t> bytes) {
@@ -220,48 +213,30 @@ RunStatus assess(const RunHistory& history, const Survey& before,
 }
 
 std::string to_table(const RunStatus& status, bool in_colour) {
-  std::string text = describe_run(status, in_colour);
-  std::size_t host_width = 4;
-  for (const RankStatus& rank : status.ranks)
-    host_width = std::max(host_width, printable(rank.host).size());
-  const auto row = [&](const auto& rank, const std::string& host, const auto&... cells) {
-    return strf("{:>4}  {:<{}}  {:>7}  {:>7}  {:>7}  {:>9}{}  {:>8}  {}", rank, host, host_width,
-                cells...);
+  // Some columns are there only if a rank has a figure for them.
+  const auto if_any = [&](const char* heading, auto figure) {
+    const auto has_it = [&](const RankStatus& rank) { return (rank.*figure).has_value(); };
+    return std::ranges::any_of(status.ranks, has_it) ? heading : "";
   };
-  // These columns are there only if some rank has a figure for them.
-  const bool has_gpus =
-      std::ranges::any_of(status.ranks, [](const auto& one) { return one.gpu.has_value(); });
-  const bool has_standbys = std::ranges::any_of(
-      status.ranks, [](const auto& one) { return one.standby_bytes.has_value(); });
-  const bool has_loaders =
-      std::ranges::any_of(status.ranks, [](const auto& one) { return one.data_wait.has_value(); });
-  const auto more = [&](const std::string& memory, const std::string& use,
-                        const std::string& standby, const std::string& data_wait) {
-    return (has_loaders ? strf("  {:>9}", data_wait) : "") +
-           (has_gpus ? strf("  {:>10}  {:>7}", memory, use) : "") +
-           (has_standbys ? strf("  {:>9}", standby) : "");
-  };
-  if (!status.ranks.empty())
-    text += row("RANK", "HOST", "PID", "STEP", "STEPS/S", "MEMORY",
-                more("GPU MEMORY", "GPU USE", "STANDBY", "DATA WAIT"), "RESTARTS", "STATE") +
-            '\n';
+  Table rows{{"RANK", "HOST", "PID", "STEP", "STEPS/S", "MEMORY",
+              if_any("DATA WAIT", &RankStatus::data_wait), if_any("GPU MEMORY", &RankStatus::gpu),
+              if_any("GPU USE", &RankStatus::gpu), if_any("STANDBY", &RankStatus::standby_bytes),
+              "RESTARTS", "STATE"}};
   for (const RankStatus& rank : status.ranks) {
-    text +=
-        row(rank.rank, printable(rank.host), rank.pid, rank.step ? std::to_string(*rank.step) : "-",
-            rank.steps_per_second ? strf("{:.1f}", *rank.steps_per_second) : "-",
-            in_mebibytes(rank.memory_bytes),
-            more(in_mebibytes(gpu_memory_of(rank)),
-                 gpu_use_of(rank) ? strf("{:.0f}%", gpu_use_of(rank).value_or(0)) : "-",
-                 in_mebibytes(rank.standby_bytes),
-                 rank.data_wait ? strf("{:.0f}%", 100 * *rank.data_wait) : "-"),
-            rank.restarts,
-            rank.activity.empty()
-                ? rank.state
-                : strf("{}{}{}", rank.state, rank.state == "exited" ? " " : ", ", rank.activity));
-    text += rank.is_straggler ? "  " + painted("<- straggler", Colour::kWarning, in_colour) + '\n'
-                              : "\n";
+    std::string state = rank.state;
+    if (!rank.activity.empty()) state += (rank.state == "exited" ? " " : ", ") + rank.activity;
+    if (rank.is_straggler) state += "  " + painted("<- straggler", Colour::kWarning, in_colour);
+    const std::optional<double> gpu_use = gpu_use_of(rank);
+    rows.push_back({std::to_string(rank.rank), printable(rank.host), std::to_string(rank.pid),
+                    rank.step ? std::to_string(*rank.step) : "-",
+                    rank.steps_per_second ? strf("{:.1f}", *rank.steps_per_second) : "-",
+                    in_mebibytes(rank.memory_bytes),
+                    rank.data_wait ? strf("{:.0f}%", 100 * *rank.data_wait) : "-",
+                    in_mebibytes(gpu_memory_of(rank)), gpu_use ? strf("{:.0f}%", *gpu_use) : "-",
+                    in_mebibytes(rank.standby_bytes), std::to_string(rank.restarts), state});
   }
-  return text + describe_metrics(status);
+  return describe_run(status, in_colour) + (rows.size() > 1 ? aligned(rows, "><>>>>>>>>>") : "") +
+         describe_metrics(status);
 }
 
 std::string to_json_line(const RunStatus& status) {
@@ -272,22 +247,16 @@ std::string to_json_line(const RunStatus& status) {
                      {"pid", rank.pid},
                      {"state", rank.state},
                      {"activity", rank.activity},
-                     {"step", or_null(rank.step)},
-                     {"steps_per_second", or_null(rank.steps_per_second)},
-                     {"memory_bytes", or_null(rank.memory_bytes)},
-                     {"data_wait", or_null(rank.data_wait)},
+                     {"step", json_of(rank.step)},
+                     {"steps_per_second", json_of(rank.steps_per_second)},
+                     {"memory_bytes", json_of(rank.memory_bytes)},
+                     {"data_wait", json_of(rank.data_wait)},
                      {"restarts", rank.restarts},
                      {"straggler", rank.is_straggler},
-                     {"gpu_memory_bytes", or_null(gpu_memory_of(rank))},
-                     {"gpu_utilization", or_null(gpu_use_of(rank))},
-                     {"standby_memory_bytes", or_null(rank.standby_bytes)}});
+                     {"gpu_memory_bytes", json_of(gpu_memory_of(rank))},
+                     {"gpu_utilization", json_of(gpu_use_of(rank))},
+                     {"standby_memory_bytes", json_of(rank.standby_bytes)}});
   }
-  Json lost_saves = Json::array();
-  for (const auto& [step, detail] : status.lost_saves)
-    lost_saves.push_back({{"step", step}, {"detail", detail}});
-  Json findings = Json::array();
-  for (const auto& [kind, step, where, message] : status.findings)
-    findings.push_back({{"kind", kind}, {"step", step}, {"ranks", where}, {"message", message}});
   Json metrics = Json::object();
   for (const auto& [split, latest] : status.metrics) {
     metrics[split] = {{"step", latest.step}};
@@ -299,12 +268,10 @@ std::string to_json_line(const RunStatus& status) {
                   {"restarts", status.restarts},
                   {"root_cause", status.root_cause.empty() ? Json() : Json(status.root_cause)},
                   {"warning", status.warning.empty() ? Json() : Json(status.warning)},
-                  {"lost_saves", lost_saves},
-                  {"findings", findings},
+                  {"lost_saves", json_of(status.lost_saves)},
+                  {"findings", json_of(status.findings)},
                   {"stall", status.stall.empty() ? Json() : Json(status.stall)},
-                  {"copy", status.copy ? Json{{"step", status.copy->step},
-                                              {"age_seconds", status.copy->age_seconds}}
-                                       : Json()},
+                  {"copy", json_of(status.copy)},
                   {"mirror", status.mirror ? to_json(*status.mirror) : Json()},
                   {"ranks", ranks},
                   {"metrics", metrics}}) +

@@ -8,7 +8,7 @@
 #include <array>
 #include <cstdlib>
 
-#include "runtime/ipc/descriptor_passing.h"
+#include "runtime/ipc/sockets.h"
 
 namespace dtrain::launch {
 namespace {

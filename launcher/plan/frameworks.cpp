@@ -4,6 +4,7 @@
 #include <array>
 
 #include "dtrain/text.h"
+#include "runtime/ipc/addresses.h"
 
 namespace dtrain::launch {
 namespace {
@@ -64,17 +65,13 @@ Environment defaults_of(Framework framework, const Job& job, const StoreRoute& s
   if (framework == Framework::kHorovod && !store.interface.empty())
     defaults["HOROVOD_GLOO_IFACE"] = store.interface;
   if (framework == Framework::kJax) {
-    const std::string& host = store.rank_zero.address;
     defaults["JAX_COORDINATOR_ADDRESS"] =
-        strf("{}:{}", contains(host, ":") ? "[" + host + "]" : host, store.rank_zero.free_port);
+        with_port(store.rank_zero.address, store.rank_zero.free_port);
     // That service takes SIGTERM as mere news. The probe starts it for a program that asks for the
     // news.
     defaults["JAX_ENABLE_PREEMPTION_SERVICE"] = "false";
   }
-  std::erase_if(defaults, [&](const auto& entry) {
-    return job.machine.environment.contains(entry.first) || job.options().env.contains(entry.first);
-  });
-  return defaults;
+  return job.unless_set(defaults);
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "launcher/plan/gpus.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -15,8 +14,8 @@
 #include "dtrain/files.h"
 #include "dtrain/text.h"
 #include "launcher/plan/nvml.h"
-#include "runtime/ipc/descriptor_passing.h"
-#include "runtime/ipc/wire.h"
+#include "runtime/ipc/inbox.h"
+#include "runtime/ipc/sockets.h"
 
 namespace dtrain::launch {
 namespace {
@@ -135,34 +134,29 @@ VisibleGpus find_nvidia_gpus(const Environment& environment, DeviceList list) {
 /// The driver's threads and descriptors would spoil the keeper's fork, and a sick driver may crash
 /// its caller or never answer.
 VisibleGpus ask_in_child(const std::function<VisibleGpus()>& ask) {
-  auto [reading, writing] = make_pipe();
+  auto [reading, writing] = make_socket_pair();
   const pid_t child = ::fork();
   if (child < 0) throw_errno("cannot start a process to count the GPUs");
   if (child == 0) {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
     try {
-      ::_exit(write_all(writing.get(), wire::encode(ask())) ? EXIT_FAILURE : EXIT_SUCCESS);
+      ::_exit(send_all(writing.get(), wire::frame(wire::encode(ask()))) ? EXIT_SUCCESS
+                                                                        : EXIT_FAILURE);
     } catch (...) {
       ::_exit(EXIT_FAILURE);
     }
   }
   writing.reset();
-  std::string answer;
-  for (ssize_t count = 1; count != 0;) {
-    pollfd input{.fd = reading.get(), .events = POLLIN};
-    const int ready = ::poll(&input, 1, 1000 * kDriverPatienceSeconds);
-    if (ready == 0) {
-      ::kill(child, SIGKILL);  // it may be stuck in the kernel, so it is not waited for
-      return {.problem =
-                  strf("NVIDIA's driver gave no answer within {} s", kDriverPatienceSeconds)};
-    }
-    std::array<char, 4096> block;
-    if (ready > 0) count = ::read(reading.get(), block.data(), block.size());
-    if (ready > 0 && count > 0) answer.append(block.data(), static_cast<std::size_t>(count));
+  limit_waits(reading.get(), std::chrono::seconds(kDriverPatienceSeconds));
+  Inbox inbox;
+  const auto answer = inbox.await_frame(reading.get());
+  if (!answer && inbox.read_from(reading.get(), /*waits=*/false) != Inbox::Read::kClosed) {
+    ::kill(child, SIGKILL);  // it may be stuck in the kernel, so it is not waited for
+    return {.problem = strf("NVIDIA's driver gave no answer within {} s", kDriverPatienceSeconds)};
   }
   ::waitpid(child, nullptr, 0);
-  if (answer.empty()) return {.problem = "NVIDIA's driver crashed when it was asked"};
-  return wire::decode<VisibleGpus>(answer);
+  if (!answer) return {.problem = "NVIDIA's driver crashed when it was asked"};
+  return wire::decode<VisibleGpus>(answer->bytes);
 }
 
 /// As ROCm finds them: the nodes of the kernel's topology that compute, and that we may open.

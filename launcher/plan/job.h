@@ -94,6 +94,18 @@ struct Job {
   bool keeps_standby() const {
     return runs_python && has_probe() && !forks && !options().no_standby && may_restart();
   }
+  /// What a rank will find, but for the variables that dtrain sets.
+  Environment users_environment() const {
+    Environment environment = options().env;
+    environment.insert(machine.environment.begin(), machine.environment.end());
+    return environment;
+  }
+  /// Those of the defaults that the user has not set.
+  Environment unless_set(Environment defaults) const {
+    for (const auto& variable : users_environment()) defaults.erase(variable.first);
+    return defaults;
+  }
+
   const LaunchOptions& options() const { return request.options; }
   const Rendezvous& rendezvous() const { return request.rendezvous; }
 };

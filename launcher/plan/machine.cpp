@@ -4,12 +4,12 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 
 #include <climits>
 
 #include "dtrain/cpus.h"
 #include "dtrain/text.h"
+#include "runtime/ipc/addresses.h"
 
 namespace dtrain::launch {
 namespace {
@@ -43,10 +43,8 @@ std::int64_t count_spare_descriptors() {
 }  // namespace
 
 Machine Machine::detect() {
-  std::array<char, HOST_NAME_MAX + 1> host{};
-  ::gethostname(host.data(), host.size() - 1);
   std::error_code ignored;
-  return {.host = host.data(),
+  return {.host = host_name(),
           .cores = count_cores(),
           .spare_descriptors = count_spare_descriptors(),
           .launcher = fs::read_symlink("/proc/self/exe", ignored),

@@ -59,9 +59,7 @@ Environment plan_defaults(const Job& job, const StoreRoute& store) {
   if (!store.interface.empty() && !job.options().local_addr.empty())
     defaults["NCCL_SOCKET_IFNAME"] = "=" + store.interface;
   defaults.merge(tracking_defaults(job));
-  std::erase_if(defaults,
-                [&](const auto& entry) { return job.machine.environment.contains(entry.first); });
-  return defaults;
+  return job.unless_set(defaults);
 }
 
 /// Inserting keeps what is there: the contract beats --env, which beats the defaults.
@@ -185,10 +183,8 @@ RankPlan plan_rank(const Job& job, const Placement& placement, const StoreRoute&
 }
 
 bool wants_store_in_rank_zero(const Job& job) {
-  Environment environment = job.options().env;
-  environment.insert(job.machine.environment.begin(), job.machine.environment.end());
   return !job.request.target.empty() &&
-         value_of(environment, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE") == "1";
+         value_of(job.users_environment(), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE") == "1";
 }
 
 RankPlan plan_template(const Job& job, const StoreRoute& store) {

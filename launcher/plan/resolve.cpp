@@ -15,13 +15,6 @@
 namespace dtrain::launch {
 namespace {
 
-/// What a rank will find, but for the variables that dtrain sets.
-Environment users_environment(const Job& job) {
-  Environment environment = job.options().env;
-  environment.insert(job.machine.environment.begin(), job.machine.environment.end());
-  return environment;
-}
-
 VisibleGpus gpus_of(const Job& job, const Environment& environment) {
   return find_gpus(environment, job.options().virtual_local_rank ? DeviceList::kOneEntryEach
                                                                  : DeviceList::kShared);
@@ -30,7 +23,7 @@ VisibleGpus gpus_of(const Job& job, const Environment& environment) {
 /// For `auto`, `cpu` and `gpu`. A host with slots uses no more than those.
 void count_ranks_by_device(Job& job, const std::string& word) {
   std::vector<int>& slots = job.request.slots;
-  const VisibleGpus gpus = word == "cpu" ? VisibleGpus() : gpus_of(job, users_environment(job));
+  const VisibleGpus gpus = word == "cpu" ? VisibleGpus() : gpus_of(job, job.users_environment());
   if (word == "gpu" && gpus.count() == 0) {
     // A dry run asks no host, and is often made on a machine without GPUs.
     if (job.options().dry_run && !slots.empty()) return;
@@ -61,7 +54,7 @@ std::optional<int> count_ranks_for_xla(const Job& job, const std::string& word,
   const bool may_use_tpu =
       is_jax || job.framework == Framework::kXla || code.has_import("torch_xla");
   if (word != "tpu" && (word != "auto" || !may_use_tpu)) return std::nullopt;
-  const Environment environment = users_environment(job);
+  const Environment environment = job.users_environment();
   const std::string device = value_of(environment, "PJRT_DEVICE");
   const bool wants_tpu = word == "tpu" || is_jax || device.empty() || device.starts_with("TPU");
   const int chips = wants_tpu ? count_tpu_processes(environment) : 0;
@@ -92,7 +85,7 @@ void count_ranks(Job& job, const PythonSource& code) {
 // Most jobs name their framework or show in their first file that they use torch.distributed, and
 // need no more read.
 PythonSource read_telling_code(const Job& job) {
-  const Environment environment = users_environment(job);
+  const Environment environment = job.users_environment();
   const std::string word = to_lower(job.options().nproc_per_node);
   const bool counts_chips = (word == "auto" || word == "tpu") && count_tpu_processes({}) > 0;
   return read_own_code(job, environment, [&](const PythonSource& code) {
@@ -109,7 +102,7 @@ void choose_framework(Job& job, const PythonSource& code) {
              name_of(job.framework)));
   }
   if (job.framework == Framework::kHorovod &&
-      value_of(users_environment(job), "HOROVOD_ELASTIC") == "1") {
+      value_of(job.users_environment(), "HOROVOD_ELASTIC") == "1") {
     throw InputError(
         "HOROVOD_ELASTIC is 1, but elastic Horovod is not served; unset it, and give "
         "--max-restarts or --nnodes MIN:MAX");
@@ -198,7 +191,7 @@ void choose_start_method(Job& job) {
 }
 
 std::vector<std::string> assign_devices(const Job& job) {
-  const Environment environment = users_environment(job);
+  const Environment environment = job.users_environment();
   const auto visible = environment.find("CUDA_VISIBLE_DEVICES");
   const auto listed =
       visible == environment.end() ? std::nullopt : std::optional(split(visible->second, ','));
@@ -221,7 +214,7 @@ std::vector<std::string> assign_devices(const Job& job) {
 
 std::vector<std::vector<int>> assign_cpus(const Job& job) {
   const LaunchOptions& options = job.options();
-  Environment environment = users_environment(job);
+  Environment environment = job.users_environment();
   if (!job.devices.empty()) environment["CUDA_VISIBLE_DEVICES"] = join(job.devices, ",");
   if (options.numa_binding != NumaBinding::kNone)
     return plan_cpus(read_topology(gpus_of(job, environment)), options.numa_binding, job.ranks);

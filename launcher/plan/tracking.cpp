@@ -19,8 +19,7 @@ Environment tracking_defaults(const Job& job) {
 }
 
 Environment tracker_environment(const Job& job) {
-  Environment environment = job.options().env;
-  environment.insert(job.machine.environment.begin(), job.machine.environment.end());
+  Environment environment = job.users_environment();
   const std::vector<std::string>& target = job.request.target;
   if (!target.empty() && !job.options().module &&
       fs::path(target[0]).filename().native().starts_with("python") && !target[0].ends_with(".py"))

@@ -5,13 +5,10 @@
 
 #include <csignal>
 
-#include <boost/asio/signal_set.hpp>
-
 #include "launcher/process/keeper_core.h"
 #include "launcher/process/message_socket.h"
 #include "launcher/process/process_tree.h"
 #include "launcher/process/spawn.h"
-#include "runtime/ipc/descriptor_passing.h"
 #include "runtime/ipc/wire.h"
 #include "runtime/rank/leftovers.h"
 
@@ -24,19 +21,13 @@ class Keeper {
   Keeper(asio::io_context& io, UniqueFd lifeline, std::optional<TemplateProcess> copy)
       : io_(io),
         copy_(std::move(copy)),
-        child_signals_(io, SIGCHLD),
+        child_signals_(io, {SIGCHLD}, [this](int) { act(); }),
         alarm_(io),
-        agent_(
-            io, std::move(lifeline),
-            [this](std::string_view message, std::vector<UniqueFd> descriptors) {
-              on_request(wire::decode<keeper::Request>(message), std::move(descriptors));
-            },
-            [this] {
-              core_.on_agent_gone(Clock::now());
-              act();
-            }) {
-    await_children();
-  }
+        agent_(io, std::move(lifeline),
+               frames_of<keeper::Request>(std::bind_front(&Keeper::on_request, this)), [this] {
+                 core_.on_agent_gone(Clock::now());
+                 act();
+               }) {}
 
  private:
   template <class Request>
@@ -53,12 +44,9 @@ class Keeper {
     } else if (const auto* const standby = std::get_if<keeper::StartStandby>(&request)) {
       standby_ = {standby->start, std::move(descriptors)};
     } else if (std::holds_alternative<keeper::WatchLease>(request)) {
-      lease_.emplace(
-          io_, std::move(descriptors.at(0)),
-          [this](std::string_view message, const std::vector<UniqueFd>&) {
-            on_request(wire::decode<keeper::Deadline>(message), {});
-          },
-          [] {});
+      const auto on_deadline = [this](keeper::Deadline deadline) { on_request(deadline, {}); };
+      lease_.emplace(io_, std::move(descriptors.at(0)), frames_of<keeper::Deadline>(on_deadline),
+                     [] {});
     }
     // A standby that has just died must not be taken for the rank.
     if (std::holds_alternative<keeper::Start>(request)) reap();
@@ -75,13 +63,6 @@ class Keeper {
       core_.on_template_ready();
     }
     act();
-  }
-
-  void await_children() {
-    child_signals_.async_wait([this](const boost::system::error_code&, int) {
-      act();
-      await_children();
-    });
   }
 
   void act() {
@@ -135,7 +116,7 @@ class Keeper {
     if (const auto* const exited = std::get_if<keeper::Exited>(&report))
       unstarted_.erase(exited->local_rank);
     if (std::holds_alternative<keeper::Quiet>(report)) swept_.clear();
-    agent_.send(wire::encode(report));
+    agent_.send(report);
   }
 
   TemplateProcess spawn_template() {
@@ -154,10 +135,7 @@ class Keeper {
       template_pid_ = process.pid;
       template_.emplace(
           io_, std::move(process.socket),
-          [this](std::string_view message, const std::vector<UniqueFd>&) {
-            on_template_reply(wire::decode<forking::Reply>(message));
-          },
-          [this] {
+          frames_of<forking::Reply>(std::bind_front(&Keeper::on_template_reply, this)), [this] {
             core_.on_template_gone("the template process ended");
             act();
           });
@@ -199,7 +177,7 @@ class Keeper {
     std::vector<UniqueFd> copies;
     copies.reserve(descriptors.size());
     for (const UniqueFd& descriptor : descriptors) copies.push_back(duplicate(descriptor.get()));
-    template_->send(wire::encode(start.fork), std::move(copies));
+    template_->send(start.fork, std::move(copies));
   }
 
   static void perform(const keeper::SendSignal& signal) { ::kill(signal.pid, signal.signal); }
@@ -258,7 +236,7 @@ class Keeper {
   asio::io_context& io_;
   keeper::Core core_;
   std::optional<TemplateProcess> copy_;
-  asio::signal_set child_signals_;
+  SignalWatcher child_signals_;
   Alarm alarm_;
   MessageSocket agent_;
   std::optional<MessageSocket> lease_;

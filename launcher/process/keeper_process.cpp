@@ -15,7 +15,7 @@
 #include "launcher/process/keeper.h"
 #include "launcher/process/process_tree.h"
 #include "launcher/process/spawn.h"
-#include "runtime/ipc/descriptor_passing.h"
+#include "runtime/ipc/sockets.h"
 #include "runtime/rank/fork_protocol.h"
 #include "runtime/rank/fork_server.h"
 
@@ -57,10 +57,8 @@ TemplateProcess fork_template(const std::function<void()>& rank_main, UniqueFd& 
 
 bool wait_for_hang_up(int socket, Duration limit) {
   const Time deadline = Clock::now() + limit;
-  pollfd end{.fd = socket, .events = POLLRDHUP};
-  while (Clock::now() < deadline) {
-    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
-    if (::poll(&end, 1, static_cast<int>(left.count())) > 0) return true;
+  for (pollfd end{.fd = socket, .events = POLLRDHUP}; Clock::now() < deadline;) {
+    if (::poll(&end, 1, 100) > 0) return true;
   }
   return false;
 }

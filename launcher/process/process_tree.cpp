@@ -133,4 +133,11 @@ void kill_child(pid_t child) {
   ::kill(child, SIGKILL);
 }
 
+int end_child(pid_t child) {
+  int status = 0;
+  if (child != 0) kill_child(child);
+  if (child != 0) ::waitpid(child, &status, 0);
+  return status;
+}
+
 }  // namespace dtrain::launch

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <sys/types.h>
+#include <sys/wait.h>
 
 #include <cstdint>
 #include <optional>
@@ -51,5 +51,13 @@ bool is_unreaped_child(pid_t pid);
 /// Kills a child of this process, and the group that it leads. Until the child is reaped neither
 /// number can be reused, so this cannot hit a stranger.
 void kill_child(pid_t child);
+
+/// Also waits for it, and returns its wait status. A `child` of 0 stands for none.
+int end_child(pid_t child);
+
+/// As a shell would report that wait status.
+inline int shell_status(int wait_status) {
+  return WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
+}
 
 }  // namespace dtrain::launch

@@ -18,6 +18,7 @@
 
 #include "dtrain/cpus.h"
 #include "launcher/plan/machine.h"
+#include "launcher/process/process_tree.h"
 
 namespace dtrain::launch {
 namespace {
@@ -107,7 +108,7 @@ void leave_an_init_process() {
       ::kill(child, signal);
     int status = 0;
     for (pid_t ended = 0; (ended = ::waitpid(-1, &status, WNOHANG)) > 0;) {
-      if (ended == child) ::_exit(WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status));
+      if (ended == child) ::_exit(shell_status(status));
     }
   }
 }

@@ -20,10 +20,6 @@ struct SpawnRequest {
   std::vector<int> ignored_signals;       ///< All others get their default handling.
 };
 
-/// What a scheduler or a terminal sends to all of a job's processes. A side process ignores these,
-/// since its work lasts longer than the ranks'.
-inline std::vector<int> signals_to_the_job() { return {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2}; }
-
 /// Starts a child and returns its pid for the caller to reap. The child leads a new session, and is
 /// killed if the caller dies. Throws std::system_error.
 pid_t spawn(const SpawnRequest& request);

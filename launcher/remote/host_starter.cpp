@@ -14,7 +14,7 @@
 #include "launcher/process/process_tree.h"
 #include "launcher/process/spawn.h"
 #include "launcher/remote/agent_spec.h"
-#include "runtime/ipc/descriptor_passing.h"
+#include "runtime/ipc/sockets.h"
 
 namespace dtrain::launch {
 namespace {
@@ -26,8 +26,7 @@ constexpr Duration kLongestPause = std::chrono::seconds(10);
 constexpr std::size_t kMostHeldBytes = 16 << 10;
 
 std::string explain(int wait_status, const std::string& complaints, const std::string& program) {
-  const int status =
-      WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
+  const int status = shell_status(wait_status);
   std::vector<std::string> lines;
   for (const std::string& line : split(complaints, '\n')) {
     if (!trim(line).empty()) lines.push_back(printable(replace_all(trim(line), "dtrain: ", "")));
@@ -43,12 +42,6 @@ std::string explain(int wait_status, const std::string& complaints, const std::s
 std::string remote_program(const Job& job) {
   return job.options().remote_dtrain.empty() ? job.machine.launcher.native()
                                              : job.options().remote_dtrain;
-}
-
-void end_child(pid_t pid) {
-  if (pid == 0) return;
-  kill_child(pid);
-  ::waitpid(pid, nullptr, 0);
 }
 
 }  // namespace
@@ -94,14 +87,13 @@ HostStarter::HostStarter(asio::io_context& io, Console& console, const Job& job,
       addresses_(std::move(addresses)),
       port_(port),
       callbacks_(std::move(callbacks)),
-      child_signals_(io, SIGCHLD) {
+      child_signals_(io, {SIGCHLD}, [this](int) { reap(); }) {
   const Rendezvous& rendezvous = job.rendezvous();
   for (int place = 0; place < std::ssize(rendezvous.hosts) + std::ssize(rendezvous.spare_hosts);
        ++place) {
     sessions_.push_back(std::make_unique<Session>(io, place));
     sessions_.back()->is_expected = place < std::ssize(rendezvous.hosts);
   }
-  await_exits();
   asio::post(io, [this] { start_more(); });
 }
 
@@ -234,10 +226,9 @@ void HostStarter::forward_stdin() {
     return;
   end_child(std::exchange(stdin_pump_, 0));
   try {
-    std::vector<UniqueFd> descriptors;
-    descriptors.push_back(duplicate(STDIN_FILENO));
-    descriptors.push_back(duplicate((*reader)->input.native_handle()));
-    descriptors.push_back(open_file("/dev/null", O_WRONLY));
+    const std::array descriptors{duplicate(STDIN_FILENO),
+                                 duplicate((*reader)->input.native_handle()),
+                                 open_file("/dev/null", O_WRONLY)};
     stdin_pump_ = spawn({{"cat"}, job_.machine.environment, descriptors});
   } catch (const std::system_error& error) {
     console_.say("cannot pass standard input on: cat: " + error.code().message());
@@ -251,17 +242,13 @@ void HostStarter::end_input() {
   if (stdin_reader_ != nullptr) stdin_reader_->input.close();
 }
 
-void HostStarter::await_exits() {
-  child_signals_.async_wait([this](const boost::system::error_code& cancelled, int) {
-    if (cancelled) return;
-    await_exits();
-    if (stdin_pump_ != 0 && ::waitpid(stdin_pump_, nullptr, WNOHANG) > 0) end_input();
-    for (const auto& session : sessions_) {
-      int status = 0;
-      if (session->pid != 0 && ::waitpid(session->pid, &status, WNOHANG) > 0)
-        on_exit(*session, status);
-    }
-  });
+void HostStarter::reap() {
+  if (stdin_pump_ != 0 && ::waitpid(stdin_pump_, nullptr, WNOHANG) > 0) end_input();
+  for (const auto& session : sessions_) {
+    int status = 0;
+    if (session->pid != 0 && ::waitpid(session->pid, &status, WNOHANG) > 0)
+      on_exit(*session, status);
+  }
 }
 
 void HostStarter::on_exit(Session& session, int wait_status) {

@@ -4,8 +4,6 @@
 #include <memory>
 #include <vector>
 
-#include <boost/asio/signal_set.hpp>
-
 #include "launcher/output/console.h"
 #include "launcher/plan/job.h"
 #include "launcher/supervisor/roster.h"
@@ -58,7 +56,7 @@ class HostStarter {
   void pass_on(Session& session, Stream stream, std::string_view bytes);
   void forward_stdin();
   void end_input();
-  void await_exits();
+  void reap();
   void on_exit(Session& session, int wait_status);
   void dial(Session& session);
   void dial_later(Session& session);
@@ -70,7 +68,7 @@ class HostStarter {
   std::vector<std::string> addresses_;
   std::uint16_t port_;
   Callbacks callbacks_;
-  asio::signal_set child_signals_;
+  SignalWatcher child_signals_;
   std::vector<std::unique_ptr<Session>> sessions_;
   std::size_t started_ = 0;
   bool is_stopping_ = false;

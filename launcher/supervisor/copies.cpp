@@ -176,7 +176,7 @@ std::optional<NodeId> Copies::holder_for(NodeId node) const {
   return on_same_host;
 }
 
-std::map<std::string, PlannedRecovery> Copies::plan() const {
+Copies::Plans Copies::plan() const {
   std::map<NodeId, runtime::Holdings> holdings;
   for (const auto& [node, member] : members_) {
     if (member.held) holdings[node] = *member.held;
@@ -296,17 +296,19 @@ bool Copies::list_holdings(Time now, Duration patience) {
 }
 
 /// The step that was on two nodes, and the earlier one that is left of it.
-std::optional<std::pair<std::int64_t, std::int64_t>> Copies::find_setback() const {
-  auto plans = plan();
+std::optional<std::pair<std::int64_t, std::int64_t>> Copies::find_setback(
+    const Plans& plans) const {
   for (const auto& [folder, mark] : marks_) {
-    if (plans[folder].step() < mark.copied) return std::pair(mark.copied, plans[folder].step());
+    const std::int64_t left = plans.contains(folder) ? plans.at(folder).step() : 0;
+    if (left < mark.copied) return std::pair(mark.copied, left);
   }
   return std::nullopt;
 }
 
 bool Copies::awaits_state(Time now, Duration patience, std::optional<Duration> for_all) {
-  const auto setback = find_setback();
-  const bool is_all_gone = for_all && has_lost_a_part_ && plan().empty();
+  const Plans plans = plan();
+  const auto setback = find_setback(plans);
+  const bool is_all_gone = for_all && has_lost_a_part_ && plans.empty();
   if (!setback && !is_all_gone) return false;
   if (is_all_gone) patience = *for_all;
   if (!awaits_state_since_) {
@@ -334,7 +336,8 @@ std::vector<runtime::Recovery> Copies::begin_attempt(int number, const std::vect
   const bool has_listed = is_enabled_ && first_fresh_listing_ != 0;
   stop_listing();
   if (!has_listed) return {};
-  if (const auto setback = find_setback()) {
+  Plans plans = plan();
+  if (const auto setback = find_setback(plans)) {
     const auto [from, to] = *setback;
     actions_.emplace_back(
         Say{strf("step {} is lost with its nodes, so the job goes back to {}", from,
@@ -342,7 +345,6 @@ std::vector<runtime::Recovery> Copies::begin_attempt(int number, const std::vect
             /*to_all_nodes=*/true});
     actions_.emplace_back(Record{"state_lost", number, {{"step", from}}});
   }
-  std::map<std::string, PlannedRecovery> plans = plan();
   for (auto& mark : marks_) mark.second = {number};
   line_up_.clear();
   for (const Node& node : nodes) line_up_.push_back(node.id);

@@ -61,6 +61,8 @@ class Copies {
   std::optional<CopyStatus> status(Time now) const;
 
  private:
+  using Plans = std::map<std::string, PlannedRecovery>;  // by folder
+
   struct Snapshot {
     runtime::SnapshotId id;
     std::int64_t step = 0;
@@ -111,8 +113,8 @@ class Copies {
   void handle(NodeId node, const runtime::Holdings& holdings, Time now);
   void handle(NodeId node, const runtime::CopyEnded& ended, Time now);
   void end_write(const Write& write, const runtime::CopyEnded& ended);
-  std::map<std::string, PlannedRecovery> plan() const;
-  std::optional<std::pair<std::int64_t, std::int64_t>> find_setback() const;
+  Plans plan() const;
+  std::optional<std::pair<std::int64_t, std::int64_t>> find_setback(const Plans& plans) const;
   void repair();
   void pass_on(const runtime::SnapshotId& id, const PlannedRecovery::Part& lone);
   void copy_checkpoint_if_lone(const PlannedRecovery& plan);

@@ -5,6 +5,7 @@
 #include "dtrain/formats/safetensors_header.h"
 #include "dtrain/text.h"
 #include "python/native/object.h"
+#include "runtime/ipc/fields.h"
 #include "runtime/rank/progress.h"
 
 namespace dtrain::python {
@@ -56,7 +57,11 @@ class PythonState final : public runtime::State {
  public:
   explicit PythonState(Callback ask) : ask_(std::move(ask)) {}
 
-  runtime::Training identify() override { return runtime::training_from_json(ask("identify")); }
+  runtime::Training identify() override {
+    runtime::Training training;
+    read_fields(ask("identify"), training);
+    return training;
+  }
 
   bool fits(runtime::CheckpointReader reader, const std::string& name) override {
     const std::unique_ptr<Object> checkpoint = wrap_reader(std::move(reader), name);

@@ -18,19 +18,13 @@ namespace {
 
 Connection::Connection(UniqueFd socket, std::chrono::milliseconds patience)
     : socket_(std::move(socket)), patience_(patience) {
-  wait_at_most(patience);
-}
-
-// A wait that is suspended ends with EINTR and begins afresh, so a suspended job loses nothing.
-void Connection::wait_at_most(std::chrono::milliseconds patience) {
-  const timeval time{patience.count() / 1000, patience.count() % 1000 * 1000};
-  for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO})
-    ::setsockopt(socket_.get(), SOL_SOCKET, option, &time, sizeof time);
+  limit_waits(socket_.get(), patience);
 }
 
 void Connection::shake_hands(Handshake::Side side, const std::string& key) {
   const bool is_server = side == Handshake::Side::kServer;
-  if (is_server) wait_at_most(std::min<std::chrono::milliseconds>(Handshake::kTime, patience_));
+  if (is_server)
+    limit_waits(socket_.get(), std::min<std::chrono::milliseconds>(Handshake::kTime, patience_));
   Handshake handshake(side, key);
   write(wire::frame(handshake.greeting()));
   handshake.on_greeting(receive_frame(Handshake::kMostBytes));
@@ -39,7 +33,7 @@ void Connection::shake_hands(Handshake::Side side, const std::string& key) {
   if (!handshake.verify(receive_frame(Handshake::kMostBytes)))
     throw ConnectionError("it does not have the job's secret");
   if (is_server) write(wire::frame(handshake.sign("")));
-  wait_at_most(patience_);
+  limit_waits(socket_.get(), patience_);
 }
 
 void Connection::write(std::string_view bytes) {

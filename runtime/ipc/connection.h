@@ -27,7 +27,7 @@ class Connection {
 
   template <class Message>
   Message receive() {
-    const std::string frame = receive_frame(wire::Frames::kAnySize);
+    const std::string frame = receive_frame(UINT64_MAX);
     if (!frame.starts_with(kMessage)) throw ConnectionError(frame.substr(frame.empty() ? 0 : 1));
     return wire::decode<Message>(std::string_view(frame).substr(1));
   }
@@ -47,7 +47,6 @@ class Connection {
   static constexpr char kMessage = 'm';
   static constexpr char kError = 'e';
 
-  void wait_at_most(std::chrono::milliseconds patience);
   std::string receive_frame(std::uint64_t limit);
 
   UniqueFd socket_;

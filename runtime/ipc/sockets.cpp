@@ -1,5 +1,6 @@
 #include "runtime/ipc/sockets.h"
 
+#include <fcntl.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -9,23 +10,26 @@
 
 #include <array>
 #include <cstring>
-#include <memory>
 
 #include "dtrain/text.h"
+#include "runtime/ipc/addresses.h"
 
-namespace dtrain::runtime {
+namespace dtrain {
 namespace {
 
 void set_option(int socket, int level, int name, int value) {
   ::setsockopt(socket, level, name, &value, sizeof value);
 }
 
-void tune(int socket) {
-  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+UniqueFd tcp_socket_for(const SocketAddress& address) {
+  UniqueFd socket(::socket(address.storage.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  if (!socket) return socket;
+  set_option(socket.get(), IPPROTO_TCP, TCP_NODELAY, 1);
   // A machine that vanishes is noticed within a minute, while its kernel answers for a slow one.
-  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, 15);
-  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, 5);
+  set_option(socket.get(), SOL_SOCKET, SO_KEEPALIVE, 1);
+  set_option(socket.get(), IPPROTO_TCP, TCP_KEEPIDLE, 15);
+  set_option(socket.get(), IPPROTO_TCP, TCP_KEEPINTVL, 5);
+  return socket;
 }
 
 ucred peer_of(int socket) {
@@ -47,39 +51,26 @@ UniqueFd abstract_socket(const std::string& name, int (*attach)(int, const socka
 }  // namespace
 
 UniqueFd connect_to(const std::string& host, std::uint16_t port) {
-  const auto failure = [&](const char* reason) {
-    return ConnectionError(strf("cannot connect to {} port {}: {}", printable(host), port, reason));
-  };
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found))
-    throw failure(::gai_strerror(error));
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> addresses(found, ::freeaddrinfo);
-
-  int error = 0;
-  for (const addrinfo* address = found; address != nullptr; address = address->ai_next) {
-    UniqueFd socket(::socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    tune(socket.get());
+  const char* problem = "the name does not resolve";
+  for (const SocketAddress& address : look_up(host, port)) {
+    UniqueFd socket = tcp_socket_for(address);
     set_option(socket.get(), IPPROTO_TCP, TCP_SYNCNT, 4);  // about half a minute
-    if (socket && ::connect(socket.get(), address->ai_addr, address->ai_addrlen) == 0)
-      return socket;
-    error = errno;
+    if (socket && ::connect(socket.get(), address.get(), address.size) == 0) return socket;
+    problem = std::strerror(errno);
   }
-  throw failure(std::strerror(error));
+  throw ConnectionError(strf("cannot connect to {} port {}: {}", printable(host), port, problem));
 }
 
-UniqueFd listen_on(const std::string& address) {
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
+UniqueFd listen_on(const std::string& address, std::uint16_t port) {
+  const bool has_ipv6 =
+      address.empty() && UniqueFd(::socket(AF_INET6, SOCK_CLOEXEC | SOCK_STREAM, 0));
+  const std::string everywhere = has_ipv6 ? "::" : "0.0.0.0";
+  const auto found = look_up(address.empty() ? everywhere : address, port, AI_NUMERICHOST);
   errno = EADDRNOTAVAIL;
-  for (const std::string& candidate :
-       address.empty() ? std::vector<std::string>{"::", "0.0.0.0"} : std::vector{address}) {
-    addrinfo* found = nullptr;
-    if (::getaddrinfo(candidate.c_str(), "0", &hints, &found) != 0) continue;
-    const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
-    UniqueFd socket(::socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    tune(socket.get());
+  if (UniqueFd socket = found.empty() ? UniqueFd() : tcp_socket_for(found[0])) {
     set_option(socket.get(), IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    if (::bind(socket.get(), found->ai_addr, found->ai_addrlen) == 0 &&
+    set_option(socket.get(), SOL_SOCKET, SO_REUSEADDR, port != 0 ? 1 : 0);
+    if (::bind(socket.get(), found[0].get(), found[0].size) == 0 &&
         ::listen(socket.get(), SOMAXCONN) == 0)
       return socket;
   }
@@ -111,20 +102,24 @@ bool send_all(int socket, std::string_view bytes) {
   return true;
 }
 
-std::string own_address_towards(const std::string& host) {
-  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
-  addrinfo* found = nullptr;
-  if (::getaddrinfo(host.c_str(), "1", &hints, &found) != 0) return "";
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
-  const UniqueFd socket(::socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  sockaddr_storage storage{};
-  auto* const own = reinterpret_cast<sockaddr*>(&storage);
-  socklen_t size = sizeof storage;
-  std::array<char, NI_MAXHOST> text{};
-  if (::connect(socket.get(), found->ai_addr, found->ai_addrlen) == 0 &&
-      ::getsockname(socket.get(), own, &size) == 0)
-    ::getnameinfo(own, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-  return text.data();
+// A wait that is suspended ends with EINTR and begins afresh, so a suspended job loses nothing.
+void limit_waits(int socket, std::chrono::milliseconds patience) {
+  const timeval time{patience.count() / 1000, patience.count() % 1000 * 1000};
+  for (const int option : {SO_RCVTIMEO, SO_SNDTIMEO})
+    ::setsockopt(socket, SOL_SOCKET, option, &time, sizeof time);
+}
+
+std::pair<UniqueFd, UniqueFd> make_socket_pair() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    throw_errno("cannot create a socket pair");
+  return {UniqueFd(ends[0]), UniqueFd(ends[1])};
+}
+
+std::pair<UniqueFd, UniqueFd> make_pipe() {
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw_errno("cannot create a pipe");
+  return {UniqueFd(ends[0]), UniqueFd(ends[1])};
 }
 
 int peer_process(int socket) { return peer_of(socket).pid; }
@@ -141,4 +136,4 @@ UniqueFd listen_on_abstract_socket(const std::string& name) {
   return socket;
 }
 
-}  // namespace dtrain::runtime
+}  // namespace dtrain

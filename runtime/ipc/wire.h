@@ -188,32 +188,4 @@ inline std::string frame(const std::string& message, std::size_t descriptors = 0
   return encode(FrameHeader{message.size(), descriptors}) + message;
 }
 
-/// Cuts a stream into its frames, for a reader that must not block.
-class Frames {
- public:
-  static constexpr std::uint64_t kAnySize = UINT64_MAX;
-
-  struct Frame {
-    std::string message;
-    std::uint64_t descriptors = 0;
-  };
-
-  void append(std::string_view bytes) { bytes_.erase(0, std::exchange(taken_, 0)) += bytes; }
-
-  /// Throws MalformedMessage if the next is to be longer than `limit`.
-  std::optional<Frame> take(std::uint64_t limit = kAnySize) {
-    const std::string_view rest = std::string_view(bytes_).substr(taken_);
-    if (rest.size() < kFrameHeaderBytes) return std::nullopt;
-    const auto [size, descriptors] = decode<FrameHeader>(rest.substr(0, kFrameHeaderBytes));
-    if (size > limit) throw MalformedMessage();
-    if (size > rest.size() - kFrameHeaderBytes) return std::nullopt;
-    taken_ += kFrameHeaderBytes + size;
-    return Frame{std::string(rest.substr(kFrameHeaderBytes, size)), descriptors};
-  }
-
- private:
-  std::string bytes_;
-  std::size_t taken_ = 0;
-};
-
 }  // namespace dtrain::wire

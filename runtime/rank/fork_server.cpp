@@ -10,7 +10,8 @@
 
 #include "dtrain/cpus.h"
 #include "dtrain/text.h"
-#include "runtime/ipc/descriptor_passing.h"
+#include "runtime/ipc/inbox.h"
+#include "runtime/ipc/sockets.h"
 #include "runtime/ipc/wire.h"
 #include "runtime/rank/fork_protocol.h"
 
@@ -31,24 +32,8 @@ void reply(const Reply& message) {
   ::_exit(EXIT_SUCCESS);
 }
 
-/// Shorter than `count` only at the end of the stream.
-std::string receive(int socket, std::size_t count, std::vector<UniqueFd>& descriptors) {
-  std::string bytes(count, '\0');
-  std::size_t have = 0;
-  while (have < count) {
-    const ssize_t got =
-        receive_with_descriptors(socket, std::span(bytes).subspan(have), descriptors);
-    if (got < 0 && errno == EINTR) continue;
-    if (got <= 0) break;
-    have += static_cast<std::size_t>(got);
-  }
-  bytes.resize(have);
-  return bytes;
-}
-
 void wait_for(pid_t child) {
-  while (child > 0 && ::waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
-  }
+  if (child > 0) TEMP_FAILURE_RETRY(::waitpid(child, nullptr, 0));
 }
 
 void check_forking_is_safe() {
@@ -81,23 +66,22 @@ void become_rank(const Request& request, const std::vector<UniqueFd>& descriptor
 bool fork_rank(const Request& request, const std::vector<UniqueFd>& descriptors) {
   const pid_t keeper = ::getppid();
   auto [ours, ranks] = make_socket_pair();
-  std::vector<UniqueFd> none;
   const pid_t middle = ::fork();
   if (middle == 0) {
     if (::fork() != 0) ::_exit(EXIT_SUCCESS);
     ours.reset();
     ::setsid();
-    if (write_all(ranks.get(), wire::encode(Forked{::getpid()}))) ::_exit(EXIT_FAILURE);
-    if (receive(ranks.get(), 1, none).empty()) ::_exit(EXIT_FAILURE);
+    send_all(ranks.get(), wire::frame(wire::encode(Forked{::getpid()})));
+    if (!Inbox().await_frame(ranks.get())) ::_exit(EXIT_FAILURE);
     become_rank(request, descriptors, keeper);
     return true;
   }
   ranks.reset();
   wait_for(middle);
-  const std::string announcement = receive(ours.get(), wire::encode(Forked{}).size(), none);
-  if (announcement.empty()) refuse("the system would not fork it");
-  reply(wire::decode<Forked>(announcement));
-  send_with_descriptors(ours.get(), "!", {});
+  const auto announcement = Inbox().await_frame(ours.get());
+  if (!announcement) refuse("the system would not fork it");
+  reply(wire::decode<Forked>(announcement->bytes));
+  send_all(ours.get(), wire::frame(""));
   return false;
 }
 
@@ -110,14 +94,10 @@ void serve() {
   std::fflush(nullptr);  // or every rank would write the buffered output again
   check_forking_is_safe();
   reply(Ready{});
-  while (true) {
-    std::vector<UniqueFd> descriptors;
-    const std::string header = receive(own_socket(), wire::kFrameHeaderBytes, descriptors);
-    if (header.size() < wire::kFrameHeaderBytes) ::_exit(EXIT_SUCCESS);
-    const std::string body =
-        receive(own_socket(), wire::decode<wire::FrameHeader>(header).size, descriptors);
-    if (fork_rank(wire::decode<Request>(body), descriptors)) return;
+  for (Inbox inbox; const auto request = inbox.await_frame(own_socket());) {
+    if (fork_rank(wire::decode<Request>(request->bytes), request->descriptors)) return;
   }
+  ::_exit(EXIT_SUCCESS);
 }
 
 }  // namespace dtrain::forking

@@ -6,9 +6,6 @@
 #include <mutex>
 #include <set>
 
-#include <boost/pfr/core_name.hpp>
-#include <nlohmann/json.hpp>
-
 #include "dtrain/error.h"
 #include "dtrain/log/metrics_file.h"
 #include "dtrain/random_id.h"
@@ -16,6 +13,7 @@
 #include "dtrain/text.h"
 #include "runtime/checkpoint/folder.h"
 #include "runtime/checkpoint/lock.h"
+#include "runtime/ipc/fields.h"
 #include "runtime/rank/environment.h"
 
 namespace dtrain::runtime {
@@ -31,41 +29,15 @@ fs::path lone_metrics;  // where this process has logged before it had a trainin
 
 std::string variable(const char* name) { return value_of(current_environment(), name); }
 
-Json to_json(const Owner& owner) {
-  Json training;
-  boost::pfr::for_each_field_with_name(
-      owner.training, [&](std::string_view name, const auto& value) { training[name] = value; });
-  Json breaks = Json::array();
-  for (const auto& [place, step] : owner.breaks)
-    breaks.push_back({{"place", place}, {"step", step}});
-  const auto& [id, attempt, target] = owner.launch;
-  return {{"format_version", kOwnerFormatVersion},
-          {"folder_name", owner.folder_name},
-          {"launch", {{"id", id}, {"attempt", attempt}, {"target", target}}},
-          {"is_finished", owner.is_finished},
-          {"logs_beside", owner.logs_beside},
-          {"breaks", breaks},
-          {"training", training}};
-}
-
 std::optional<Owner> read_owner(const fs::path& folder) {
   const Json fields = parse_shallow(try_read_file(folder / kOwnerName).value_or(""));
-  try {
-    if (fields.at("format_version") > kOwnerFormatVersion)
-      throw InputError(
-          strf("{} is from a later dtrain; upgrade dtrain", in_quotes(shown_path(folder))));
-    const Json& launch = fields.at("launch");
-    Owner owner{training_from_json(fields.at("training")),
-                {launch.at("id"), launch.at("attempt"), launch.at("target")},
-                fields.at("folder_name"),
-                fields.at("is_finished"),
-                fields.at("logs_beside")};
-    for (const Json& one : fields.at("breaks"))
-      owner.breaks.push_back({one.at("place"), one.at("step")});
-    return owner;
-  } catch (const Json::exception&) {
-    return std::nullopt;  // as if an earlier release had left it
-  }
+  if (fields.contains("format_version") && fields["format_version"] > kOwnerFormatVersion)
+    throw InputError(
+        strf("{} is from a later dtrain; upgrade dtrain", in_quotes(shown_path(folder))));
+  // One that is damaged counts as a folder of an earlier release.
+  Owner owner;
+  return fields.contains("training") && read_fields(fields, owner) ? std::optional(owner)
+                                                                   : std::nullopt;
 }
 
 /// `first` is a default folder. The second is beside it, with "-2" after its name.
@@ -284,7 +256,9 @@ void FolderClaim::record(const Owner& owner) {
   try {
     // A folder that lost its owner in a power cut would be adopted by any training that fits.
     const bool is_new = is_first && !claim_.last_owner;
-    replace_file(claim_.folder / kOwnerName, to_text(to_json(owner), 2) + '\n',
+    Json fields{{"format_version", kOwnerFormatVersion}};
+    fields.update(json_of(owner));
+    replace_file(claim_.folder / kOwnerName, to_text(fields, 2) + '\n',
                  is_new ? Durability::kPowerLoss : Durability::kProcessCrash);
     if (!std::exchange(is_listed_, true))
       RunDirectory(variable(kRunDirVariable))
@@ -310,14 +284,6 @@ fs::path folder_for_lone_metrics(const std::string& command) {
   tell_user(strf("the metrics in this folder are another command's, so these go to {}",
                  in_quotes(shown_path(own))));
   return own;
-}
-
-Training training_from_json(const Json& fields) {
-  Training training;
-  boost::pfr::for_each_field_with_name(training, [&](std::string_view name, auto& value) {
-    if (fields.contains(name)) fields[name].get_to(value);
-  });
-  return training;
 }
 
 void tell_user(const std::string& line) {

@@ -77,8 +77,6 @@ class FolderClaim {
 /// Where a process without a training writes its metrics, so as not to touch those of another.
 fs::path folder_for_lone_metrics(const std::string& command);
 
-Training training_from_json(const Json& fields);
-
 /// Writes a line of dtrain's own to stderr.
 void tell_user(const std::string& line);
 

@@ -47,6 +47,7 @@ struct Break {
   std::int64_t step = 0;
 };
 
+/// The names of the fields, here and within, are those of the stored file.
 struct Owner {
   Training training;
   Launch launch;  ///< That used the folder last.

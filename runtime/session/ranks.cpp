@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "runtime/ipc/addresses.h"
 #include "runtime/ipc/digest.h"
 #include "runtime/rank/environment.h"
 #include "runtime/session/claim.h"
@@ -11,20 +12,12 @@
 namespace dtrain::runtime {
 namespace {
 
-bool is_loopback(const std::string& address) {
-  return address.starts_with("127.") || address == "::1";
-}
-
 ListeningAddress address_for(const AgentConnection& agent) {
   if (agent.channel) return {agent.address, agent.address};
   const Environment variables = current_environment();
   const std::string master = value_of(variables, "MASTER_ADDR");
   if (master == "localhost") return {"127.0.0.1", "127.0.0.1"};
-  if (master.empty()) {
-    std::array<char, 256> name{};
-    ::gethostname(name.data(), name.size() - 1);
-    return {"", name.data()};
-  }
+  if (master.empty()) return {"", host_name()};
   const std::string own = own_address_towards(master);
   // A machine's own name often means loopback there, and something else to the others.
   if (own.empty() || (is_loopback(own) && !is_loopback(master))) return {"", master};

@@ -1,11 +1,9 @@
 #include "runtime/storage/channel.h"
 
-#include <poll.h>
 #include <sys/socket.h>
 
-#include <array>
-
 #include "dtrain/text.h"
+#include "runtime/ipc/inbox.h"
 #include "runtime/rank/environment.h"
 #include "runtime/rank/progress.h"
 
@@ -14,28 +12,28 @@ namespace {
 
 class SocketChannel final : public Channel {
  public:
-  explicit SocketChannel(UniqueFd socket) : socket_(std::move(socket)) {}
+  SocketChannel(UniqueFd socket, std::chrono::milliseconds patience) : socket_(std::move(socket)) {
+    limit_waits(socket_.get(), patience);
+  }
 
   void send(const channel::Request& request) override {
     unsent_ += wire::frame(wire::encode(request));
     flush();
   }
 
-  // It has no deadline, since the agent may be writing a checkpoint of any size.
   std::optional<channel::Reply> receive(bool waits) override {
     flush();
-    // The answer that is awaited may be to a message that is still here.
-    for (pollfd room{.fd = socket_.get(), .events = POLLOUT}; waits && !unsent_.empty(); flush())
-      ::poll(&room, 1, -1);
-    while (true) {
-      if (const auto frame = incoming_.take()) return wire::decode<channel::Reply>(frame->message);
-      std::array<char, 16384> block;
-      const ssize_t count =
-          ::recv(socket_.get(), block.data(), block.size(), waits ? 0 : MSG_DONTWAIT);
-      if (count < 0 && errno == EAGAIN) return std::nullopt;
-      if (count == 0 || (count < 0 && errno != EINTR))
-        throw ConnectionError("the connection closed");
-      if (count > 0) incoming_.append({block.data(), static_cast<std::size_t>(count)});
+    for (bool has_asked = false;;) {
+      // The answer that is awaited may be to a message that is still here.
+      if (waits) send_all(socket_.get(), std::exchange(unsent_, ""));
+      if (const auto frame = inbox_.take_frame()) return wire::decode<channel::Reply>(frame->bytes);
+      const Inbox::Read read = inbox_.read_from(socket_.get(), waits);
+      if (read == Inbox::Read::kClosed) throw ConnectionError("the connection closed");
+      if (read == Inbox::Read::kSome) continue;
+      if (!waits) return std::nullopt;
+      // A save of any size may be under way, so it is enough that the agent still answers.
+      if (std::exchange(has_asked, true)) throw ConnectionError("the launcher does not answer");
+      send(channel::Recall{});
     }
   }
 
@@ -52,24 +50,29 @@ class SocketChannel final : public Channel {
   }
 
   UniqueFd socket_;
-  wire::Frames incoming_;
-  std::string unsent_{kFramedChannel};
+  Inbox inbox_;
+  std::string unsent_;
 };
 
 /// A channel on which the hello has been sent, if an agent listens.
 AgentConnection call_agent() {
   const auto parts = split(value_of(current_environment(), kChannelVariable), ':');
   if (parts.size() != 3) return {};
-  UniqueFd socket = connect_to_abstract_socket('\0' + parts[2]);
+  UniqueFd socket = connect_to_abstract_socket('\0' + parts[2] + kFramesSuffix);
   if (!socket || !is_own_user(socket.get())) return {};
   const int process = peer_process(socket.get());
-  AgentConnection agent{std::make_unique<SocketChannel>(std::move(socket)), parts[2], "", process};
+  AgentConnection agent{make_channel(std::move(socket), std::chrono::minutes(15)), parts[2], "",
+                        process};
   agent.channel->send(channel::Hello{kChannelVersion, to_integer(parts[0]).value_or(-1),
                                      to_integer(parts[1]).value_or(-1)});
   return agent;
 }
 
 }  // namespace
+
+std::unique_ptr<Channel> make_channel(UniqueFd socket, std::chrono::milliseconds patience) {
+  return std::make_unique<SocketChannel>(std::move(socket), patience);
+}
 
 AgentConnection connect_to_agent() {
   // A rank that cannot open the agent's memory, as in a container, is better off on its own.

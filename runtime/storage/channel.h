@@ -4,8 +4,8 @@
 
 #include "runtime/storage/messages.h"
 
-// The channel between a rank and its agent. A session sends kFramedChannel, and then frames. The
-// probe is plain Python, and sends JSON objects instead, one to a line and each with a `type`.
+// The channel between a rank and its agent. A session sends frames. The probe is plain Python, and
+// sends JSON lines to a second socket instead.
 namespace dtrain::runtime {
 
 /// "<attempt>:<local rank>:<name of the agent's socket>".
@@ -13,7 +13,8 @@ inline constexpr const char* kChannelVariable = "DTRAIN_CHANNEL";
 
 /// A rank and its agent use the channel only if they agree on this.
 inline constexpr int kChannelVersion = 3;
-inline constexpr char kFramedChannel = 0;
+/// This follows that name for the socket that takes frames.
+inline constexpr const char* kFramesSuffix = "/frames";
 
 /// A rank's end of the channel.
 class Channel {
@@ -24,9 +25,12 @@ class Channel {
   virtual void send(const channel::Request& request) = 0;
 
   /// The next message, if one has arrived or `waits` is set. Throws ConnectionError once the other
-  /// end has gone.
+  /// end has gone, or has fallen silent.
   virtual std::optional<channel::Reply> receive(bool waits) = 0;
 };
+
+/// After `patience` without a word it asks for one, and waits as long again.
+std::unique_ptr<Channel> make_channel(UniqueFd socket, std::chrono::milliseconds patience);
 
 struct AgentConnection {
   std::unique_ptr<Channel> channel;  ///< Null if no agent answers, or it speaks another version.

@@ -13,6 +13,7 @@
 #include "dtrain/text.h"
 #include "runtime/ipc/digest.h"
 #include "runtime/ipc/handshake.h"
+#include "runtime/ipc/inbox.h"
 #include "runtime/ipc/wire.h"
 #include "runtime/rank/progress.h"
 
@@ -82,26 +83,23 @@ struct Tree::Link {
   void send(const Frame& frame) const { send_all(socket.get(), wire::frame(wire::encode(frame))); }
 
   void read() {
-    std::array<char, 65536> block;
-    const ssize_t count = ::recv(socket.get(), block.data(), block.size(), MSG_DONTWAIT);
-    if (count > 0) unread.append({block.data(), static_cast<std::size_t>(count)});
-    is_closed = count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);
+    is_closed = unread.read_from(socket.get(), /*waits=*/false) == Inbox::Read::kClosed;
   }
 
   std::optional<Frame> take() {
-    const auto frame = unread.take();
-    return frame ? std::optional(wire::decode<Frame>(frame->message)) : std::nullopt;
+    const auto frame = unread.take_frame();
+    return frame ? std::optional(wire::decode<Frame>(frame->bytes)) : std::nullopt;
   }
 
   /// Returns whether it has proved to be a rank. One that cannot any more is closed.
   bool has_said_hello() try {
     Handshake& handshake = greeted_with.value();
-    while (const auto frame = unread.take(Handshake::kMostBytes)) {
+    while (const auto frame = unread.take_frame(Handshake::kMostBytes)) {
       if (!handshake.is_greeted()) {
-        handshake.on_greeting(frame->message);
+        handshake.on_greeting(frame->bytes);
         continue;
       }
-      const auto hello = handshake.verify(frame->message);
+      const auto hello = handshake.verify(frame->bytes);
       if (hello) rank = wire::decode<int>(*hello);
       is_closed = !hello;
       return !is_closed;
@@ -115,7 +113,7 @@ struct Tree::Link {
   UniqueFd socket;
   int rank = -1;
   std::optional<Handshake> greeted_with;
-  wire::Frames unread;
+  Inbox unread;
   bool is_closed = false;
 };
 
@@ -179,13 +177,13 @@ void Tree::join(const Options& options, const ListeningAddress& address) {
 }
 
 void Tree::greet_parent(const std::string& token, const Round& round) {
-  std::optional<wire::Frames::Frame> greeting;
-  while (!(greeting = parent_->unread.take(Handshake::kMostBytes))) {
+  std::optional<Inbox::Message> greeting;
+  while (!(greeting = parent_->unread.take_frame(Handshake::kMostBytes))) {
     if (parent_->is_closed) lose(*parent_, round.subject);
     if (!listen(round.deadline)) miss(0, round);
   }
   Handshake handshake(Handshake::Side::kClient, token);
-  handshake.on_greeting(greeting->message);
+  handshake.on_greeting(greeting->bytes);
   send_all(parent_->socket.get(),
            wire::frame(handshake.greeting()) + wire::frame(handshake.sign(wire::encode(rank_))));
 }

@@ -1,7 +1,5 @@
 #include "runtime/transfer/recovery.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 
 #include "dtrain/text.h"
@@ -89,9 +87,7 @@ void bring_metrics_home(const RecoveryOffer& offer, const CopyEndpoint& from,
   text.erase(text.rfind('\n') + 1);
   if (read_if_present(offer.metrics).value_or("").starts_with(text)) return;
   fs::create_directories(offer.metrics.parent_path());
-  const UniqueFd file = open_file(offer.metrics, O_WRONLY | O_CREAT | O_TRUNC);
-  if (const auto error = write_all(file.get(), text))
-    throw std::system_error(error, "cannot write " + printable(offer.metrics.native()));
+  overwrite_file(offer.metrics, text);
 }
 
 void save_recovered(const Recovery::Snapshot& snapshot, const std::string& key,

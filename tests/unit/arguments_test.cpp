@@ -10,8 +10,7 @@ using testing::HasSubstr;
 
 SplitArguments split_up(const std::vector<std::string>& arguments) {
   return split_arguments(
-      arguments,
-      {{"nproc-per-node"}, {"no-python", false}, {"module", false, 'm'}, {"tee", true, 't'}});
+      arguments, {{"nproc-per-node", 0, "N"}, {"no-python"}, {"module", 'm'}, {"tee", 't', "N"}});
 }
 
 TEST(Arguments, EverySpellingOfAFlagIsTheSameFlag) {

@@ -1,7 +1,7 @@
 #include "runtime/ipc/handshake.h"
 
 #include "runtime/ipc/connection.h"
-#include "runtime/ipc/descriptor_passing.h"
+#include "runtime/ipc/sockets.h"
 #include "tests/support.h"
 
 namespace dtrain::runtime {

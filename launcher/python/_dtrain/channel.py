@@ -1,4 +1,4 @@
-"""The probe's end of runtime/storage/channel.h."""
+"""The probe's end of the channel. launcher/agent/probe_messages.h has what it may say."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Channel:
         self._unsent = b""
         self._unread = b""
         self._lock = _thread.RLock()
-        self.send_plain("hello", version=VERSION, attempt=int(attempt), local_rank=int(local_rank))
+        self.send_plain("Hello", version=VERSION, attempt=int(attempt), local_rank=int(local_rank))
 
     def send(self, kind: str, /, **fields: object) -> None:
         import json
@@ -34,7 +34,8 @@ class Channel:
 
     def send_plain(self, kind: str, /, **fields: int | str) -> None:
         """For numbers and words that need no escapes, which spares the program importing json."""
-        self._write(str({"type": kind, **fields}).replace("'", '"'))
+        text = str({"type": kind, **fields}).replace("'", '"')
+        self._write(text.replace(": True", ": true"))
 
     def _write(self, line: str) -> None:
         with self._lock:
@@ -66,7 +67,7 @@ current: Channel | None = None
 def connect() -> None:
     global current  # noqa: PLW0603
     current = Channel(os.environ["DTRAIN_CHANNEL"])
-    current.send_plain("probe")
+    current.send_plain("Started")
     os.register_at_fork(after_in_child=_forget)
 
 

@@ -15,7 +15,7 @@ _waiting: dict[str, tuple[threading.Timer, Callable[[], str]]] = {}
 
 def say(subject: str, text: str) -> None:
     if channel.current is not None and text:
-        channel.current.send("notice", subject=subject, text=text)
+        channel.current.send("RankNotice", subject=subject, text=text)
 
 
 def say_later(subject: str, seconds: float, describe: Callable[[], str]) -> None:

@@ -17,7 +17,7 @@ def step() -> int:
 def report(kind: str, message: str, at: int | None = None) -> None:
     if channel.current is not None and kind not in _reported:
         _reported.add(kind)
-        channel.current.send("finding", kind=kind, step=at or step(), message=message)
+        channel.current.send("RankFinding", kind=kind, step=at or step(), message=message)
 
 
 class Fingerprints:
@@ -46,4 +46,6 @@ class Fingerprints:
 
     def send(self) -> None:
         if channel.current is not None and self._is_known:
-            channel.current.send("fingerprints", values=[*map(int, self._values)], **self.fields)
+            channel.current.send(
+                "RankFingerprints", values=[*map(int, self._values)], **self.fields
+            )

@@ -36,12 +36,13 @@ class Carriers:
         if named is None:
             answer.set_result(False)
             return answer
-        order = {"key": part["key"], "rank": int(named[1])}
-        answer.add_done_callback(
-            lambda _: tell("carry", **order, file="") if answer.cancelled() else None
-        )
+
+        def order(file: str) -> None:
+            tell("Carry", rank=int(named[1]), order={"key": part["key"], "file": file})
+
+        answer.add_done_callback(lambda _: order("") if answer.cancelled() else None)
         self._asked[part["key"]] = answer
-        tell("carry", **order, file=json.dumps(part))
+        order(json.dumps(part))
         return answer
 
     def on_answer(self, message: Fields) -> None:
@@ -81,7 +82,7 @@ def carry(url: str, folder: str) -> None:
         except Exception:  # The owner tries it next, and says what is wrong with the store.
             has_arrived = False
         wanted.discard(key)
-        tell("carried", key=key, has_arrived=has_arrived)
+        tell("FileCarried", key=key, has_arrived=has_arrived)
 
     for order in map(json.loads, sys.stdin):
         if order["file"]:

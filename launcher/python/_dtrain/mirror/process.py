@@ -34,7 +34,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _fail(error: BaseException) -> None:
-    tell("failed", text=_describe(error))
+    tell("Failed", text=_describe(error))
     os._exit(1)
 
 
@@ -111,12 +111,12 @@ class Mirror:
                 self._run.download(self._store, checkpoint)
             except DamagedError as error:
                 tell(
-                    "say",
+                    "Note",
                     text=f"warning: step {checkpoint['step']} in the mirror is damaged: {error}",
                 )
                 index["checkpoints"].remove(checkpoint)
                 continue
-            tell("say", text=f"fetched step {checkpoint['step']} from the mirror")
+            tell("Note", text=f"fetched step {checkpoint['step']} from the mirror")
             return checkpoint
         raise MirrorError("none of its checkpoints is whole")
 
@@ -154,7 +154,7 @@ class Mirror:
                 continue
             self._run.write_state(self._url, self._uploads.index)
             if self._has_ended.is_set():
-                tell("arrived", step=checkpoint["step"])
+                tell("Arrived", step=checkpoint["step"])
             else:
                 self._uploads.sweep()
         if is_last and self._uploads.index["checkpoints"]:
@@ -172,7 +172,7 @@ class Mirror:
                 raise
             except Exception as error:
                 if not is_failing:
-                    tell("trouble", text=_describe(error))
+                    tell("Trouble", text=_describe(error))
                 is_failing, backoff = True, min(2 * backoff, LONGEST_BACKOFF)
                 self._run.write_state(self._url, self._uploads.index, is_failing=True)
                 if is_last:
@@ -197,7 +197,9 @@ class Mirror:
                     f"step {step} was saved on another machine, whose disk this one cannot see"
                 )
         if not have:
-            tell("say", text="the mirror has nothing of this job, since dtrain saved no checkpoint")
+            tell(
+                "Note", text="the mirror has nothing of this job, since dtrain saved no checkpoint"
+            )
         with contextlib.suppress(Exception):
             self._owner.beat(is_released=True)
 
@@ -210,14 +212,14 @@ def _fetch(url: str, folder: str, wanted: str) -> None:
         raise MirrorError("it holds no run")
     run.write_state(url, index)
     if wanted == "list":
-        return tell("fetched", path="")
+        return tell("Fetched", path="")
     checkpoint = stores.fetch_checkpoint(store, stores.choose(index, wanted), run.root)
     files = index["files"].items()
     small = {
         name: one for name, one in files if name.startswith("run/") and not name.endswith(RESULTS)
     }
     store.download(small, run.place_of)
-    return tell("fetched", path=str(checkpoint))
+    return tell("Fetched", path=str(checkpoint))
 
 
 def main() -> None:
@@ -229,10 +231,10 @@ def main() -> None:
             carry(url, folder)
         else:
             mirror = Mirror(url, folder, *choice)
-            tell("ready", restored=mirror.restored)
+            tell("Ready", restored=mirror.restored)
             os.nice(10)
             mirror.serve()
-            tell("done")
+            tell("Done")
     except Exception as error:
         _fail(error)
     # A transfer that was given up may still hold a thread.

@@ -79,21 +79,23 @@ def describe_hold(threads: list[threading.Thread]) -> str:
 
 
 def describe(code: object, error: BaseException | None) -> dict[str, Any]:
-    """The fields of an `ending` message, for sys.exit(code) while `error` is being handled."""
+    """The fields of an `Ending`, for sys.exit(code) while `error` is being handled."""
     latest = next(chain_of(error), None)
     fields = {
         "status": code & 255 if isinstance(code, int) else 1,
         "exit_message": "" if isinstance(code, int) else str(code)[:MOST_CHARACTERS],
-        "time": time.time(),
+        "incident": {},
     }
     if latest is not None and not isinstance(latest, KeyboardInterrupt):
-        fields["stack"] = format_chain(error)
-        fields["permanent"] = getattr(type(latest), "dtrain_is_permanent", None) is True
-        fields["message"] = traceback.format_exception_only(type(latest), latest)[-1].strip()[
-            :MOST_CHARACTERS
-        ]
+        message = traceback.format_exception_only(type(latest), latest)[-1].strip()
+        fields["error"] = {
+            "message": message[:MOST_CHARACTERS],
+            "stack": format_chain(error),
+            "time": time.time(),
+            "permanent": getattr(type(latest), "dtrain_is_permanent", None) is True,
+        }
         with harmless:
-            _add_incident(latest, fields)
+            _add_incident(latest, fields["incident"])
     with harmless:
         frames = (f for link in chain_of(error) for f, _ in traceback.walk_tb(link.__traceback__))
         fields["collectives"] = sys.modules["_dtrain.probe.groups"].read_collectives(frames)

@@ -69,7 +69,7 @@ def _report(code: object, error: BaseException | None) -> None:
             rank.has_failed = True
             notices.say_all_now()
             fields = ending.describe(code, error or uncaught())
-            channel.current.send("ending", **fields)
+            channel.current.send("Ending", **fields)
             # The program's handler may only set a flag, which nothing reads any more. One that has
             # obeyed a scheduler's signal is about to get the launcher's too, and keeps its handler.
             if fields["status"] < 128:
@@ -81,7 +81,7 @@ def _report_exit() -> None:
     """This exit handler is the first to be registered, and so the last to run."""
     if rank.has_failed and channel.current is not None:
         with harmless:
-            channel.current.send("exiting")
+            channel.current.send("Exiting")
 
 
 def _watch_system_exit() -> None:

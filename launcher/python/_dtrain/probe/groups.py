@@ -51,14 +51,14 @@ class Watcher:
     def read_collectives(self, frames: Iterable[FrameType]) -> dict[str, Any]:
         self._note_members()
         frames = [*frames]
-        found = {
+        found: dict[str, Any] = {
             "groups": self._recorder.read(self._members),
             "is_making_group": any(frame.f_code.co_name == "new_group" for frame in frames),
         }
         for frame in frames:
             if frame.f_globals is vars(self._c10d) and frame.f_code.co_name in ("send", "recv"):
                 with harmless:
-                    found.update(peer=self._peer_in(frame), exchange=frame.f_code.co_name)
+                    found["exchange"] = {"name": frame.f_code.co_name, "peer": self._peer_in(frame)}
         return found
 
     def _peer_in(self, frame: FrameType) -> int:
@@ -93,7 +93,7 @@ class Watcher:
 
     def _serve(self, agent: channel.Channel) -> None:
         with harmless:
-            agent.send_plain("listening")
+            agent.send_plain("Listening")
             waiting = select.poll()
             waiting.register(agent.socket, select.POLLIN)
             counted, watch = None, stuck.Watch(self._has_unfinished_collective)
@@ -103,7 +103,7 @@ class Watcher:
                 with self._is_inside_torch, harmless:
                     for request in requests:
                         if request["type"] == "inspect":
-                            agent.send("inspected", **self._inspect(request["stacks"]))
+                            agent.send("Inspected", **self._inspect(request["stacks"]))
                     if counted != (counted := self._count_collectives()):
                         slot.own()[slot.LAST_COLLECTIVE] = time.monotonic_ns()
                     watch.look()

@@ -26,7 +26,7 @@ class Profile:
         except Exception as error:
             outcome = {"problem": str(error)}
         if channel.current is not None:
-            channel.current.send("profiled", **outcome)
+            channel.current.send("Profiled", **outcome)
         return False
 
     def _begin(self, first_step: int) -> None:

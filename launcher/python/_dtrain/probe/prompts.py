@@ -16,7 +16,7 @@ def _ask(kind: str) -> channel.Channel:
     """The request lasts as long as its own connection, so it ends with a process that dies."""
     assert channel.current is not None
     request = channel.Channel(channel.current.address)
-    request.send_plain("prompt", kind=kind)
+    request.send_plain("Prompt", kind=kind)
     return request
 
 

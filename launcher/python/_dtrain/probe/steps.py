@@ -91,7 +91,7 @@ class Counter:
         self._paces.append((now, seen.waited, seen.updates))
         began, waited, updates = self._paces[0]
         if now > began and seen.has_loader and channel.current is not None:
-            channel.current.send("pace", data_wait=(seen.waited - waited) / (now - began))
+            channel.current.send("Pace", data_wait=(seen.waited - waited) / (now - began))
         if self.checks is not None:
             self.checks.on_pace(now, now - began, seen.waited - waited, seen.updates - updates)
 

@@ -28,12 +28,11 @@ def variables_for(name: str) -> dict[str, str]:
     """Asks on a connection of its own, since another thread may be reading the probe's."""
     request = channel.Channel(rank.launch_variables["DTRAIN_CHANNEL"])
     try:
-        request.send_plain("framework", name=name)
+        request.send_plain("Uses", framework=name)
         request.socket.setblocking(True)
-        while True:
-            for message in request.receive():
-                if message["type"] == "variables":
-                    return dict(message["values"])
+        while not (answers := request.receive()):
+            pass
+        return answers[0]
     finally:
         request.socket.close()
 
@@ -43,7 +42,7 @@ def check(runtime: str, size: int, remedy: str, is_unserved: bool = False) -> No
     if size != job_size() and channel.current is not None and not _has_reported:
         _has_reported = True
         channel.current.send(
-            "world", runtime=runtime, size=size, remedy=remedy, is_unserved=is_unserved
+            "WorldMismatch", runtime=runtime, size=size, remedy=remedy, is_unserved=is_unserved
         )
 
 

@@ -34,7 +34,7 @@ def _missing_variables(given: dict[str, Any]) -> dict[str, str]:
 
 def _report_preemption_service(state: Any) -> None:
     if state.preemption_sync_manager is not None and channel.current is not None:
-        channel.current.send_plain("preemptible")
+        channel.current.send_plain("SwallowsSigterm")
 
 
 def _watch_initialize(distributed: Any) -> None:

@@ -135,7 +135,7 @@ class Observer:
             with harmless:
                 if not self._is_inside_a_package() and not name.startswith("_dtrain"):
                     before = Surroundings()
-                    self._tell("importing")
+                    self._tell()
             self._loading.append((name, before))
             self._is_noting = False
 
@@ -180,7 +180,7 @@ class Observer:
             imports.observer = None
             self._has_met_obstacle = True
             assert channel.current is not None
-            return channel.current.send("imported", obstacle=obstacle)
+            return channel.current.send("Import", has_ended=True, obstacle=obstacle)
         self._files[file] = stamp_of(file)
         note = {"name": name, "file": file, "path": before.path, "variables": set_by_program}
         return self._send({**note, "files": self._files})
@@ -206,11 +206,11 @@ class Observer:
         if note.get("variables") or not note.get("name", "").isascii():
             self._tells_names = False
         name = {"module": note["name"]} if self._tells_names and "name" in note else {}
-        self._tell("imported", note=marshal.dumps(note).hex(), **name)
+        self._tell(has_ended=True, note=marshal.dumps(note).hex(), **name)
         if note["files"] is self._files:
             self._files = {}
 
     @staticmethod
-    def _tell(kind: str, **fields: str) -> None:
+    def _tell(**fields: bool | str) -> None:
         if channel.current is not None:
-            channel.current.send_plain(kind, **fields)
+            channel.current.send_plain("Import", **fields)

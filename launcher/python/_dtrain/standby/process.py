@@ -1,9 +1,7 @@
 """The next attempt's process: it repeats the running rank's imports, and waits for its turn.
 
-The agent sends it batches of notes as wire frames. It answers each batch with its pid and, if it is
-of no use, the reason. A spare has no rank to take notes from, and gets `=` and a module's name in
-place of each. The last frame is `!`, a sign for what becomes of standard input, and the variables
-that differ from those that were foreseen, in hexadecimal.
+launcher/agent/standbys.cpp has the messages. A spare has no rank to take notes from, and gets `=`
+and a module's name in place of each.
 """
 
 from __future__ import annotations
@@ -18,13 +16,15 @@ import os
 import sys
 
 from _dtrain import TYPE_CHECKING, harmless, user_signals
-from _dtrain.standby import notes
+from _dtrain.standby import notes, wire
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import NoReturn
 
     from _dtrain.standby.notes import Note
+
+NOTES = 0
 
 
 class Unfit(Exception):
@@ -40,7 +40,7 @@ def _set_variables(values: dict[str, str | None]) -> None:
 
 
 @contextlib.contextmanager
-def _noting_reads(names: set[str]) -> Iterator[None]:
+def noting_reads(names: set[str]) -> Iterator[None]:
     """Collects the names of the variables that are read through os.environ."""
     kind = type(os.environ)
     read = kind.__getitem__
@@ -77,7 +77,7 @@ class Standby:
         own_path, sys.path[:] = sys.path[:], note["path"]
         before = notes.Surroundings()
         try:
-            with _noting_reads(self.variables_read):
+            with noting_reads(self.variables_read):
                 importlib.import_module(note["name"])
         except (Exception, SystemExit) as error:
             raise Unfit(f"importing {note['name']} failed with {error!r}") from None
@@ -107,24 +107,6 @@ class Standby:
         _set_variables(self._own_variables)
 
 
-def _read_exactly(agent: int, count: int) -> bytes:
-    data = b""
-    while len(data) < count:
-        data += os.read(agent, count - len(data)) or os._exit(0)
-    return data
-
-
-def _receive(agent: int) -> str:
-    return _read_exactly(agent, int.from_bytes(_read_exactly(agent, 16)[:8], "little")).decode()
-
-
-def _reply(agent: int, text: str) -> None:
-    problem = text.encode(errors="replace")[:1000]
-    body = os.getpid().to_bytes(8, "little") + len(problem).to_bytes(8, "little") + problem
-    with harmless:
-        os.write(agent, len(body).to_bytes(16, "little") + body)
-
-
 def _set_oom_score(score: str) -> str:
     with harmless, open("/proc/self/oom_score_adj", "r+b", buffering=0) as file:
         earlier = file.read().decode()
@@ -135,19 +117,15 @@ def _set_oom_score(score: str) -> str:
 
 def _start_afresh(changes: dict[str, str | None]) -> NoReturn:
     with open("/proc/self/environ", "rb") as file:
-        variables = {**_variables_in(file.read()), **changes, "DTRAIN_STANDBY_FD": None}
+        first = dict(one.partition("=")[::2] for one in os.fsdecode(file.read()).split("\0")[:-1])
+    variables = {**first, **changes, "DTRAIN_STANDBY_FD": None}
     kept = {name: value for name, value in variables.items() if value is not None}
     os.execve(sys.executable, notes.command_line(), kept)
 
 
-def _variables_in(entries: bytes) -> dict[str, str | None]:
-    parts = (entry.partition("=") for entry in os.fsdecode(entries).split("\0")[:-1])
-    return {name: value if equals else None for name, equals, value in parts}
-
-
-def _take_input(sign: str, launchers_input: int) -> None:
-    if sign != "=":
-        source = launchers_input if sign == "+" else os.open(os.devnull, os.O_RDONLY)
+def _take_input(turn: wire.Frame, launchers_input: int) -> None:
+    if turn.number():
+        source = launchers_input if turn.number() else os.open(os.devnull, os.O_RDONLY)
         os.dup2(source, 0)
         # The old object has made up its mind on whether it can seek.
         sys.stdin = open(  # noqa: SIM115
@@ -169,9 +147,9 @@ def await_turn(agent: int) -> tuple[list[Note], dict[str, str | None]]:
     standby = Standby()
     problem = ""
     with user_signals.Withheld():
-        while not (batch := _receive(agent)).startswith("!"):
+        while (order := wire.Frame(lambda count: os.read(agent, count))).number() == NOTES:
             try:
-                for note in batch.split() if not problem else []:
+                for note in [order.text() for _ in order.items() if not problem]:
                     if note.startswith("="):
                         standby.follow_name(note[1:])
                     else:
@@ -181,11 +159,12 @@ def await_turn(agent: int) -> tuple[list[Note], dict[str, str | None]]:
                 gc.freeze()
             except Exception as error:
                 problem = str(error) or repr(error)
-            _reply(agent, problem)
+            with harmless:
+                os.write(agent, wire.frame(os.getpid(), problem))
     os.close(agent)
     _set_oom_score(own_score)
-    _take_input(batch[1], agent + 1)
-    changes = _variables_in(bytes.fromhex(batch[2:]))
+    _take_input(order, agent + 1)
+    changes = dict((order.text(), order.text() if order.number() else None) for _ in order.items())
     if problem or standby.variables_read & changes.keys() or not standby.is_up_to_date():
         _start_afresh(changes)
     standby.put_variables_back()

@@ -1,11 +1,10 @@
 """A Python template: imports the slow modules once, then forks ranks for the keeper.
 
-runtime/rank/fork_protocol.h describes the protocol, and runtime/ipc/wire.h its encoding.
+runtime/rank/fork_protocol.h describes the protocol.
 """
 
 from __future__ import annotations
 
-import array
 import contextlib
 import ctypes
 import gc
@@ -15,15 +14,14 @@ import io
 import os
 import signal
 import socket
-import struct
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
-from _dtrain.standby import gpu
+from _dtrain.standby import gpu, wire
+from _dtrain.standby.process import noting_reads
 
 READY, REFUSED, FORKED = range(3)
 PR_SET_PDEATHSIG = 1
@@ -46,70 +44,34 @@ class Request(NamedTuple):
     descriptors: list[int]
 
 
-def word(number: int) -> bytes:
-    return struct.pack("<q", number)
-
-
 class Keeper:
     def __init__(self) -> None:
         self._socket = socket.socket(fileno=int(os.environ.pop("DTRAIN_TEMPLATE_FD")))
         self._socket.set_inheritable(False)
         self.pid = os.getppid()
 
-    def reply(self, kind: int, fields: bytes = b"") -> None:
-        self._socket.sendall(word(8 + len(fields)) + word(0) + word(kind) + fields)
+    def reply(self, *fields: int | str) -> None:
+        self._socket.sendall(wire.frame(*fields))
 
     def refuse(self, reason: str) -> NoReturn:
-        text = reason.encode(errors="replace")
-        self.reply(REFUSED, word(len(text)) + text)
+        self.reply(REFUSED, reason)
         os._exit(0)
 
     def next_request(self) -> Request:
-        descriptors = array.array("i")
+        descriptors: list[int] = []
 
         def receive(count: int) -> bytes:
-            data = b""
-            while len(data) < count:
-                more, extras, _, _ = self._socket.recvmsg(count - len(data), socket.CMSG_SPACE(32))
-                if not more:
-                    os._exit(0)
-                data += more
-                for _, _, numbers in extras:
-                    descriptors.frombytes(numbers)
+            data, more, _, _ = socket.recv_fds(self._socket, count, 8)
+            descriptors.extend(more)
             return data
 
-        body = io.BytesIO(receive(struct.unpack("<qq", receive(16))[0]))
-
-        def number() -> int:
-            return int.from_bytes(body.read(8), "little")
-
-        def text() -> str:
-            return os.fsdecode(body.read(number()))
-
-        arguments = [text() for _ in range(number())]
-        variables = dict((text(), text()) for _ in range(number()))
-        return Request(arguments, variables, [number() for _ in range(number())], list(descriptors))
+        frame = wire.Frame(receive)
+        arguments = [frame.text() for _ in frame.items()]
+        variables = dict((frame.text(), frame.text()) for _ in frame.items())
+        return Request(arguments, variables, [frame.number() for _ in frame.items()], descriptors)
 
     def close(self) -> None:
         self._socket.close()
-
-
-@contextlib.contextmanager
-def noting_variables() -> Iterator[set[str]]:
-    """A module that reads a variable when imported keeps the template's answer for good."""
-    asked: set[str] = set()
-    environ_class: Any = type(os.environ)
-    original = environ_class.__getitem__
-
-    def noting(self: object, name: str) -> object:
-        asked.add(name)
-        return original(self, name)
-
-    environ_class.__getitem__ = noting
-    try:
-        yield asked
-    finally:
-        environ_class.__getitem__ = original
 
 
 def warm_up(keeper: Keeper, preload: list[str]) -> set[str]:
@@ -120,8 +82,10 @@ def warm_up(keeper: Keeper, preload: list[str]) -> set[str]:
     # Without torch._dynamo, each rank's first optimizer would import it, which takes a second.
     usual = ["torch", "torch._dynamo"] if importlib.util.find_spec("torch") else []
     for name in usual + preload:
+        # A module that reads a variable when imported keeps the template's answer for good.
+        asked: set[str] = set()
         try:
-            with noting_variables() as asked:
+            with noting_reads(asked):
                 importlib.import_module(name)
         except Exception as error:
             keeper.refuse(f"importing {name} failed with {type(error).__name__}: {error}")
@@ -133,9 +97,8 @@ def warm_up(keeper: Keeper, preload: list[str]) -> set[str]:
 
 def fork_quietly() -> int:
     with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", DeprecationWarning
-        )  # about threads, which we count ourselves
+        # It is about threads, which we count ourselves.
+        warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
 
 
@@ -177,13 +140,14 @@ def fork_rank(keeper: Keeper) -> bool:
                 os._exit(0)
             ours.close()
             os.setsid()
-            ranks.sendall(word(os.getpid()))
+            ranks.sendall(wire.encode(os.getpid()))
             if not ranks.recv(1):
                 os._exit(1)
             return True
         ranks.close()
         os.waitpid(middle, 0)
-        keeper.reply(FORKED, ours.recv(8) or keeper.refuse("the system would not fork it"))
+        pid = ours.recv(8) or keeper.refuse("the system would not fork it")
+        keeper.reply(FORKED, int.from_bytes(pid, "little"))
         with contextlib.suppress(OSError):
             ours.sendall(b"!")
         return False

@@ -59,7 +59,7 @@ class Sending:
         self._note = Note(run_dir, tracker + "-sent")
         self._sent = self._note.read()
         self._metrics = Metrics(run_dir)
-        self._run: dict[str, Any] = parent.ask("describe")
+        self._run: dict[str, Any] = parent.ask("Describe")
         self._names: dict[str, str] = {}
 
     def _is_running(self) -> bool:
@@ -67,7 +67,7 @@ class Sending:
 
     def _look_again(self) -> None:
         time.sleep(0.5)
-        self._run = self._parent.ask("describe")
+        self._run = self._parent.ask("Describe")
 
     def _is_held_by_script(self, place: dict[str, Any]) -> bool:
         return "opened_by" in place and not self._adapter.SHARES_RUN
@@ -86,11 +86,11 @@ class Sending:
             self._look_again()
         with open(os.path.join(self._run_dir, "run.id"), encoding="utf-8") as file:
             job = file.read().strip()
-        self._parent.ask("wait", busy=LONGEST_LOCK_WAIT)
+        self._parent.ask("Wait", busy=LONGEST_LOCK_WAIT)
         with self._place.opening() as place:
             if self._must_wait(place):
                 return None
-            self._parent.ask("wait")
+            self._parent.ask("Wait")
             writer: Writer = self._adapter.Writer(job, self._run, place)
             self._place.write({**place, **writer.place})
         if self._sent.get("place") != writer.place:
@@ -104,7 +104,7 @@ class Sending:
         if point.name not in self._names:
             name = self._names[point.name] = writer.name_for(point.name)
             if name != point.name:
-                self._parent.ask("say", text=f"{self._tracker} has '{point.name}' as '{name}'")
+                self._parent.ask("Tell", text=f"{self._tracker} has '{point.name}' as '{name}'")
         return point._replace(name=self._sent["prefix"] + self._names[point.name])
 
     def _send_metrics(self, writer: Writer) -> None:
@@ -115,32 +115,34 @@ class Sending:
             for first in range(0, len(points), POINTS_AT_ONCE):
                 writer.log(beyond(self._sent["steps"], points[first : first + POINTS_AT_ONCE]))
                 self._note.write(self._sent)
-                self._parent.ask("wait")
-            self._parent.ask("wait")
+                self._parent.ask("Wait")
+            self._parent.ask("Wait")
 
     def _finish(self, writer: Writer) -> None:
         status = self._run["summary"]["status"]
         # The answer is None unless the user has asked for weights.
         files = (
-            self._parent.ask("files", sent=self._sent["files"]) if status == "succeeded" else None
+            self._parent.ask("ListFiles", sent=self._sent["files"])
+            if status == "succeeded"
+            else None
         )
         if files == [] and not self._sent["files"]:
-            self._parent.ask("say", text=NO_WEIGHTS)
+            self._parent.ask("Tell", text=NO_WEIGHTS)
         files = files or []
         size = sum(os.path.getsize(file["path"]) for file in files)
-        self._parent.ask("wait", busy=20 + size / SLOWEST_BYTES_PER_SECOND)
+        self._parent.ask("Wait", busy=20 + size / SLOWEST_BYTES_PER_SECOND)
         if files:
             writer.upload({file["name"]: file["path"] for file in files})
         writer.finish(status, self._run["ended"])
         self._sent["files"].update({file["name"]: file["stamp"] for file in files})
         self._note.write(self._sent)
 
-    def send(self) -> str:
-        """Returns the type of the last message."""
+    def send(self) -> bool:
+        """Returns False if it has left the run to the script."""
         writer = self._open()
         if writer is None:
-            return "left"
-        self._parent.ask("say", text=f"{self._tracker} has the run {writer.address}")
+            return False
+        self._parent.ask("Tell", text=f"{self._tracker} has the run {writer.address}")
         described = None
         while not self._must_wait(self._place.read()):
             if described != self._run:
@@ -149,22 +151,22 @@ class Sending:
             self._send_metrics(writer)
             if not self._is_running():
                 self._finish(writer)
-                return "sent"
+                return True
             self._look_again()
         writer.leave()
-        return "left"
+        return False
 
 
 def main() -> None:
     tracker, run_dir = sys.argv[1:]
     parent = Parent()
     try:
-        parent.ask("wait", busy=SECONDS_TO_IMPORT)
+        parent.ask("Wait", busy=SECONDS_TO_IMPORT)
         try:
             importlib.import_module(tracker)
         except ImportError as error:
             advice = f"install {tracker} there, or name another Python in DTRAIN_TRACK_PYTHON"
-            parent.ask("problem", text=f"{sys.executable} cannot import it ({error}); {advice}")
-        parent.ask(Sending(parent, tracker, run_dir).send())
+            parent.ask("Finished", problem=f"{sys.executable} cannot import it ({error}); {advice}")
+        parent.ask("Finished", is_left_to_script=not Sending(parent, tracker, run_dir).send())
     except Exception as error:
-        parent.ask("problem", text=" ".join(f"{type(error).__name__}: {error}".split())[:400])
+        parent.ask("Finished", problem=" ".join(f"{type(error).__name__}: {error}".split())[:400])

@@ -1,18 +1,19 @@
-#include "launcher/network/addresses.h"
+#include "runtime/ipc/addresses.h"
 
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
-#include <sys/socket.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <memory>
 
 #include "dtrain/files.h"
 #include "dtrain/text.h"
 
-namespace dtrain::launch {
+namespace dtrain {
 namespace {
 
 std::string text_of(const sockaddr* address) {
@@ -48,25 +49,32 @@ std::vector<std::pair<std::string, std::string>> interfaces() {
   return found;
 }
 
-std::vector<std::string> look_up(const std::string& host, int flags) {
+}  // namespace
+
+std::vector<SocketAddress> look_up(const std::string& host, std::uint16_t port, int flags) {
   const addrinfo hints{.ai_flags = flags, .ai_socktype = SOCK_STREAM};
   addrinfo* first = nullptr;
-  if (::getaddrinfo(host.c_str(), nullptr, &hints, &first) != 0) return {};
+  if (::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &first) != 0) return {};
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, ::freeaddrinfo);
+  std::vector<SocketAddress> found;
+  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+    found.push_back({.size = entry->ai_addrlen});
+    std::memcpy(&found.back().storage, entry->ai_addr, entry->ai_addrlen);
+  }
+  return found;
+}
+
+std::vector<std::string> resolve_host(const std::string& host) {
   std::vector<std::string> found;
-  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next)
-    found.push_back(text_of(entry->ai_addr));
+  for (const SocketAddress& address : look_up(host, 0)) found.push_back(text_of(address.get()));
   return ipv4_first(std::move(found));
 }
 
-}  // namespace
-
 SocketEnds ends_of(int socket) {
   const auto ask = [socket](auto query) {
-    sockaddr_storage storage{};
-    auto* const address = reinterpret_cast<sockaddr*>(&storage);
-    socklen_t size = sizeof storage;
-    return query(socket, address, &size) == 0 ? text_of(address) : "";
+    SocketAddress end;
+    query(socket, reinterpret_cast<sockaddr*>(&end.storage), &end.size);
+    return text_of(end.get());
   };
   return {ask(::getsockname), ask(::getpeername)};
 }
@@ -75,7 +83,17 @@ bool is_loopback(const std::string& address) {
   return address.starts_with("127.") || address == "::1";
 }
 
-bool is_numeric(const std::string& host) { return !look_up(host, AI_NUMERICHOST).empty(); }
+bool is_numeric(const std::string& host) { return !look_up(host, 0, AI_NUMERICHOST).empty(); }
+
+std::string with_port(const std::string& host, std::uint16_t port) {
+  return strf("{}:{}", contains(host, ":") ? "[" + host + "]" : host, port);
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  ::gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
 
 std::vector<std::string> own_addresses() {
   std::vector<std::string> addresses;
@@ -93,24 +111,21 @@ std::string interface_of(const std::string& address) {
   return "";
 }
 
-std::uint16_t find_free_port() {
-  const UniqueFd socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  sockaddr_in address{.sin_family = AF_INET};
-  socklen_t size = sizeof address;
-  auto* const generic = reinterpret_cast<sockaddr*>(&address);
-  if (::bind(socket.get(), generic, size) == 0) ::getsockname(socket.get(), generic, &size);
-  return ntohs(address.sin_port);
+std::string own_address_towards(const std::string& host) {
+  const std::vector<SocketAddress> found = look_up(host, 1);
+  if (found.empty()) return "";
+  const UniqueFd socket(::socket(found[0].storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (::connect(socket.get(), found[0].get(), found[0].size) != 0) return "";
+  return ends_of(socket.get()).local;
 }
 
-std::vector<std::string> resolve_host(const std::string& host) { return look_up(host, 0); }
-
-bool is_this_machine(const std::string& host, const std::string& own_name) {
+bool is_this_machine(const std::string& host) {
   const std::string wanted = to_lower(host);
-  const std::string own = to_lower(own_name);
+  const std::string own = to_lower(host_name());
   if (wanted == own || wanted.starts_with(own + ".") || own.starts_with(wanted + ".")) return true;
   return std::ranges::any_of(resolve_host(host), [](const std::string& address) {
     return !interface_of(address).empty();
   });
 }
 
-}  // namespace dtrain::launch
+}  // namespace dtrain
