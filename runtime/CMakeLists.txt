@@ -40,6 +40,7 @@ dtrain_library(dtrain_runtime
   storage/channel.cpp
   storage/client.cpp
   storage/in_process.cpp
+  storage/mover.cpp
   storage/replicator.cpp
   storage/storage.cpp
   storage/store.cpp

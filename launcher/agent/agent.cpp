@@ -40,9 +40,12 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
                 callbacks_.on_broken("its keeper process has ended");
               }),
       progress_(job.ranks),
-      snapshots_(snapshot_callbacks()),
-      copies_(snapshots_, {job.rendezvous().secret, job.machine.cores}, snapshot_callbacks().post,
-              [this](const runtime::CopyReport& report) { report_soon(report); }),
+      mover_(runtime::make_mover([&io](auto action) { asio::post(io, std::move(action)); },
+                                 job.rendezvous().secret, job.machine.cores)),
+      state_(*mover_,
+             {std::bind_front(&ChannelServer::reply, &channels_),
+              std::bind_front(&Agent::report_soon, this)},
+             std::bind_front(&Agent::report_soon, this)),
       channels_(io, {std::bind_front(&Agent::on_request, this),
                      std::bind_front(&Agent::on_probes_message, this),
                      std::bind_front(&Agent::on_client_gone, this)}),
@@ -53,7 +56,7 @@ Agent::Agent(asio::io_context& io, const KeeperProcess& keeper, Console& console
       standbys_(io, console, standby_callbacks()),
       alarm_(io),
       report_alarm_(io) {
-  snapshots_.guard_saves_with(lease.fence());
+  state_.store().guard_saves_with(lease.fence());
   tell_keeper(keeper::WatchLease{}, descriptors_of(lease.take_keepers_end()));
 }
 
@@ -65,24 +68,13 @@ void Agent::attach(Reach reach, Callbacks callbacks) {
 void Agent::detach(const std::function<void()>& on_quiet,
                    std::function<void(const std::string&)> on_broken) {
   health_check_.reset();
-  snapshots_.abandon_saves();
-  copies_.abandon_all();
+  state_.abandon_all();
   standbys_.end_attempt();
   callbacks_ = {[on_quiet](const NodeReport& report) {
                   if (std::holds_alternative<NodeQuiet>(report)) on_quiet();
                 },
                 std::move(on_broken)};
   core_.has_ranks() ? execute(KillRanks{core_.placement().attempt}) : on_quiet();
-}
-
-runtime::SnapshotStore::Callbacks Agent::snapshot_callbacks() {
-  return {.send = std::bind_front(&ChannelServer::reply, &channels_),
-          .on_ready = [this](const auto& ready) { report_soon(SnapshotReport(ready)); },
-          .on_save_ended = [this](const auto& end) { report_soon(SnapshotReport(end)); },
-          .on_save_wanted = [this](const auto& wish) { report_soon(SnapshotReport(wish)); },
-          .post = [this](auto action) { asio::post(io_, std::move(action)); },
-          .on_open = std::bind_front(&runtime::Replicator::on_open, &copies_),
-          .on_closed = [this](const std::string& series) { copies_.on_closed(series); }};
 }
 
 Standbys::Callbacks Agent::standby_callbacks() {
@@ -161,7 +153,7 @@ void Agent::on_request(int client, int local_rank, const runtime::channel::Reque
   const int attempt = core_.placement().attempt;
   if (const auto* const restored = std::get_if<runtime::channel::Restored>(&request))
     report_soon(runtime::RestoreEnded{attempt, restored->is_accepted});
-  snapshots_.on_request(client, request);
+  state_.store().on_request(client, request);
   if (ranks_.empty()) return;
   LocalRank& rank = rank_at(local_rank);
   if (const auto* const error = std::get_if<RecordedError>(&request)) rank.on_error(*error);
@@ -209,7 +201,7 @@ void Agent::on_probes_message(int client, int local_rank, const probe::Message& 
 }
 
 void Agent::on_client_gone(int client) {
-  snapshots_.on_client_gone(client);
+  state_.store().on_client_gone(client);
   keyboard_.on_gone(client);
   for (const auto& rank : ranks_) {
     const std::optional<int> pid = rank->probes().on_gone(client);
@@ -254,12 +246,12 @@ void Agent::perform(const agent::Launch& launch) {
   next_placement_ = start.placement;
   ++next_placement_.attempt;
   next_placement_.replay_until = 0;
-  copies_.begin_attempt(start.recoveries);
   standbys_.begin_attempt(start.may_restart);
   channels_.begin_attempt(attempt, planner_.own_address(start.outside_address));
-  snapshots_.begin_attempt(
+  state_.begin_attempt(
       {attempt, start.keeps_snapshots, job_.paths.run_dir, start.known_checkpoints,
-       job_.options().mirror.empty() ? fs::path() : RunDirectory(job_.paths.run_dir).outbox()});
+       job_.options().mirror.empty() ? fs::path() : RunDirectory(job_.paths.run_dir).outbox()},
+      start.recoveries);
   oom_.emplace();
   try {
     if (launch.with_template) start_template();
@@ -292,16 +284,10 @@ void Agent::start_rank(const OutputTargets& targets, int local_rank) {
   tell_keeper(start, ranks_.back()->output().take_descriptors());
 }
 
-void Agent::perform(const SnapshotCommand& command) {
-  std::visit([this](const auto& one) { snapshots_.execute(one); }, command);
-  if (const auto* const commit = std::get_if<runtime::CommitSnapshot>(&command))
-    copies_.on_committed(commit->id);
-}
-
 void Agent::perform(const runtime::CopyCommand& command) {
   if (const auto* const list = std::get_if<runtime::ListHoldings>(&command))
-    copies_.serve(planner_.own_address(list->outside_address), job_.paths.run_dir);
-  copies_.execute(command);
+    state_.serve(planner_.own_address(list->outside_address), job_.paths.run_dir);
+  state_.execute(command);
 }
 
 void Agent::perform(const agent::WarmUp& warm_up) {

@@ -50,7 +50,7 @@ class Agent {
   void act();
   void perform(const agent::Launch& launch);
   void perform(const keeper::Request& request) { tell_keeper(request); }
-  void perform(const SnapshotCommand& command);
+  void perform(const SnapshotCommand& command) { state_.execute(command); }
   void perform(const runtime::CopyCommand& command);
   void perform(const agent::WarmUp& warm_up);
   void perform(const agent::OrderStop& stop);
@@ -75,7 +75,6 @@ class Agent {
   void send_reports();
   void set_lingering(int local_rank, bool does);
 
-  runtime::SnapshotStore::Callbacks snapshot_callbacks();
   Standbys::Callbacks standby_callbacks();
   void start_template();
   void start_rank(const OutputTargets& targets, int local_rank);
@@ -90,8 +89,8 @@ class Agent {
   agent::Core core_;
   MessageSocket keeper_;
   ProgressBoard progress_;
-  runtime::SnapshotStore snapshots_;
-  runtime::Replicator copies_;
+  std::unique_ptr<runtime::Mover> mover_;
+  runtime::Replicator state_;
   ChannelServer channels_;
   Planner planner_;
   Keyboard keyboard_;

@@ -82,9 +82,7 @@ struct CarryFile {
   std::string file;  ///< As the mirror's Python describes it. Empty if it is no longer wanted.
 };
 
-using SnapshotCommand =
-    std::variant<runtime::CommitSnapshot, runtime::SaveSnapshot, runtime::AbandonSave>;
-
+using runtime::SnapshotCommand;
 using NodeCommand = std::variant<StartRanks, SignalRanks, InspectRanks, ProfileRanks, StopRanks,
                                  KillRanks, SnapshotCommand, runtime::CopyCommand, StandBy>;
 
@@ -343,9 +341,7 @@ struct FileCarried {
   bool has_arrived = false;
 };
 
-using SnapshotReport =
-    std::variant<runtime::SnapshotReady, runtime::SaveEnded, runtime::SaveWanted>;
-
+using runtime::SnapshotReport;
 using NodeReport =
     std::variant<RankStarted, RankPaused, RanksInspected, RankEnded, NodeQuiet,
                  runtime::RestoreEnded, SnapshotReport, RankFailing, NodePrompting, RankProfiled,

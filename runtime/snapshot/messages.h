@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <variant>
 
 // What a node's snapshot store and the job's supervisor say to each other.
 namespace dtrain::runtime {
@@ -62,6 +63,9 @@ struct SaveEnded {
   std::string folder;  ///< Set by the node that has the checkpoint, if it is in the run directory.
   bool is_home = false;
 };
+
+using SnapshotCommand = std::variant<CommitSnapshot, SaveSnapshot, AbandonSave>;
+using SnapshotReport = std::variant<SnapshotReady, SaveEnded, SaveWanted>;
 
 /// The ranks have agreed on whether they can go on from what they found.
 struct RestoreEnded {

@@ -35,17 +35,15 @@ class InProcessChannel final : public Channel {
  public:
   explicit InProcessChannel(std::function<void(const std::string&)> warn)
       : warn_(std::move(warn)),
-        store_({.send = [this](int, const channel::Reply& reply) { replies_.push_back(reply); },
-                .on_ready = [this](const SnapshotReady& ready) { save(ready.id); },
-                .on_save_ended =
-                    [this](const SaveEnded& ended) { note_result(ended.is_saved, ended.warning); },
-                .on_save_wanted = [this](const SaveWanted& wanted) { save(wanted.id); },
-                .post =
-                    [this](std::function<void()> action) {
-                      const std::scoped_lock lock(mutex_);
-                      posted_.push_back(std::move(action));
-                      has_posted_.notify_one();
-                    }}) {}
+        mover_(make_mover([this](std::function<void()> action) {
+          const std::scoped_lock lock(mutex_);
+          posted_.push_back(std::move(action));
+          has_posted_.notify_one();
+        })),
+        store_(*mover_, {[this](int, const channel::Reply& reply) { replies_.push_back(reply); },
+                         [this](const SnapshotReport& report) {
+                           std::visit([this](const auto& one) { handle(one); }, report);
+                         }}) {}
 
   void send(const channel::Request& request) override {
     if (const auto* const open = std::get_if<channel::Open>(&request)) folder_ = open->home.folder;
@@ -66,13 +64,14 @@ class InProcessChannel final : public Channel {
 
  private:
   // The ranks have agreed among themselves that all of them have this snapshot.
-  void save(const SnapshotId& id) {
-    store_.execute(CommitSnapshot{id});
-    store_.execute(SaveSnapshot{id, ++last_ticket_});
+  void handle(const auto& ready_or_wanted) {
+    store_.execute(CommitSnapshot{ready_or_wanted.id});
+    store_.execute(SaveSnapshot{ready_or_wanted.id, ++last_ticket_});
   }
 
-  void note_result(bool is_saved, const std::string& warning) {
-    note_last_save(folder_, is_saved);
+  void handle(const SaveEnded& ended) {
+    const std::string& warning = ended.warning;
+    note_last_save(folder_, ended.is_saved);
     // Another try gets the same answer, but for the random name of its files.
     const std::string subject = warning.substr(0, warning.find(':'));
     if (std::exchange(last_subject_, subject) != subject && !warning.empty()) warn_(warning);
@@ -86,6 +85,7 @@ class InProcessChannel final : public Channel {
   std::mutex mutex_;
   std::condition_variable has_posted_;
   std::vector<std::function<void()>> posted_;
+  std::unique_ptr<Mover> mover_;
   SnapshotStore store_;
 };
 

@@ -1,6 +1,5 @@
 #include "runtime/storage/store.h"
 
-#include "dtrain/random_id.h"
 #include "dtrain/text.h"
 #include "runtime/checkpoint/lock.h"
 #include "runtime/snapshot/live.h"
@@ -33,9 +32,7 @@ struct SnapshotStore::Series {
 
   std::string id;
   fs::path folder;
-  bool is_home = false;
-  std::shared_ptr<TransferServer> server;  // at the home, if other nodes take part
-  ServerEndpoint home;                     // on those other nodes
+  SaveRoute route;
   std::int64_t last_first_number = 0;
   std::optional<HeldLock> held_lock;  // at the home
   fs::path lock;
@@ -46,7 +43,6 @@ struct SnapshotStore::Series {
   std::map<int, Frozen> frozen;  // by rank
   std::map<std::int64_t, Snapshot> snapshots;
   std::multiset<std::int64_t> being_saved;
-  std::shared_future<void> last_save;
   bool is_closed = false;  // its ranks are done with it, and did not merely die
 };
 
@@ -57,8 +53,8 @@ struct SnapshotStore::Client {
   Series::Snapshot pattern;
 };
 
-SnapshotStore::SnapshotStore(Callbacks callbacks)
-    : callbacks_(std::move(callbacks)), background_(callbacks_.post) {}
+SnapshotStore::SnapshotStore(Mover& mover, Callbacks callbacks, Watcher watcher)
+    : mover_(mover), callbacks_(std::move(callbacks)), watcher_(std::move(watcher)) {}
 
 SnapshotStore::~SnapshotStore() { abandon_saves(); }
 
@@ -110,11 +106,12 @@ SnapshotStore::Series& SnapshotStore::find_series(const channel::Home& home) {
   std::string id = home.series;
   const bool is_home = id.empty();
   for (const auto& [known_id, series] : series_) {
-    if (is_home && series->is_home && series->folder == folder) id = known_id;
+    if (is_home && series->route.is_home && series->folder == folder) id = known_id;
   }
-  if (id.empty()) id = key_of_folder(folder, attempt_.run_dir) + "-" + random_id();
+  if (id.empty())
+    id = strf("{}-{}.{}", key_of_folder(folder, attempt_.run_dir), attempt_.id, ++series_made_);
   auto& series = series_[id];
-  if (!series) series = std::make_unique<Series>(id, folder, is_home);
+  if (!series) series = std::make_unique<Series>(id, folder, SaveRoute{is_home});
   return *series;
 }
 
@@ -122,7 +119,7 @@ void SnapshotStore::handle(int client, const channel::Open& open) {
   on_client_gone(client);
   const auto& [home, place] = open;
   Series& series = find_series(home);
-  series.home = home.server;
+  series.route.home = home.server;
   series.is_closed = false;
   series.table.add_client(client, place.rank);
   clients_[client] = std::make_unique<Client>(
@@ -135,8 +132,8 @@ void SnapshotStore::handle(int client, const channel::Open& open) {
   if (const auto known = attempt_.known.find(within_run(series.folder, attempt_.run_dir));
       known != attempt_.known.end())
     reply.known = known->second;
-  if (callbacks_.on_open)
-    reply.recovery = callbacks_.on_open(SnapshotId{series.id}.folder(), home, series.is_home);
+  if (watcher_.on_open)
+    reply.recovery = watcher_.on_open(SnapshotId{series.id}.folder(), home, series.route.is_home);
   try {
     if (place.rank == 0 && !home.lock.empty()) {
       if (home.lock != series.lock) series.held_lock.emplace(home.lock);
@@ -144,12 +141,8 @@ void SnapshotStore::handle(int client, const channel::Open& open) {
     }
     if (place.rank == 0) reply.home.first_number = series.last_first_number += kNumbersPerClient;
     if (place.rank == 0 && place.ranks_here < place.world_size) {
-      if (!series.server) {
-        series.server = std::make_shared<TransferServer>(
-            place.address,
-            TransferServer::Options{.key = random_id() + random_id(), .folder = series.folder});
-      }
-      reply.home.server = series.server->endpoint();
+      mover_.serve(series.route, place.address, series.folder);
+      reply.home.server = series.route.home;
     }
     lend_slots(series);
   } catch (const std::system_error& error) {
@@ -213,13 +206,13 @@ void SnapshotStore::handle(int client, const channel::SlotFilled& filled) {
     (whole.files[sender.rank] = frozen.files)[FileName{sender.rank}.id()] = series.slots.at(slot);
   }
   if (std::ssize(slots) < sender.ranks_here) return;
-  callbacks_.on_ready({attempt_.number,
-                       {series.id, number},
-                       snapshot.info.step,
-                       sender.ranks_here,
-                       snapshot.info.world_size,
-                       is_for_disk,
-                       snapshot.is_transient});
+  callbacks_.report(SnapshotReady{attempt_.number,
+                                  {series.id, number},
+                                  snapshot.info.step,
+                                  sender.ranks_here,
+                                  snapshot.info.world_size,
+                                  is_for_disk,
+                                  snapshot.is_transient});
 }
 
 void SnapshotStore::handle(int client, const channel::Save& save) {
@@ -229,7 +222,7 @@ void SnapshotStore::handle(int client, const channel::Save& save) {
   if (snapshot != series.snapshots.end() && snapshot->second.is_saved) {
     callbacks_.send(client, channel::Saved{number, true});
   } else if (!series.being_saved.contains(number)) {
-    callbacks_.on_save_wanted({{series.id, number}});
+    callbacks_.report(SaveWanted{{series.id, number}});
   }
 }
 
@@ -245,7 +238,7 @@ void SnapshotStore::execute(const CommitSnapshot& commit) {
 void SnapshotStore::execute(const SaveSnapshot& save) {
   const auto found = series_.find(save.id.series);
   if (found == series_.end() || found->second->table.committed() != save.id.number)
-    return callbacks_.on_save_ended({save.ticket, false, "a node no longer has its snapshot"});
+    return callbacks_.report(SaveEnded{save.ticket, false, "a node no longer has its snapshot"});
   Series& series = *found->second;
   const Series::Snapshot& snapshot = series.snapshots.at(save.id.number);
   SaveRequest request{save.ticket, snapshot.info, series.folder, snapshot.keep, {},
@@ -257,23 +250,8 @@ void SnapshotStore::execute(const SaveSnapshot& save) {
   series.table.begin_reading(save.id.number);
   series.being_saved.insert(save.id.number);
 
-  std::promise<void> done;
-  const std::shared_future<void> before = std::exchange(series.last_save, done.get_future());
-  auto write = [request, before, done = std::move(done), is_home = series.is_home,
-                server = series.server, home = series.home,
-                stop = saves_[save.ticket].get_token()]() mutable {
-    if (before.valid()) before.wait();
-    done.set_value_at_thread_exit();
-    return is_home ? save_at_home(request, server.get(), stop)
-                   : save_from_afar(request, home, stop);
-  };
-  try {
-    background_.run(std::move(write), std::bind_front(&SnapshotStore::end_save, this, save));
-  } catch (const std::system_error& error) {
-    series.last_save = before;
-    end_save(save, {false, strf("the checkpoint of step {} is not saved: cannot start a thread: {}",
-                                request.info.step, error.what())});
-  }
+  mover_.save(series.route, request, saves_[save.ticket].get_token(),
+              std::bind_front(&SnapshotStore::end_save, this, save));
 }
 
 void SnapshotStore::execute(const AbandonSave& abandon) {
@@ -286,8 +264,8 @@ void SnapshotStore::end_save(const SaveSnapshot& save, const SaveResult& result)
   SaveEnded ended{save.ticket, result.is_saved, result.warning};
   if (const auto found = series_.find(save.id.series); found != series_.end()) {
     Series& series = *found->second;
-    if (series.is_home) ended.folder = within_run(series.folder, attempt_.run_dir);
-    ended.is_home = series.is_home;
+    if (series.route.is_home) ended.folder = within_run(series.folder, attempt_.run_dir);
+    ended.is_home = series.route.is_home;
     if (series.snapshots.contains(save.id.number)) {
       Series::Snapshot& snapshot = series.snapshots[save.id.number];
       snapshot.is_saved = snapshot.is_saved || result.is_saved;
@@ -304,7 +282,7 @@ void SnapshotStore::end_save(const SaveSnapshot& save, const SaveResult& result)
     }
     tidy(save.id.series);
   }
-  callbacks_.on_save_ended(ended);
+  callbacks_.report(ended);
 }
 
 void SnapshotStore::lend_slots(Series& series) {
@@ -327,7 +305,7 @@ void SnapshotStore::tidy(const std::string& id) {
       (committed != 0 && !series.snapshots.at(committed).is_saved))
     return;
   const auto closed = series_.extract(id);
-  if (committed != 0 && callbacks_.on_closed) callbacks_.on_closed(closed.key());
+  if (committed != 0 && watcher_.on_closed) watcher_.on_closed(SnapshotId{closed.key()}.folder());
 }
 
 std::vector<SnapshotId> SnapshotStore::list_committed() const {

@@ -4,10 +4,11 @@
 #include <future>
 #include <memory>
 
-#include "runtime/ipc/background.h"
+#include "dtrain/random_id.h"
 #include "runtime/snapshot/messages.h"
 #include "runtime/snapshot/slot_table.h"
 #include "runtime/storage/messages.h"
+#include "runtime/storage/mover.h"
 #include "runtime/transfer/save.h"
 
 namespace dtrain::runtime {
@@ -18,24 +19,25 @@ inline constexpr const char* kSlotFileName = "dtrain-snapshot";
 /// A node's snapshots: the memory that ranks copy their state into, and its way to the disk. It
 /// lives in the agent, where it outlives the ranks, or else in the rank itself.
 ///
-/// All calls come from one thread, and none of them waits for a disk or a network. Checksums, files
-/// and transfers are the work of a thread for each save.
+/// All calls come from one thread, and none of them waits for a disk or a network. That is the
+/// work of its mover.
 class SnapshotStore {
  public:
   struct Callbacks {
     std::function<void(int client, const channel::Reply&)> send;
-    std::function<void(const SnapshotReady&)> on_ready;
-    std::function<void(const SaveEnded&)> on_save_ended;
-    std::function<void(const SaveWanted&)> on_save_wanted;
-    Background::Post post;
+    std::function<void(const SnapshotReport&)> report;
+  };
+  /// For a node that keeps copies. A `key` stands for a checkpoint folder.
+  struct Watcher {
     /// Returns where the folder's state is, if other nodes had it last.
     std::function<std::optional<RecoveryOffer>(const std::string& key, const channel::Home&,
                                                bool is_home)>
         on_open;
-    std::function<void(const std::string& series)> on_closed;
+    std::function<void(const std::string& key)> on_closed;
   };
 
-  explicit SnapshotStore(Callbacks callbacks);
+  /// `mover` must outlive it.
+  SnapshotStore(Mover& mover, Callbacks callbacks, Watcher watcher = {});
   /// Abandons the saves that are under way, without waiting for them.
   ~SnapshotStore();
   SnapshotStore(const SnapshotStore&) = delete;
@@ -48,6 +50,7 @@ class SnapshotStore {
     fs::path run_dir;
     std::map<std::string, KnownCheckpoint> known;  ///< By folder, relative to `run_dir`.
     fs::path outbox;                               ///< As in SaveRequest.
+    std::string id = random_id();                  ///< Makes the names of its series unique.
   };
   /// Call this when no rank of an earlier attempt is left.
   void begin_attempt(Attempt attempt);
@@ -85,7 +88,10 @@ class SnapshotStore {
   void lend_slots(Series& series);
   void tidy(const std::string& id);
 
+  Mover& mover_;
   Callbacks callbacks_;
+  Watcher watcher_;
+  int series_made_ = 0;
   Attempt attempt_;
   std::map<std::string, std::unique_ptr<Series>> series_;
   std::map<int, std::unique_ptr<Client>> clients_;
@@ -93,7 +99,6 @@ class SnapshotStore {
   std::map<std::int64_t, std::stop_source> saves_;  // by ticket
   std::shared_ptr<const Fence> fence_ = std::make_shared<Fence>();
   std::shared_ptr<FrozenChecks> checks_ = std::make_shared<FrozenChecks>();
-  Background background_;
 };
 
 }  // namespace dtrain::runtime

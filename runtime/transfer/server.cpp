@@ -26,19 +26,19 @@ std::string plain_name(const std::string& name, std::string_view prefix = "") {
 
 class Service {
  public:
-  Service(Shelf& shelf, fs::path folder, Connection& client)
+  Service(Shelf* shelf, fs::path folder, Connection& client)
       : shelf_(shelf), folder_(std::move(folder)), client_(client) {}
 
   void operator()(const LeaveCopy& copy) {
     if (copy.bytes.empty()) throw wire::MalformedMessage();
     const auto began = std::chrono::steady_clock::now();
     SnapshotPart part{copy.id, copy.attempt, copy.info, {}, copy.has_shared, false, began};
-    const auto earlier = shelf_.find_metrics(part);
-    CopyWanted wanted{earlier->size()};
+    const SharedText earlier = shelf_->find_metrics(part);
+    CopyWanted wanted{earlier.size()};
     MemoryFiles files;
     for (const auto& [id, bytes] : copy.bytes) {
-      auto& memory = files[id] = shelf_.find_frozen(part, id);
-      if (!memory) make_room(*(memory = shelf_.take_memory(wanted.files.emplace_back(id))), bytes);
+      auto& memory = files[id] = shelf_->find_frozen(part, id);
+      if (!memory) make_room(*(memory = shelf_->take_memory(wanted.files.emplace_back(id))), bytes);
       part.files[rank_of(id)][id] = memory;
     }
     client_.send(wanted);
@@ -47,10 +47,8 @@ class Service {
     client_.send(true);
     // The sender's memory was not copied for sending, so only it knows that nothing changed.
     client_.receive<bool>();
-    if (metrics)
-      part.metrics =
-          std::make_shared<std::string>(earlier->substr(0, metrics->position) + metrics->bytes);
-    shelf_.put(std::move(part));
+    if (metrics) part.metrics.emplace(earlier).replace_from(metrics->position, metrics->bytes);
+    shelf_->put(std::move(part));
     client_.send(cpu_seconds());
   }
 
@@ -109,12 +107,12 @@ class Service {
 
   void operator()(const ReadMetrics& read) {
     const auto* const id = std::get_if<SnapshotId>(&read.state);
-    client_.send(id != nullptr ? shelf_.read_metrics(find(*id, 0), 0)
-                               : shelf_.read_metrics(find(std::get<HeldCheckpoint>(read.state))));
+    client_.send(id != nullptr ? shelf_->read_metrics(find(*id, 0), 0)
+                               : shelf_->read_metrics(find(std::get<HeldCheckpoint>(read.state))));
   }
 
   void operator()(const ReadFile& read) {
-    if (folder_.empty() || read.count > kMostBytesOfARead) throw wire::MalformedMessage();
+    if (read.count > kMostBytesOfARead) throw wire::MalformedMessage();
     const std::string file = plain_name(read.file);
     LocalFiles& files =
         checkpoints_.try_emplace(read.checkpoint, folder_ / plain_name(read.checkpoint, "step-"))
@@ -159,16 +157,16 @@ class Service {
   }
 
   SnapshotPart find(const SnapshotId& id, int rank) const {
-    if (auto part = shelf_.find(id, rank)) return std::move(*part);
+    if (auto part = shelf_->find(id, rank)) return std::move(*part);
     throw std::runtime_error("it no longer has that snapshot");
   }
 
   fs::path find(const HeldCheckpoint& checkpoint) const {
-    if (auto path = shelf_.find_checkpoint(checkpoint)) return std::move(*path);
+    if (auto path = shelf_->find_checkpoint(checkpoint)) return std::move(*path);
     throw std::runtime_error("it no longer has that checkpoint");
   }
 
-  Shelf& shelf_;
+  Shelf* shelf_;
   fs::path folder_;
   Connection& client_;
   std::map<std::string, LocalFiles> checkpoints_;
@@ -188,14 +186,13 @@ struct TransferServer::Shared {
     Connection client(std::move(socket));
     client.shake_hands(Handshake::Side::kServer, options.key);
     try {
-      Service service(*options.shelf, options.folder, client);
-      auto request = client.receive<TransferRequest>();
-      for (; !std::holds_alternative<Deliver>(request); request = client.receive<TransferRequest>())
+      Service service(options.shelf.get(), options.folder, client);
+      auto request = receive(client);
+      for (; !std::holds_alternative<Deliver>(request); request = receive(client))
         std::visit(service, request);
       const auto [ticket, ranks] = std::get<Deliver>(request);
       const std::scoped_lock lock(mutex);
-      if (ticket > closed_ticket && !options.folder.empty())
-        deliveries.emplace(ticket, Delivery{std::move(client), ranks});
+      if (ticket > closed_ticket) deliveries.emplace(ticket, Delivery{std::move(client), ranks});
       arrived.notify_all();
     } catch (const ConnectionError&) {
       throw;
@@ -203,6 +200,15 @@ struct TransferServer::Shared {
       client.send_error(error.what());
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the client has gone
+  }
+
+  TransferRequest receive(Connection& client) const {
+    auto request = client.receive<TransferRequest>();
+    const bool is_about_folder =
+        std::holds_alternative<ReadFile>(request) || std::holds_alternative<Deliver>(request);
+    if (is_about_folder ? options.folder.empty() : !options.shelf)
+      throw std::runtime_error("that is not served here");
+    return request;
   }
 
   Options options;

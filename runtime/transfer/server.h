@@ -18,7 +18,7 @@ class TransferServer {
  public:
   struct Options {
     std::string key;
-    std::shared_ptr<Shelf> shelf = std::make_shared<Shelf>();
+    std::shared_ptr<Shelf> shelf;
     fs::path folder;
   };
 

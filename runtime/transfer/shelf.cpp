@@ -30,6 +30,23 @@ std::string read_from(const fs::path& file, std::uint64_t position) {
 
 }  // namespace
 
+std::string SharedText::from(std::uint64_t position) const {
+  std::string text;
+  for (; position < size_; position += kBlockBytes - (position % kBlockBytes))
+    text.append(*blocks_[position / kBlockBytes], position % kBlockBytes);
+  return text;
+}
+
+void SharedText::replace_from(std::uint64_t position, std::string_view end) {
+  position = std::min(position, size_);
+  const std::uint64_t kept = position % kBlockBytes;
+  const std::string rest = from(position - kept).substr(0, kept).append(end);
+  blocks_.resize(position / kBlockBytes);
+  for (std::size_t at = 0; at < rest.size(); at += kBlockBytes)
+    blocks_.push_back(std::make_shared<std::string>(rest, at, kBlockBytes));
+  size_ = position + end.size();
+}
+
 std::string within_run(const fs::path& folder, const fs::path& run_dir) {
   const fs::path relative = folder.lexically_relative(run_dir.lexically_normal());
   return relative.empty() || *relative.begin() == ".." ? "" : relative.native();
@@ -196,17 +213,17 @@ std::optional<fs::path> Shelf::find_checkpoint(const HeldCheckpoint& checkpoint)
   return std::nullopt;
 }
 
-std::shared_ptr<const std::string> Shelf::find_metrics(const SnapshotPart& part) const {
+SharedText Shelf::find_metrics(const SnapshotPart& part) const {
   const std::scoped_lock lock(mutex_);
   for (const SnapshotPart& earlier : parts_ | std::views::reverse) {
     if (earlier.metrics && earlier.id.series == part.id.series && earlier.attempt == part.attempt)
-      return earlier.metrics;
+      return *earlier.metrics;
   }
-  return std::make_shared<const std::string>();
+  return {};
 }
 
 std::string Shelf::read_metrics(const SnapshotPart& part, std::uint64_t position) const {
-  if (part.metrics) return part.metrics->substr(std::min(position, part.metrics->size()));
+  if (part.metrics) return part.metrics->from(position);
   return read_from(metrics_of(own_folder(part.id.folder())), position);
 }
 

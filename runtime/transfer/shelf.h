@@ -17,6 +17,20 @@ std::string within_run(const fs::path& folder, const fs::path& run_dir);
 /// Names a checkpoint folder alike on all nodes, wherever their run directories are.
 std::string key_of_folder(const fs::path& folder, const fs::path& run_dir);
 
+/// A text that grows. Its copies share all but their ends, so none costs more as a run goes on.
+class SharedText {
+ public:
+  std::uint64_t size() const { return size_; }
+  std::string from(std::uint64_t position) const;
+  void replace_from(std::uint64_t position, std::string_view end);
+
+ private:
+  static constexpr std::uint64_t kBlockBytes = 256 << 10;
+
+  std::vector<std::shared_ptr<const std::string>> blocks_;
+  std::uint64_t size_ = 0;
+};
+
 /// One node's part of a snapshot.
 struct SnapshotPart {
   SnapshotId id;
@@ -27,7 +41,7 @@ struct SnapshotPart {
   bool is_own = true;
   std::chrono::steady_clock::time_point taken_at;
   /// A copy of rank 0's part has the metrics up to its step, so that the two cannot part.
-  std::shared_ptr<const std::string> metrics;
+  std::optional<SharedText> metrics;
 };
 
 /// All that a node can hand to others: parts of snapshots, checkpoints and metrics. Any thread may
@@ -70,7 +84,7 @@ class Shelf {
   std::optional<fs::path> find_checkpoint(const HeldCheckpoint& checkpoint) const;
 
   /// What earlier copies have brought of the metrics of this part's attempt.
-  std::shared_ptr<const std::string> find_metrics(const SnapshotPart& part) const;
+  SharedText find_metrics(const SnapshotPart& part) const;
   /// The metrics that belong with that state, from `position` on. Both may read the disk.
   std::string read_metrics(const SnapshotPart& part, std::uint64_t position) const;
   std::string read_metrics(const fs::path& checkpoint) const;

@@ -104,7 +104,7 @@ os.seteuid(65534)
 link = socket.socket(socket.AF_UNIX)
 link.connect("\\0dtrain/{found.st_dev}/{found.st_ino}")
 try:
-    link.send(b"!")
+    link.send((8).to_bytes(16, "little") + (2).to_bytes(8, "little"))  # a control::Stop
     assert link.recv(1) == b""
 except ConnectionError:
     pass"""

@@ -23,10 +23,35 @@ TEST(Fence, ASaveWaitsForTheLeaseAndLeavesNothingIfItIsGivenUp) {
 }
 
 SnapshotPart copy_with_metrics(const SnapshotId& id, int attempt, const std::string& metrics) {
-  return {.id = id,
-          .attempt = attempt,
-          .files = {{0, {}}},
-          .metrics = std::make_shared<std::string>(metrics)};
+  SnapshotPart part{.id = id, .attempt = attempt, .files = {{0, {}}}};
+  part.metrics.emplace().replace_from(0, metrics);
+  return part;
+}
+
+TEST(SharedText, IsWhatAStringWouldBeAndLeavesItsCopiesAlone) {
+  test::Dice dice(5);
+  SharedText text;
+  std::string plain;
+  for (int round = 0; round < 100; ++round) {
+    const auto [before, plain_before] = std::pair(text, plain);
+    const std::size_t position =
+        plain.size() - dice.below(std::min<std::size_t>(plain.size(), 70'000) + 1);
+    const std::string end =
+        dice.bytes(20) + std::string(dice.below(100'000), static_cast<char>(round));
+    text.replace_from(position, end);
+    plain.replace(position, std::string::npos, end);
+    const std::size_t from = dice.below(plain.size() + 1);
+    ASSERT_TRUE(text.from(from) == plain.substr(from));
+    ASSERT_TRUE(before.from(0) == plain_before);
+  }
+  EXPECT_GT(text.size(), 1 << 20);
+}
+
+TEST(TransferServer, AFoldersKeyOpensNoShelf) {
+  const test::TemporaryFolder temporary;
+  const TransferServer server({"127.0.0.1", "127.0.0.1"}, {"key", nullptr, temporary.path()});
+  EXPECT_THAT([&] { Peer(server.endpoint().node, "key").fetch_metrics(SnapshotId{"folder-a", 1}); },
+              testing::ThrowsMessage<ConnectionError>(testing::HasSubstr("not served here")));
 }
 
 TEST(Shelf, ServesOnlyThoseWithTheSecretAndTakesNoPathFromThem) {
@@ -53,9 +78,9 @@ TEST(Shelf, EachStateKeepsItsOwnMetricsWhenTheJobGoesBack) {
   const SnapshotPart before = copy_with_metrics({"folder-a", 3}, 0, "1\n2\n3\n");
   const SnapshotPart after = copy_with_metrics({"folder-b", 1}, 1, "1\n");
   shelf.put(before);
-  EXPECT_EQ(*shelf.find_metrics(after), "");
+  EXPECT_EQ(shelf.find_metrics(after).from(0), "");
   shelf.put(after);
-  EXPECT_EQ(*shelf.find_metrics(after), "1\n");
+  EXPECT_EQ(shelf.find_metrics(after).from(0), "1\n");
   EXPECT_EQ(shelf.read_metrics(shelf.find(before.id, 0).value(), 2), "2\n3\n");
   EXPECT_EQ(shelf.read_metrics(copies / "step-00000002"), "1\n2\n");
 }

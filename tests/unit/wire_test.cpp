@@ -1,6 +1,10 @@
 #include "runtime/ipc/wire.h"
 
+#include "launcher/agent/probe_messages.h"
 #include "launcher/process/keeper_messages.h"
+#include "runtime/ipc/fields.h"
+#include "runtime/ipc/inbox.h"
+#include "runtime/storage/channel.h"
 #include "tests/support.h"
 
 namespace dtrain {
@@ -41,6 +45,61 @@ TEST(Wire, AHugeCountIsNotBelieved) {
   EXPECT_THROW(wire::decode<std::vector<std::string>>(huge), wire::MalformedMessage);
   EXPECT_THROW(wire::decode<std::string>(huge), wire::MalformedMessage);
   EXPECT_THROW(wire::decode<Request>(huge), wire::MalformedMessage);
+}
+
+TEST(Inbox, GivesEachFrameItsOwnDescriptorsHoweverTheBytesArrive) {
+  test::Dice dice(6);
+  const auto [writing, reading] = make_socket_pair();
+  Inbox inbox;
+  for (int round = 0; round < 200; ++round) {
+    const std::string message = dice.bytes(40);
+    std::vector<UniqueFd> descriptors(dice.below(3));
+    for (UniqueFd& one : descriptors) one = duplicate(writing.get());
+    const std::string frame = wire::frame(message, descriptors.size());
+    const std::size_t cut = 1 + dice.below(frame.size() - 1);
+    send_with_descriptors(writing.get(), frame.substr(0, cut), descriptors);
+    inbox.read_from(reading.get(), /*waits=*/false);
+    ASSERT_FALSE(inbox.take_frame());
+    send_all(writing.get(), frame.substr(cut));
+    const Inbox::Message taken = inbox.await_frame(reading.get()).value();
+    ASSERT_EQ(taken.bytes, message);
+    ASSERT_EQ(taken.descriptors.size(), descriptors.size());
+  }
+}
+
+TEST(Inbox, RefusesALineThatIsTooLongBeforeItsEnd) {
+  const auto [writing, reading] = make_socket_pair();
+  Inbox inbox;
+  send_all(writing.get(), "1234\n\n12345");
+  inbox.read_from(reading.get(), /*waits=*/true);
+  EXPECT_EQ(inbox.take_line(4).value().bytes, "1234");
+  EXPECT_EQ(inbox.take_line(4).value().bytes, "");
+  EXPECT_THROW(inbox.take_line(4), wire::MalformedMessage);
+}
+
+TEST(Fields, ALineBecomesTheStructThatItNamesOrIsRefused) {
+  using namespace launch::probe;
+  const auto ending = std::get<Ending>(read_message<Message>(
+      R"({"type": "Ending", "error": {"message": "no"}, "incident": {"samples": [4, 2]}, "x": 1})"));
+  EXPECT_EQ(ending.status, 1);
+  EXPECT_EQ(ending.error.value().message, "no");
+  EXPECT_THAT(ending.incident.samples, testing::ElementsAre(4, 2));
+  EXPECT_FALSE(ending.collectives);
+  for (const char* line : {"", "[]", "{}", R"({"type": 1})", R"({"type": "ing"})",
+                           R"({"type": "Pace", "data_wait": "long"})"})
+    EXPECT_THROW(read_message<Message>(line), wire::MalformedMessage) << line;
+}
+
+TEST(Channel, WaitsForAnAgentThatStillAnswersButNotForASilentOne) {
+  using namespace runtime;
+  auto [ours, agents] = make_socket_pair();
+  const auto rank = make_channel(std::move(ours), std::chrono::milliseconds(20));
+  EXPECT_THROW(rank->receive(/*waits=*/true), ConnectionError);
+  const auto asked =
+      wire::decode<channel::Request>(Inbox().await_frame(agents.get()).value().bytes);
+  EXPECT_TRUE(std::holds_alternative<channel::Recall>(asked));
+  send_all(agents.get(), wire::frame(wire::encode(channel::Reply(channel::Owners()))));
+  EXPECT_TRUE(rank->receive(/*waits=*/true));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <list>
 
+#include "dtrain/overloaded.h"
 #include "launcher/role/role.h"
 #include "tests/unit/simulation/etcd.h"
 #include "tests/unit/simulation/training.h"
@@ -60,26 +61,27 @@ struct Cluster {
 
   void obey(Machine& machine, const NodeCommand& command, int coordinator,
             const std::string& instance) {
-    std::visit(
-        Overloaded{[&](const StartRanks& start) {
-                     world.check(start.placement.attempt > machine.placement.attempt ||
-                                     machine.instance != instance,
-                                 "an attempt's number again");
-                     machine.coordinator = coordinator;
-                     machine.instance = instance;
-                     machine.lease_ends_at = machine.granted_until;
-                     training.start(machine, start);
-                     check_no_overlap(machine);
-                   },
-                   [&](const InspectRanks& order) {
-                     machine.report(RanksInspected{order.attempt, order.depth});
-                   },
-                   [&](const StopRanks& stop) { machine.signal_ranks(stop.signal); },
-                   [&](const KillRanks&) { machine.signal_ranks(SIGKILL); },
-                   [&](const SnapshotCommand& order) { training.execute(machine, order); },
-                   [&](const runtime::CopyCommand& order) { training.execute(machine, order); },
-                   [](const auto&) {}},
-        command);
+    std::visit(Overloaded{[&](const StartRanks& start) {
+                            world.check(start.placement.attempt > machine.placement.attempt ||
+                                            machine.instance != instance,
+                                        "an attempt's number again");
+                            machine.coordinator = coordinator;
+                            machine.instance = instance;
+                            machine.lease_ends_at = machine.granted_until;
+                            training.start(machine, start);
+                            check_no_overlap(machine);
+                          },
+                          [&](const InspectRanks& order) {
+                            machine.report(RanksInspected{order.attempt, order.depth});
+                          },
+                          [&](const StopRanks& stop) { machine.signal_ranks(stop.signal); },
+                          [&](const KillRanks&) { machine.signal_ranks(SIGKILL); },
+                          [&](const SnapshotCommand& order) { training.execute(machine, order); },
+                          [&](const runtime::CopyCommand& order) {
+                            training.state_of(machine).execute(order);
+                          },
+                          [](const auto&) {}},
+               command);
   }
 
   World world;

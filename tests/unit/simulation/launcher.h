@@ -158,6 +158,7 @@ class Launcher {
   void perform(const role::Clear& /*clear*/) {
     hang_up();
     ++machine.uplinks;
+    cluster_.training.state_of(machine).abandon_all();
     machine.is_stopping = true;
     machine.on_report = [](const auto&) {};
     machine.living.clear();

@@ -159,8 +159,7 @@ struct Machine {
   std::set<int> living;
 
   std::map<std::int64_t, runtime::HeldPart> snapshots;  ///< Its own, by number.
-  std::optional<runtime::HeldPart> committed;
-  std::vector<Part> shelf;
+  std::vector<Part> shelf;                              ///< What its real one holds.
 };
 
 }  // namespace dtrain::launch::simulation

@@ -1,6 +1,6 @@
-// The real roles, election, supervisor and leases, on machines that die, reboot and freeze, and on
-// a network that delays and splits. The coordinator is the only one, is replaced at its address, or
-// is elected. DTRAIN_TEST_TRACE=SEED prints what happens in one schedule.
+// The real roles, election, supervisor, leases, snapshot stores and replicators, on machines that
+// die, reboot and freeze, and on a network that delays and splits. The coordinator is the only one,
+// is replaced at its address, or is elected. DTRAIN_TEST_TRACE=SEED prints one schedule.
 #include "tests/unit/simulation/launcher.h"
 
 namespace dtrain::launch::simulation {
@@ -144,8 +144,8 @@ TEST(Simulation, NoStateIsLostAndNeverTwoAttemptsRun) {
   EXPECT_THAT(violations, testing::IsEmpty()) << "each is listed with its seeds";
   // The schedules prove little unless they reach all of these.
   for (const char* what :
-       {"succeeded", "stopped", "exit", "node_lost", "rendezvous", "resized", "saved", "recovered",
-        "replaced", "elected", "repaired", "rebooted", "went back", "gave way"})
+       {"succeeded", "stopped", "exit", "node_lost", "rendezvous", "resized", "saved", "kept",
+        "recovered", "replaced", "elected", "repaired", "rebooted", "went back", "gave way"})
     EXPECT_GE(seen[what], schedules / 500) << what;
 }
 
