@@ -45,6 +45,8 @@ target_compile_definitions(unit-tests PRIVATE DTRAIN_SOURCE_DIR="${PROJECT_SOURC
 target_compile_options(unit-tests PRIVATE ${unoptimised})
 target_precompile_headers(unit-tests PRIVATE <gmock/gmock.h> <format> <filesystem> <random>)
 set_target_properties(unit-tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 7)
+# The simulation takes seven times as long without this.
+set_source_files_properties(unit/simulation/simulation_test.cpp PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 add_test(NAME unit COMMAND unit-tests --gtest_brief=1)
 
 dtrain_executable(store-load ${PROJECT_SOURCE_DIR}/scripts/benchmarks/store_load.cpp)

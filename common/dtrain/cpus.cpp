@@ -12,9 +12,9 @@ using CpuMask = std::array<cpu_set_t, 8>;
 
 }  // namespace
 
-std::vector<int> allowed_cpus() {
+std::vector<int> allowed_cpus(int process) {
   CpuMask mask{};
-  if (::sched_getaffinity(0, sizeof mask, mask.data()) != 0) return {0};
+  if (::sched_getaffinity(process, sizeof mask, mask.data()) != 0) return {0};
   std::vector<int> cpus;
   for (int cpu = 0; cpu < static_cast<int>(8 * sizeof mask); ++cpu) {
     if (CPU_ISSET_S(cpu, sizeof mask, mask.data())) cpus.push_back(cpu);

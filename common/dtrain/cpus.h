@@ -4,8 +4,8 @@
 
 namespace dtrain {
 
-/// The CPUs that this thread may run on, in order.
-std::vector<int> allowed_cpus();
+/// The CPUs that a process, or by default this thread, may run on, in order.
+std::vector<int> allowed_cpus(int process = 0);
 
 /// Limits this thread, and what it starts, to `cpus`. Does not allocate.
 void bind_to_cpus(const std::vector<int>& cpus);

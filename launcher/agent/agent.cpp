@@ -121,7 +121,7 @@ bool Agent::answer_while_checking(const NodeCommand& command) {
           return true;
         }
         return std::is_same_v<Command, SignalRanks> || std::is_same_v<Command, ProfileRanks> ||
-               std::is_same_v<Command, StandBy>;
+               std::is_same_v<Command, StandBy> || std::is_same_v<Command, ExpectRestart>;
       },
       command);
 }
@@ -242,12 +242,12 @@ void Agent::perform(const agent::Launch& launch) {
   const StartRanks& start = launch.start;
   const int attempt = start.placement.attempt;
   ranks_.clear();
-  planner_.route_to_store(start.outside_address, start.rank_zero);
+  planner_.route_to_store(start.rank_zero);
   next_placement_ = start.placement;
   ++next_placement_.attempt;
   next_placement_.replay_until = 0;
   standbys_.begin_attempt(start.may_restart);
-  channels_.begin_attempt(attempt, planner_.own_address(start.outside_address));
+  channels_.begin_attempt(attempt, planner_.own_address());
   state_.begin_attempt(
       {attempt, start.keeps_snapshots, job_.paths.run_dir, start.known_checkpoints,
        job_.options().mirror.empty() ? fs::path() : RunDirectory(job_.paths.run_dir).outbox()},
@@ -285,15 +285,14 @@ void Agent::start_rank(const OutputTargets& targets, int local_rank) {
 }
 
 void Agent::perform(const runtime::CopyCommand& command) {
-  if (const auto* const list = std::get_if<runtime::ListHoldings>(&command))
-    state_.serve(planner_.own_address(list->outside_address), job_.paths.run_dir);
+  if (std::holds_alternative<runtime::ListHoldings>(command))
+    state_.serve(planner_.own_address(), job_.paths.run_dir);
   state_.execute(command);
 }
 
 void Agent::perform(const agent::WarmUp& warm_up) {
-  if (core_.has_ranks()) return standbys_.expect_restart();
-  const auto& [placement, imports, outside_address] = warm_up.stand_by;
-  planner_.route_to_store(outside_address, {});
+  const auto& [placement, imports] = warm_up.stand_by;
+  planner_.route_to_store({});
   next_placement_ = placement;
   if (planner_.can_keep_standby())
     standbys_.stand_by(job_.ranks, imports.modules, imports.memory_bytes);

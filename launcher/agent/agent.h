@@ -53,6 +53,8 @@ class Agent {
   void perform(const SnapshotCommand& command) { state_.execute(command); }
   void perform(const runtime::CopyCommand& command);
   void perform(const agent::WarmUp& warm_up);
+  void perform(const ExpectRestart& /*expect*/) { standbys_.expect_restart(); }
+  void perform(const OutsideAddress& outside) { planner_.set_outside_address(outside.address); }
   void perform(const agent::OrderStop& stop);
   void perform(NodeReport report);
   void perform(const agent::ReportExit& exit);

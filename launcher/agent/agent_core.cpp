@@ -55,8 +55,9 @@ void Core::mention_templates_end() {
 }
 
 void Core::handle(const StandBy& stand_by) {
-  if (!has_ranks_) templates_end_.clear();
-  actions_.emplace_back(WarmUp{stand_by, !has_ranks_ && std::exchange(needs_template_, false)});
+  if (has_ranks_) return;
+  templates_end_.clear();
+  actions_.emplace_back(WarmUp{stand_by, std::exchange(needs_template_, false)});
 }
 
 void Core::handle(const SignalRanks& signal) {

@@ -56,10 +56,10 @@ struct Say {
   std::string text;
 };
 
-using Action =
-    std::variant<Launch, keeper::Request, SnapshotCommand, OrderStop, NodeReport, ReportExit,
-                 AskProbes, ForceStacks, MeasureAnswers, ReportProgress, ProfileRanks,
-                 ReleaseTemplate, ReleaseRanks, Say, runtime::CopyCommand, WarmUp>;
+using Action = std::variant<Launch, keeper::Request, SnapshotCommand, OrderStop, NodeReport,
+                            ReportExit, AskProbes, ForceStacks, MeasureAnswers, ReportProgress,
+                            ProfileRanks, ReleaseTemplate, ReleaseRanks, Say, runtime::CopyCommand,
+                            WarmUp, ExpectRestart, OutsideAddress>;
 
 /// The agent's decisions: it turns the supervisor's commands into the keeper's, and the keeper's
 /// reports into the supervisor's.
@@ -104,11 +104,10 @@ class Core {
   void handle(const StartRanks& start);
   void handle(const SignalRanks& signal);
   void handle(const InspectRanks& inspect);
-  void handle(const ProfileRanks& profile) { actions_.emplace_back(profile); }
   void handle(const StopRanks& stop);
   void handle(const KillRanks& kill);
-  void handle(const SnapshotCommand& command) { actions_.emplace_back(command); }
-  void handle(const runtime::CopyCommand& command) { actions_.emplace_back(command); }
+  /// The other commands need no decision.
+  void handle(const std::convertible_to<Action> auto& command) { actions_.emplace_back(command); }
   void handle(const StandBy& stand_by);
 
   void handle(const keeper::Started& started);

@@ -31,13 +31,13 @@ Planner::Planner(const Job& job, Console& console, const ProgressBoard& progress
 }
 
 // A node that shares the coordinator's machine got there over loopback, which is no use to others.
-std::string Planner::own_address(const std::string& outside_address) const {
-  return is_loopback(reach_.own_address) && !outside_address.empty() ? outside_address
-                                                                     : reach_.own_address;
+std::string Planner::own_address() const {
+  const bool is_outside = is_loopback(reach_.own_address) && !reach_.outside_address.empty();
+  return is_outside ? reach_.outside_address : reach_.own_address;
 }
 
-void Planner::route_to_store(const std::string& outside_address, const RankZero& rank_zero) {
-  const std::string own = own_address(outside_address);
+void Planner::route_to_store(const RankZero& rank_zero) {
+  const std::string own = own_address();
   store_ = {own == reach_.own_address ? reach_.coordinator : own, reach_.port, interface_of(own),
             rank_zero};
   if (store_.rank_zero.address.empty()) store_.rank_zero.address = store_.address;

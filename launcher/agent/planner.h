@@ -13,9 +13,10 @@ class Planner {
           const ChannelServer& channels);
 
   void set_reach(Reach reach) { reach_ = std::move(reach); }
+  void set_outside_address(const std::string& address) { reach_.outside_address = address; }
   /// Where the other nodes reach this one.
-  std::string own_address(const std::string& outside_address) const;
-  void route_to_store(const std::string& outside_address, const RankZero& rank_zero);
+  std::string own_address() const;
+  void route_to_store(const RankZero& rank_zero);
 
   PlannedRank plan_rank(const Placement& placement, int local_rank) const;
   std::pair<RankPlan, keeper::StartTemplate> plan_template() const;

@@ -223,8 +223,7 @@ void Coordinator::admit(NodeId node, const protocol::Hello& hello) {
 }
 
 void Coordinator::adopt(const protocol::Handover& handover) {
-  record().adopt(handover.run, handover.journal);
-  heirs_.dismiss_all();
+  if (record().adopt(handover.run, handover.journal)) heirs_.dismiss_all();
   job_.run_id = handover.run_id;
   job_.run = record().reference();
   admission_ = {/*resumes=*/false, job_.request.target.empty()};
@@ -313,18 +312,14 @@ void Coordinator::act() {
 
 void Coordinator::perform(Command order) {
   const std::string outside = nodes_.outside_address();
+  if (std::exchange(outside_addresses_[order.node], outside) != outside)
+    perform(Command{order.node, OutsideAddress{outside}});
   if (auto* const start = std::get_if<StartRanks>(&order.command)) {
-    start->outside_address = outside;
     if (start->placement.node_rank == 0) place_rank_zero(order.node);
     start->rank_zero = rank_zero_;
     if (outlets_.mirror() != nullptr)
       outlets_.mirror()->place(start->placement.first_rank,
                                order.node == kThisNode ? std::nullopt : std::optional(order.node));
-  } else if (auto* const stand_by = std::get_if<StandBy>(&order.command)) {
-    stand_by->outside_address = outside;
-  } else if (auto* const list = std::get_if<runtime::ListHoldings>(
-                 std::get_if<runtime::CopyCommand>(&order.command))) {
-    list->outside_address = outside;
   }
   if (order.node == kThisNode) return node_.agent.value().execute(order.command);
   nodes_.send(order.node, std::move(order.command));

@@ -97,6 +97,7 @@ class Coordinator final : role::Office::Driver {
   std::optional<ControlServer> control_;
   ThroughputMeter throughput_;
   RankZero rank_zero_;
+  std::map<NodeId, std::string> outside_addresses_;  // as each node has been told
   std::optional<HostStarter> hosts_;
   Outlets outlets_{node_};
   Alarm alarm_;

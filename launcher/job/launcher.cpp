@@ -70,10 +70,11 @@ class Launcher {
   // that name, or to tell from it whether it is the coordinator, cannot do without it.
   void await_name(Time deadline, bool is_first) {
     const std::string& name = rendezvous().host;
-    const bool needs_name = rendezvous().role == Rendezvous::Role::kEither
-                                ? !is_this_machine(name)
-                                : rendezvous().nodes.max == 1 && rendezvous().hosts.empty();
-    if (!needs_name || !resolve_host(name).empty()) return take_first_role();
+    const bool is_open = rendezvous().role == Rendezvous::Role::kEither;
+    const bool is_alone = !is_open && rendezvous().nodes.max == 1 && rendezvous().hosts.empty();
+    const auto addresses = is_open || is_alone ? resolve_host(name) : std::vector<std::string>();
+    const bool is_here = is_open && is_this_machine(name, addresses);
+    if (is_here || !addresses.empty() || !(is_open || is_alone)) return take_first_role(is_here);
     const std::string patience = format_seconds(rendezvous().join_timeout);
     if (Clock::now() >= deadline) {
       throw InputError(
@@ -87,13 +88,10 @@ class Launcher {
     alarm_.set_in(250ms, [this, deadline] { await_name(deadline, /*is_first=*/false); });
   }
 
-  void take_first_role() {
+  void take_first_role(bool has_the_name) {
     const Rendezvous::Role role = rendezvous().role;
-    const bool may_coordinate =
-        role == Rendezvous::Role::kCoordinator ||
-        (role == Rendezvous::Role::kEither && is_this_machine(rendezvous().host));
     try {
-      if (may_coordinate) coordinate(std::nullopt);
+      if (role == Rendezvous::Role::kCoordinator || has_the_name) coordinate(std::nullopt);
     } catch (const store::AddressInUse&) {
       if (role == Rendezvous::Role::kCoordinator) throw;  // or else another launcher here was first
     }

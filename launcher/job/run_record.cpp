@@ -271,24 +271,26 @@ void RunRecord::belong_to(const std::string& id) {
     write(claim_.directory.id(), id + '\n');
 }
 
-void RunRecord::adopt(const RunReference& run, const protocol::Journal& journal) {
+bool RunRecord::adopt(const RunReference& run, const protocol::Journal& journal) {
   belong_to(run.id);
   if (!run.id.empty()) reference_ = {reference_.directory, reference_.id, run.is_resumed};
   try {
-    adopt_lines(claim_.directory.events(), journal.events);
-    adopt_lines(claim_.directory.throughput(), journal.throughput);
+    const bool has_more_events = adopt_lines(claim_.directory.events(), journal.events);
+    return adopt_lines(claim_.directory.throughput(), journal.throughput) || has_more_events;
   } catch (const std::system_error& error) {
     warn_(strf("{}; the job goes on, but its earlier events are lost", error.what()));
+    return false;
   }
 }
 
 // The file is changed in place, since it is open and bears the claim on the directory.
-void RunRecord::adopt_lines(const fs::path& file, const std::string& lines) {
+bool RunRecord::adopt_lines(const fs::path& file, const std::string& lines) {
   std::size_t& inherited = inherited_bytes_[file];
-  if (lines.size() <= inherited) return;
+  if (lines.size() <= inherited) return false;
   std::string text = read_if_present(file).value_or("");
   text.replace(0, std::exchange(inherited, lines.size()), lines);
   overwrite_file(file, text);
+  return true;
 }
 
 void RunRecord::write_summary(const Verdict& verdict) {

@@ -55,8 +55,8 @@ class RunRecord {
   /// What is written from now on belongs to this coordinator, and stays in `adopt`.
   void begin_own_lines();
   /// Makes this the record of another coordinator's run. Its journal takes the place of what was
-  /// here before this coordinator's own lines, if it is longer.
-  void adopt(const RunReference& run, const protocol::Journal& journal);
+  /// here before this coordinator's own lines, if it is longer. Returns whether it was.
+  bool adopt(const RunReference& run, const protocol::Journal& journal);
 
   void write_summary(const Verdict& verdict);
   void remove_if_temporary() const;
@@ -67,7 +67,7 @@ class RunRecord {
 
  private:
   void begin(const Job& job);
-  void adopt_lines(const fs::path& file, const std::string& lines);
+  bool adopt_lines(const fs::path& file, const std::string& lines);
   void write_target() const;
   std::string masked(const std::string& message) const;
   Json with_quotes_masked(Json value) const;

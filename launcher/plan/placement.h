@@ -23,6 +23,7 @@ struct Reach {
   std::string coordinator;
   std::uint16_t port = 0;
   std::string own_address;
+  std::string outside_address;  ///< Where other machines reach the coordinator, if any do.
 };
 
 /// Where rank 0 can listen for the others.

@@ -1,10 +1,8 @@
 #include "launcher/plan/topology.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 
 #include "dtrain/cpus.h"
 #include "dtrain/text.h"
@@ -52,13 +50,7 @@ std::vector<int> cpus_of_mpirun(const Environment& environment) {
   pid_t ancestor = ::getppid();
   while (contains(file_of(ancestor, "environ"), strf("{}=", mark)))
     ancestor = static_cast<pid_t>(number_after(file_of(ancestor, "status"), "PPid:"));
-  std::array<cpu_set_t, 8> mask{};
-  if (ancestor == 0 || ::sched_getaffinity(ancestor, sizeof mask, mask.data()) != 0) return {};
-  std::vector<int> cpus;
-  for (int cpu = 0; cpu < static_cast<int>(8 * sizeof mask); ++cpu) {
-    if (CPU_ISSET_S(cpu, sizeof mask, mask.data())) cpus.push_back(cpu);
-  }
-  return cpus;
+  return ancestor == 0 ? std::vector<int>() : allowed_cpus(ancestor);
 }
 
 /// Open MPI 4 passes each option about binding on as a variable. Later ones do not say.

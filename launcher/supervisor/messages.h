@@ -22,8 +22,6 @@ struct StartRanks {
   Placement placement;
   bool keeps_snapshots = false;  ///< Every rank is on the node where it was in the last attempt.
   KnownCheckpoints known_checkpoints;
-  /// Where nodes on other machines reach the coordinator, if there are any. The driver fills it in.
-  std::string outside_address;
   bool may_restart = false;  ///< Another attempt may follow, so a standby is worth its memory.
   RankZero rank_zero;        ///< The driver fills it in.
   std::vector<runtime::Recovery> recoveries;
@@ -36,12 +34,18 @@ struct RankImports {
   std::int64_t memory_bytes = 0;
 };
 
-/// Has a spare get ready to take a place in the next attempt. To a node with ranks it says only
-/// that there may be one.
+/// Has a spare get ready to take a place in the next attempt.
 struct StandBy {
   Placement likely_placement;
   RankImports imports;
-  std::string outside_address;  ///< As in StartRanks.
+};
+
+/// A spare has come, so the ranks that run may be restarted after all.
+struct ExpectRestart {};
+
+/// Where nodes on other machines reach the coordinator, if there are any. The driver sends it.
+struct OutsideAddress {
+  std::string address;
 };
 
 /// For the ranks themselves, not their children.
@@ -83,8 +87,9 @@ struct CarryFile {
 };
 
 using runtime::SnapshotCommand;
-using NodeCommand = std::variant<StartRanks, SignalRanks, InspectRanks, ProfileRanks, StopRanks,
-                                 KillRanks, SnapshotCommand, runtime::CopyCommand, StandBy>;
+using NodeCommand =
+    std::variant<StartRanks, SignalRanks, InspectRanks, ProfileRanks, StopRanks, KillRanks,
+                 SnapshotCommand, runtime::CopyCommand, StandBy, ExpectRestart, OutsideAddress>;
 
 struct RankStarted {
   int attempt = 0;

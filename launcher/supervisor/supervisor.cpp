@@ -59,7 +59,7 @@ std::optional<std::string> Supervisor::add(const Node& node, Time now,
     actions_.emplace_back(Say{printable(node.host) + " has joined, and stands by as a spare"});
     for (const Node& running :
          std::exchange(may_restart_, true) ? std::vector<Node>() : nodes_.last_line_up())
-      actions_.emplace_back(Command{running.id, StandBy{}});
+      actions_.emplace_back(Command{running.id, ExpectRestart{}});
     warm_spares();
   }
   return std::nullopt;

@@ -119,13 +119,12 @@ std::string own_address_towards(const std::string& host) {
   return ends_of(socket.get()).local;
 }
 
-bool is_this_machine(const std::string& host) {
+bool is_this_machine(const std::string& host, const std::vector<std::string>& addresses) {
   const std::string wanted = to_lower(host);
   const std::string own = to_lower(host_name());
   if (wanted == own || wanted.starts_with(own + ".") || own.starts_with(wanted + ".")) return true;
-  return std::ranges::any_of(resolve_host(host), [](const std::string& address) {
-    return !interface_of(address).empty();
-  });
+  return std::ranges::any_of(
+      addresses, [](const std::string& address) { return !interface_of(address).empty(); });
 }
 
 }  // namespace dtrain

@@ -68,8 +68,6 @@ struct Recovery {
 /// Asks for Holdings. The node keeps what it lists until it is told otherwise.
 struct ListHoldings {
   std::int64_t ticket = 0;
-  /// Where nodes on other machines reach the coordinator, if there are any. The driver fills it in.
-  std::string outside_address;
 };
 
 /// Keeps this node's part of the committed snapshot, and sends a copy to another node.

@@ -81,6 +81,8 @@ class AgentStory final : public scenario::Story {
             [](const keeper::Request& one) { return "keeper: " + describe_request(one); },
             [](const SnapshotCommand&) { return Text("pass on to the snapshots"); },
             [](const runtime::CopyCommand&) { return Text("pass on to the copies"); },
+            [](const ExpectRestart&) { return Text("expect a restart"); },
+            [](const OutsideAddress& one) { return one.address; },
             [](const WarmUp& one) {
               return Text(one.with_template ? "warm up a template" : "warm up");
             },

@@ -69,6 +69,8 @@ std::string describe_command(const NodeCommand& command) {
                  [](const StopRanks& stop) { return "stop with " + signal_name(stop.signal); },
                  [](const KillRanks&) { return std::string("kill"); },
                  [](const StandBy&) { return std::string("stand by"); },
+                 [](const ExpectRestart&) { return std::string("expect a restart"); },
+                 [](const OutsideAddress& outside) { return outside.address; },
                  [](const runtime::CopyCommand& order) { return describe_copy_command(order); },
                  [](const SnapshotCommand& order) { return describe_snapshot_command(order); }},
       command);

@@ -136,6 +136,7 @@ class Coordinator final : role::Office::Driver {
   void say(const std::string& text) override {
     world_.trace(machine.number, text);
     world_.seen.insert("gave way");
+    cluster_.training.give_up(instance_);
     safe_step_ = safe_attempt_ = 0;
   }
 

@@ -32,7 +32,8 @@ class Training {
       if (holder->disk->written_at <= before)
         best = std::max({best, holder->disk->checkpoint, holder->disk->copied_checkpoint});
       for (const auto& [part, is_own, since] : holder->shelf) {
-        if (since > before || void_.contains(part.id.number)) continue;
+        if (since > before || void_.contains(part.id.number) || given_up_.contains(part.id.number))
+          continue;
         ranks[part.id.number].insert(part.ranks.begin(), part.ranks.end());
         if (part.has_shared) with_shared[part.id.number] = part;
       }
@@ -47,6 +48,12 @@ class Training {
   void void_after(std::int64_t step, const std::string& instance) {
     for (const auto& [number, taken] : taken_) {
       if (taken.instance == instance && taken.step > step) void_.insert(number);
+    }
+  }
+  /// A start of the job has given way to another, which may use its snapshots but need not.
+  void give_up(const std::string& instance) {
+    for (const auto& [number, taken] : taken_) {
+      if (taken.instance == instance) given_up_.insert(number);
     }
   }
   bool is_void(std::int64_t number) const { return void_.contains(number); }
@@ -194,6 +201,7 @@ class Training {
   std::map<std::int64_t, Taken> taken_;  // by number
   std::map<std::int64_t, int> parts_taken_;
   std::set<std::int64_t> void_;
+  std::set<std::int64_t> given_up_;
 };
 
 }  // namespace dtrain::launch::simulation
