@@ -220,9 +220,11 @@ void refuse_url(const fs::path& path, std::string_view what) {
 }
 
 void overwrite_file(const fs::path& path, std::string_view bytes) {
-  if (const auto error = write_all(open_file(path, O_WRONLY | O_CREAT).get(), bytes))
+  const UniqueFd file = open_file(path, O_WRONLY | O_CREAT);
+  // In this order, a crash cannot leave the new content with the old one's end.
+  if (fs::file_size(path) > bytes.size()) fs::resize_file(path, bytes.size());
+  if (const auto error = write_all(file.get(), bytes))
     throw std::system_error(error, "cannot write " + printable(path.native()));
-  fs::resize_file(path, bytes.size());
 }
 
 void sync_directory(const fs::path& directory) {

@@ -168,10 +168,12 @@ void Agent::on_request(int client, int local_rank, const runtime::channel::Reque
 void Agent::on_probes_message(int client, int local_rank, const probe::Message& message) {
   const Placement& place = core_.placement();
   std::visit(
-      [&](auto one) {
-        if constexpr (std::is_constructible_v<NodeReport, decltype(one)>) {
-          std::tie(one.attempt, one.rank) = std::pair(place.attempt, place.first_rank + local_rank);
-          report_soon(std::move(one));
+      [&]<class Kind>(const Kind& one) {
+        if constexpr (std::is_constructible_v<NodeReport, Kind>) {
+          Kind report = one;
+          report.attempt = place.attempt;
+          report.rank = place.first_rank + local_rank;
+          report_soon(std::move(report));
         }
       },
       message);

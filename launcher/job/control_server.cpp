@@ -37,6 +37,7 @@ void ControlServer::serve(Question& question, const control::Request& request) {
       answer_if_complete(question);
     });
   };
+  question.answered.clear();
   if (const auto* const depth = std::get_if<Depth>(&request)) {
     await_nodes(*depth == Depth::kStacks ? 4s : 1s);
     question.depth = *depth;

@@ -31,7 +31,7 @@ bool MessageSocket::drain() {
       read = inbox_.read_from(fd(), /*waits=*/false);
       while (auto next =
                  receiver_.takes_lines ? inbox_.take_line(limit_) : inbox_.take_frame(limit_)) {
-        std::function(receiver_.take)(std::move(*next));
+        std::function{receiver_.take}(*next);
         if (alive.expired() || !socket_.is_open()) return false;
       }
     }

@@ -16,14 +16,14 @@ namespace dtrain::launch {
 
 /// What is done with a socket's messages. It may throw wire::MalformedMessage, which closes that.
 struct Receiver {
-  std::function<void(Inbox::Message)> take;
+  std::function<void(Inbox::Message&)> take;
   bool takes_lines = false;
 };
 
 /// Gives `take` each frame as a `Message`, with its descriptors if it wants those.
 template <class Message>
 Receiver frames_of(auto take) {
-  return {[take](Inbox::Message frame) {
+  return {[take](Inbox::Message& frame) {
     if constexpr (std::invocable<decltype(take), Message, std::vector<UniqueFd>>) {
       take(wire::decode<Message>(frame.bytes), std::move(frame.descriptors));
     } else {

@@ -38,7 +38,9 @@ bool read_fields(const Json& json, Value& value) try {
   if constexpr (std::is_same_v<Value, Json>) {
     value = json;
   } else if constexpr (requires { value.has_value(); }) {
-    if (typename Value::value_type inner{}; (fits = read_fields(json, inner))) value = inner;
+    typename Value::value_type inner{};
+    fits = read_fields(json, inner);
+    if (fits) value = std::move(inner);
   } else if constexpr (std::is_aggregate_v<Value>) {
     fits = json.is_object();
     boost::pfr::for_each_field_with_name(value, [&](std::string_view name, auto& field) {

@@ -81,7 +81,7 @@ def describe_hold(threads: list[threading.Thread]) -> str:
 def describe(code: object, error: BaseException | None) -> dict[str, Any]:
     """The fields of an `Ending`, for sys.exit(code) while `error` is being handled."""
     latest = next(chain_of(error), None)
-    fields = {
+    fields: dict[str, Any] = {
         "status": code & 255 if isinstance(code, int) else 1,
         "exit_message": "" if isinstance(code, int) else str(code)[:MOST_CHARACTERS],
         "incident": {},
