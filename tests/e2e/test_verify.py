@@ -60,7 +60,7 @@ def test_bad_input_and_a_program_without_steps_cannot_be_told(verify, tmp_path):
     job = verify(1, "fails.py").finish(2)
     assert "no PyTorch optimizer took a step\n  The job ended with status 1" in job.stdout
     assert "leave --resume out" in verify(1, "--resume", "fails.py").finish(2).stderr
-    assert "at least 4, not '2'" in verify(1, "--steps=2", "fails.py").finish(2).stderr
+    assert "from 4 up, not '2'" in verify(1, "--steps=2", "fails.py").finish(2).stderr
     assert "'missing.py'" in verify(1, "missing.py").finish(2).stderr
 
 
