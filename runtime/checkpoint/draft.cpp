@@ -148,7 +148,10 @@ std::string Draft::commit(const Manifest& manifest) {
   // The files' names must be on the disk before the manifest's is.
   sync_directory(path_);
   const std::vector<fs::path> replaced = files_of_format_1(path_);
-  if (is_present(path_ / kDamagedName)) fs::remove(path_ / kDamagedName);
+  // The error names only the folder, or the user would take a failing disk for damage.
+  std::error_code error;
+  if (fs::exists(path_ / kDamagedName, error)) fs::remove(path_ / kDamagedName, error);
+  if (error) throw std::system_error(error, "cannot write " + printable(path_.native()));
   replace_file(path_ / kManifestName, text, Durability::kPowerLoss);
   sync_directory(path_);
   sync_directory(folder_.root());
