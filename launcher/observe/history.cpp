@@ -80,6 +80,7 @@ bool read_events(const RunDirectory& run, RunHistory& history) {
     } else if (kind == "checkpoint_lost") {
       history.lost_saves.push_back({integer_in(event, "step"), text_in(event, "detail")});
     } else if (kind == "checkpoint_saved") {
+      history.saved_step = integer_in(event, "step");
       std::erase_if(history.lost_saves,
                     [&](const LostSave& lost) { return lost.step == integer_in(event, "step"); });
     } else if (kind == "finding") {
@@ -202,6 +203,10 @@ void read_settings(const RunDirectory& run, RunHistory& history) {
   history.forked_at = integer_in(fork, "step");
   // The metrics come last, because their steps go on counting after a restart.
   read_last_step(run.throughput(), history);
+  // That has the step that was under way at some moment, which may be the one after the last.
+  if (history.saved_step && history.state != "running" &&
+      *history.saved_step + 1 >= history.last_step.value_or(0))
+    history.last_step = history.saved_step;
   for (const fs::path& metrics : metrics_files(run)) read_last_step(metrics, history);
 }
 

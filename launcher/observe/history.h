@@ -51,10 +51,11 @@ struct RunHistory {
   /// been removed, as a temporary one is with its job.
   std::string state;
   std::vector<Attempt> attempts;
-  std::optional<double> began;         ///< Epoch seconds.
-  std::map<std::int64_t, Rank> ranks;  ///< Of the last attempt.
-  std::int64_t restarts = 0;           ///< Of the last job.
-  std::int64_t earlier_restarts = 0;   ///< Of the jobs that it resumed.
+  std::optional<double> began;             ///< Epoch seconds.
+  std::map<std::int64_t, Rank> ranks;      ///< Of the last attempt.
+  std::int64_t restarts = 0;               ///< Of the last job.
+  std::int64_t earlier_restarts = 0;       ///< Of the jobs that it resumed.
+  std::optional<std::int64_t> saved_step;  ///< Of the latest checkpoint.
   std::optional<double> goodput;
   std::string warning;
   std::vector<LostSave> lost_saves;    ///< Of the last job.

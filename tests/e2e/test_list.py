@@ -61,3 +61,13 @@ def test_an_operand_is_a_run_or_a_folder_of_runs(shell, start, listed, tmp_path)
     assert "skipping 'absent'" in job.stderr
     assert "not a directory" in start(DTRAIN, "list", "absent").finish(2).stderr
     assert "no runs were found" in start(DTRAIN, "list", "tmp").finish().stderr
+
+
+@pytest.mark.parametrize(("sampled", "shown"), [(688, 720), (721, 720), (730, 730)])
+def test_an_ended_run_without_metrics_shows_its_last_step(shell, listed, tmp_path, sampled, shown):
+    run = tmp_path / "runs/ended"
+    shell(1, "true", run_dir=run).finish()
+    with (run / "events.jsonl").open("a") as events:
+        print(json.dumps({"event": "checkpoint_saved", "step": 720}), file=events)
+    (run / "throughput.jsonl").write_text(json.dumps({"step": sampled}) + "\n")
+    assert listed()["runs/ended"]["step"] == shown
