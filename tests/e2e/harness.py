@@ -146,12 +146,14 @@ class Job:
         """Waits for the end, and checks the status and that nothing outlived it."""
         found = self.process.wait(timeout)
         assert found == status, f"status {found}, not {status}:\n{self.stderr}"
-        assert self.processes() == []
+        # srun does not wait for a helper of its own, even when it runs only `true`.
+        left = [one for one in self.processes() if one.info["name"] != "srun"]
+        assert not left, f"these outlived it: {left}"
         return self
 
     def processes(self):
         found = []
-        for process in psutil.process_iter():
+        for process in psutil.process_iter(["name"]):
             with contextlib.suppress(psutil.Error, OSError):
                 if process.environ().get("DTRAIN_TEST_JOB") == self._mark and is_alive(process):
                     found.append(process)
