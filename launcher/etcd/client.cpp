@@ -107,8 +107,8 @@ std::optional<Client::Leader> Client::leader() {
 role::Notice Client::read_notice() {
   const Json reply = call("kv/range", {{"key", encode(folder_ + "notice")}});
   const Json first = reply.value(Json::json_pointer("/kvs/0"), Json());
-  role::Notice notice;
-  return read_fields(parse_shallow(bytes_in(first, "value")), notice) ? notice : role::Notice{};
+  return read_record<role::Notice>(parse_shallow(bytes_in(first, "value")))
+      .value_or(role::Notice{});
 }
 
 void Client::post_notice(const std::string& guard, const role::Notice& notice, const Lease& lease) {

@@ -47,6 +47,7 @@ bool read_fields(const Json& json, Value& value) try {
       if (json.contains(name)) fits &= read_fields(json[name], field);
     });
   } else if constexpr (requires { value.emplace_back(); }) {
+    fits = json.is_array();
     for (const Json& item : json) fits &= read_fields(item, value.emplace_back());
   } else {
     json.get_to(value);
@@ -56,6 +57,17 @@ bool read_fields(const Json& json, Value& value) try {
   return false;
 }
 
+/// For what is stored, where a field that is missing means damage.
+template <class Value>
+std::optional<Value> read_record(const Json& json) {
+  Value value;
+  bool is_whole = read_fields(json, value);
+  boost::pfr::for_each_field_with_name(value, [&](std::string_view name, const auto& field) {
+    is_whole &= json.contains(name) && (!json[name].is_null() || requires { field.has_value(); });
+  });
+  return is_whole ? std::optional(value) : std::nullopt;
+}
+
 /// A line from our own Python. Its `type` is the name of one of the structs in the variant
 /// `Message`, and its other keys are that struct's fields. Throws wire::MalformedMessage.
 template <class Message>
@@ -63,10 +75,12 @@ Message read_message(std::string_view line) {
   const Json json = parse_shallow(line);
   std::string type;
   if (json.contains("type")) read_fields(json["type"], type);
+  type.insert(0, "::");
   std::optional<Message> message;
   boost::mp11::mp_for_each<Message>([&]<class Kind>(Kind one) {
-    const std::string name = boost::typeindex::ctti_type_index::type_id<Kind>().pretty_name();
-    if (name.ends_with("::" + type) && read_fields(json, one)) message = std::move(one);
+    static const std::string kName =
+        boost::typeindex::ctti_type_index::type_id<Kind>().pretty_name();
+    if (kName.ends_with(type) && read_fields(json, one)) message = std::move(one);
   });
   return message ? std::move(*message) : throw wire::MalformedMessage();
 }

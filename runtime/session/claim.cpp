@@ -35,9 +35,8 @@ std::optional<Owner> read_owner(const fs::path& folder) {
     throw InputError(
         strf("{} is from a later dtrain; upgrade dtrain", in_quotes(shown_path(folder))));
   // One that is damaged counts as a folder of an earlier release.
-  Owner owner;
-  return fields.contains("training") && read_fields(fields, owner) ? std::optional(owner)
-                                                                   : std::nullopt;
+  const std::optional<Owner> owner = read_record<Owner>(fields);
+  return owner && read_record<Launch>(fields["launch"]) ? owner : std::nullopt;
 }
 
 /// `first` is a default folder. The second is beside it, with "-2" after its name.

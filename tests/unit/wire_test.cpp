@@ -2,6 +2,7 @@
 
 #include "launcher/agent/probe_messages.h"
 #include "launcher/process/keeper_messages.h"
+#include "launcher/role/election.h"
 #include "runtime/ipc/fields.h"
 #include "runtime/ipc/inbox.h"
 #include "runtime/storage/channel.h"
@@ -88,6 +89,23 @@ TEST(Fields, ALineBecomesTheStructThatItNamesOrIsRefused) {
   for (const char* line : {"", "[]", "{}", R"({"type": 1})", R"({"type": "ing"})",
                            R"({"type": "Pace", "data_wait": "long"})"})
     EXPECT_THROW(read_message<Message>(line), wire::MalformedMessage) << line;
+}
+
+TEST(Fields, AStoredRecordNeedsEveryField) {
+  using launch::role::Notice;
+  const Json whole = json_of(Notice{"leader", "instance", {"10.0.0.1"}, 29400});
+  EXPECT_EQ(json_of(read_record<Notice>(whole)), whole);
+  for (const auto& field : whole.items()) {
+    Json damaged = whole;
+    damaged[field.key()] = nullptr;
+    EXPECT_EQ(read_record<Notice>(damaged).has_value(), field.key() == "exit_code") << damaged;
+    damaged[field.key()] = Json::object();
+    EXPECT_FALSE(read_record<Notice>(damaged)) << damaged;
+    damaged.erase(field.key());
+    EXPECT_FALSE(read_record<Notice>(damaged)) << damaged;
+  }
+  for (const char* text : {"", "null", "[]", "7"})
+    EXPECT_FALSE(read_record<Notice>(parse_shallow(text))) << text;
 }
 
 TEST(Channel, WaitsForAnAgentThatStillAnswersButNotForASilentOne) {
