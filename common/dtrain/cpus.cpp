@@ -14,7 +14,8 @@ using CpuMask = std::array<cpu_set_t, 8>;
 
 std::vector<int> allowed_cpus(int process) {
   CpuMask mask{};
-  if (::sched_getaffinity(process, sizeof mask, mask.data()) != 0) return {0};
+  if (::sched_getaffinity(process, sizeof mask, mask.data()) != 0)
+    return process == 0 ? std::vector{0} : std::vector<int>();
   std::vector<int> cpus;
   for (int cpu = 0; cpu < static_cast<int>(8 * sizeof mask); ++cpu) {
     if (CPU_ISSET_S(cpu, sizeof mask, mask.data())) cpus.push_back(cpu);

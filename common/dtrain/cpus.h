@@ -4,7 +4,8 @@
 
 namespace dtrain {
 
-/// The CPUs that a process, or by default this thread, may run on, in order.
+/// The CPUs that a process, or by default this thread, may run on, in order. There are none for
+/// another process that cannot be asked about.
 std::vector<int> allowed_cpus(int process = 0);
 
 /// Limits this thread, and what it starts, to `cpus`. Does not allocate.
