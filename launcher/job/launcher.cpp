@@ -72,9 +72,13 @@ class Launcher {
     const std::string& name = rendezvous().host;
     const bool is_open = rendezvous().role == Rendezvous::Role::kEither;
     const bool is_alone = !is_open && rendezvous().nodes.max == 1 && rendezvous().hosts.empty();
-    const auto addresses = is_open || is_alone ? resolve_host(name) : std::vector<std::string>();
-    const bool is_here = is_open && is_this_machine(name, addresses);
-    if (is_here || !addresses.empty() || !(is_open || is_alone)) return take_first_role(is_here);
+    if (!is_open && !is_alone) return take_first_role(/*has_the_name=*/false);
+    // A name server may be slow, and is not needed for this machine's own name.
+    if (is_open && is_own_name(name)) return take_first_role(/*has_the_name=*/true);
+    if (const auto addresses = resolve_host(name); !addresses.empty())
+      return take_first_role(is_open && std::ranges::any_of(addresses, [](const std::string& one) {
+                               return !interface_of(one).empty();
+                             }));
     const std::string patience = format_seconds(rendezvous().join_timeout);
     if (Clock::now() >= deadline) {
       throw InputError(

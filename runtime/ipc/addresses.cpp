@@ -119,12 +119,10 @@ std::string own_address_towards(const std::string& host) {
   return ends_of(socket.get()).local;
 }
 
-bool is_this_machine(const std::string& host, const std::vector<std::string>& addresses) {
+bool is_own_name(const std::string& host) {
   const std::string wanted = to_lower(host);
   const std::string own = to_lower(host_name());
-  if (wanted == own || wanted.starts_with(own + ".") || own.starts_with(wanted + ".")) return true;
-  return std::ranges::any_of(
-      addresses, [](const std::string& address) { return !interface_of(address).empty(); });
+  return wanted == own || wanted.starts_with(own + ".") || own.starts_with(wanted + ".");
 }
 
 }  // namespace dtrain

@@ -46,7 +46,7 @@ std::string own_address_towards(const std::string& host);
 /// The interface that has `address`; empty if none does.
 std::string interface_of(const std::string& address);
 
-/// Whether `host` is this machine, by its name or by one of the addresses that it resolves to.
-bool is_this_machine(const std::string& host, const std::vector<std::string>& addresses);
+/// Whether `host` is this machine's name, with or without a domain.
+bool is_own_name(const std::string& host);
 
 }  // namespace dtrain
