@@ -19,12 +19,9 @@ void Carrier::execute(const CarryFile& order, std::function<void(const FileCarri
       entry.mapped()(std::get<0>(answer));
   };
   try {
-    const Environment environment = tracker_environment(job_);
     if (!python_) {
-      python_.emplace(io_,
-                      python_command(job_.machine, environment, "mirror.process",
-                                     {"carry", job_.options().mirror, job_.paths.run_dir}),
-                      environment, std::vector{STDIN_FILENO},
+      python_.emplace(io_, job_.machine, tracker_environment(job_),
+                      std::vector<std::string>{"carry", job_.options().mirror, job_.paths.run_dir},
                       lines_of<std::variant<FileCarried>>(on_message), [this] { give_up(); });
     }
     python_->socket().send_line(json_of(order));

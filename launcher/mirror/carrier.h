@@ -1,8 +1,5 @@
 #pragma once
-
-#include "launcher/plan/job.h"
-#include "launcher/process/side_process.h"
-#include "launcher/supervisor/messages.h"
+#include "launcher/mirror/mirror_process.h"
 
 namespace dtrain::launch {
 
@@ -23,7 +20,7 @@ class Carrier {
 
   asio::io_context& io_;
   const Job& job_;
-  std::optional<SideProcess> python_;
+  std::optional<MirrorPython> python_;
   std::map<std::string, std::function<void(const FileCarried&)>> under_way_;  // by key
   bool has_failed_ = false;
 };

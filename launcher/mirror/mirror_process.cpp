@@ -63,11 +63,8 @@ fs::path fetch_from_mirror(const std::string& url, const fs::path& folder,
   const Machine machine = Machine::detect();
   asio::io_context io;
   std::variant<Failed, Fetched> answer = Failed{"Python has ended without a word"};
-  const SideProcess python(
-      io,
-      python_command(machine, machine.environment, "mirror.process",
-                     {"fetch", url, folder, wanted}),
-      machine.environment, {STDIN_FILENO},
+  const MirrorPython python(
+      io, machine, machine.environment, {"fetch", url, folder, wanted},
       lines_of<std::variant<Failed, Fetched>>([&](const auto& message) { answer = message; }),
       [] {});
   io.run();
@@ -99,11 +96,8 @@ void MirrorProcess::start(const std::string& mode) {
       [this](Arrived arrived) { callbacks_.say(strf("step {} is in the mirror", arrived.step)); },
       [this](Done) { end(""); }};
   try {
-    const Environment environment = tracker_environment(job_);
-    python_.emplace(io_,
-                    python_command(job_.machine, environment, "mirror.process",
-                                   {"serve", url, job_.paths.run_dir, mode}),
-                    environment, std::vector{STDIN_FILENO},
+    python_.emplace(io_, job_.machine, tracker_environment(job_),
+                    std::vector<std::string>{"serve", url, job_.paths.run_dir, mode},
                     lines_of<std::variant<Note, Trouble, Failed, Ready, Carry, Arrived, Done>>(
                         [handle](const auto& message) { std::visit(handle, message); }),
                     [this] { on_gone(); });

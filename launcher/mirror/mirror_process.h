@@ -9,6 +9,16 @@
 
 namespace dtrain::launch {
 
+/// launcher/python/_dtrain/mirror/process.py, which talks over its standard input.
+class MirrorPython : public SideProcess {
+ public:
+  MirrorPython(asio::io_context& io, const Machine& machine, const Environment& environment,
+               std::vector<std::string> arguments, Receiver receiver, std::function<void()> on_gone)
+      : SideProcess(io,
+                    python_command(machine, environment, "mirror.process", std::move(arguments)),
+                    environment, {STDIN_FILENO}, std::move(receiver), std::move(on_gone)) {}
+};
+
 /// Throws InputError unless it is a URL without credentials.
 void check_mirror_url(const std::string& url);
 
@@ -53,7 +63,7 @@ class MirrorProcess {
   const Job& job_;
   Callbacks callbacks_;
   asio::io_context& io_;
-  std::optional<SideProcess> python_;
+  std::optional<MirrorPython> python_;
   Alarm alarm_;
   std::optional<Steps> saved_;
   std::map<int, std::optional<NodeId>> carriers_{{0, std::nullopt}};  // by first rank
