@@ -76,7 +76,7 @@ void ChannelServer::reply(int client, const runtime::channel::Reply& reply) {
 
 void ChannelServer::send(int client, const Json& message, std::vector<UniqueFd> descriptors) {
   if (clients_.contains(client))
-    clients_.at(client).socket->write(to_text(message) + '\n', std::move(descriptors));
+    clients_.at(client).socket->send_line(message, std::move(descriptors));
 }
 
 void ChannelServer::drop(int id) {

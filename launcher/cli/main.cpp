@@ -18,8 +18,10 @@ std::string overview() {
   std::string text =
       "dtrain: launch, supervise and train distributed PyTorch jobs.\n\nUsage: dtrain COMMAND "
       "[arguments]\n\n";
-  for (const auto command : subcommands())
-    text += strf("  {:<13}{}\n", command().name, command().summary);
+  for (const auto describe : subcommands()) {
+    const Subcommand command = describe();
+    text += strf("  {:<13}{}\n", command.name, command.summary);
+  }
   return text + R"(
 Examples:
   dtrain launch --nproc-per-node 2 configs/smoke.yaml

@@ -102,7 +102,9 @@ struct Job {
   }
   /// Those of the defaults that the user has not set.
   Environment unless_set(Environment defaults) const {
-    for (const auto& variable : users_environment()) defaults.erase(variable.first);
+    std::erase_if(defaults, [this](const auto& one) {
+      return options().env.contains(one.first) || machine.environment.contains(one.first);
+    });
     return defaults;
   }
 

@@ -52,7 +52,9 @@ class MessageSocket {
     const std::string frame = wire::frame(wire::encode(message), descriptors.size());
     write(frame, std::move(descriptors));
   }
-  void send_line(const Json& message) { write(to_text(message) + '\n'); }
+  void send_line(const Json& message, std::vector<UniqueFd> descriptors = {}) {
+    write(to_text(message) + '\n', std::move(descriptors));
+  }
   void write(std::string bytes, std::vector<UniqueFd> descriptors = {});
 
   /// Delivers what has arrived, but no more than a socket can hold, so that a peer which keeps

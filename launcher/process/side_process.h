@@ -12,8 +12,7 @@ namespace dtrain::launch {
 /// lasts longer than the ranks'.
 class SideProcess {
  public:
-  /// The socket becomes its descriptors with those `numbers`. Throws
-  /// std::system_error.
+  /// The socket becomes its descriptors with those `numbers`. Throws std::system_error.
   SideProcess(asio::io_context& io, const std::vector<std::string>& command,
               const Environment& environment, const std::vector<int>& numbers, Receiver receiver,
               std::function<void()> on_gone);
